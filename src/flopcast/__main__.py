@@ -1,0 +1,3 @@
+from flopcast.cli import main
+
+main()

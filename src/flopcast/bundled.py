@@ -1,0 +1,21 @@
+"""The TOML data that ships inside the package."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent
+Table = dict[str, Any]
+
+
+@cache
+def bundled(path: str) -> Table:
+    """A data file, by its path inside the package. Callers share the result and must not change it."""
+    return tomllib.loads((ROOT / path).read_text(encoding="utf-8"))
+
+
+def entry(tables: Table, name: str) -> Table:
+    """One table of a file, completed from the table that its `like` key names."""
+    own = dict(tables[name])
+    return entry(tables, own.pop("like")) | own if "like" in own else own

@@ -1,0 +1,152 @@
+"""The commands."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+import flopcast as api
+from flopcast.cli.options import job_options, model_option, output_options, overrides, top_option
+from flopcast.cli.output import complain, emit, show, warn
+from flopcast.errors import InputError
+from flopcast.job.edit import with_fields, with_paths_from
+from flopcast.job.files import Document, read_documents, read_mapping
+from flopcast.report.machine import csv_text, json_line
+from flopcast.report.text import paragraph
+
+BAD_INPUT = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            complain(error)
+            ctx.exit(BAD_INPUT)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(api.__version__, prog_name="flopcast")
+def flopcast() -> None:
+    """Forecast the speed, memory and cost of a training run, and find its best parallel layout.
+
+    \b
+    Try:
+      flopcast train llama-3.1-70b --gpu h100 --gpus 512 --seq-len 8k \\
+          --batch-tokens 4M --tokens 15T --price 2.5
+    """
+
+
+@flopcast.command()
+@click.argument("model")
+@job_options
+@top_option
+@output_options
+def train(top: Any, form: str, output: Path | None, **flags: Any) -> None:
+    """The best layouts for a model, with memory, days and dollars.
+
+    MODEL is a preset, a config.json or its folder, or a Hugging Face id. --gpu, --gpus, --seq-len and a batch are
+    needed. Plan flags that you give, such as --tp 8, are fixed; the rest are searched.
+    """
+    _search(with_fields({}, overrides(flags)), top, form, output)
+
+
+@flopcast.command()
+@click.argument("file")
+@model_option
+@job_options
+@top_option
+@output_options
+def search(file: str, top: Any, form: str, output: Path | None, **flags: Any) -> None:
+    """As train, from a job file.
+
+    Plan fields that the job leaves out are searched. Flags override the file; - is standard input.
+    """
+    _search(with_fields(with_paths_from(read_mapping(file), Path(file).parent), overrides(flags)), top, form, output)
+
+
+def _search(job: Any, top: Any, form: str, output: Path | None) -> None:
+    from flopcast.report.training import search_text
+
+    found = api.search(job, top)
+    results = [found.closest] if found.closest else found.plans
+    show(found, results, lambda: search_text(found), form, output)
+    warn([*found.warnings, *results[0].warnings])
+
+
+@flopcast.command()
+@click.argument("files", nargs=-1, required=True)
+@model_option
+@job_options
+@output_options
+def run(files: tuple[str, ...], form: str, output: Path | None, **flags: Any) -> None:
+    """Forecast exactly the jobs in these files.
+
+    Files are YAML, JSON, JSON Lines or TOML; - is standard input. A degree that a plan leaves out is 1, but dp fills
+    the GPUs. A switch that it leaves out is off. Flags override every job. A bad job does not stop the others.
+    """
+    from flopcast.report.training import prediction_text
+
+    fields = overrides(flags)
+    outcomes = [(place, _outcome(job, fields)) for place, job in _jobs(files)]
+    answers = [(place, each) for place, each in outcomes if not isinstance(each, InputError)]
+    records = [{"error": str(each)} if isinstance(each, InputError) else each for _, each in outcomes]
+    if form == "table":
+        titles = [paragraph(f"== {place} ==") + "\n" if len(outcomes) > 1 else "" for place, _ in answers]
+        text = "\n\n".join(title + prediction_text(each) for title, (_, each) in zip(titles, answers, strict=True))
+    else:
+        text = csv_text(records) if form == "csv" else "\n".join(map(json_line, records))
+    if answers or output is None:  # errors alone are not worth an earlier result
+        emit(text, output)
+    warn(warning for _, each in answers for warning in each.warnings)
+    for place, each in outcomes:
+        if isinstance(each, InputError):
+            complain(f"{place}: {each}" if place else each)
+    if len(answers) < len(outcomes):
+        raise SystemExit(BAD_INPUT)
+
+
+def _jobs(files: tuple[str, ...]) -> Iterator[Document]:
+    for file in files:
+        try:
+            documents = read_documents(file)
+        except InputError as error:
+            documents = [Document("", error)]
+        yield from (Document(place, with_paths_from(job, Path(file).parent)) for place, job in documents)
+
+
+def _outcome(job: Any, fields: dict[str, Any]) -> "api.Prediction | InputError":
+    try:
+        return job if isinstance(job, InputError) else api.predict(with_fields(job, fields))
+    except InputError as error:
+        return error
+
+
+@flopcast.command()
+@click.argument("model")
+@click.option("--seq-len", metavar="N", help="The length at which attention's FLOPs are counted.")
+@output_options
+def model(model: str, seq_len: str | None, form: str, output: Path | None) -> None:
+    """Parameters, FLOPs and KV bytes of a model.
+
+    MODEL is a preset, a config.json or its folder, or a Hugging Face id.
+    """
+    from flopcast.report.builtins import model_text
+
+    facts = api.describe_model(model, seq_len)
+    show(facts, [facts], lambda: model_text(facts), form, output)
+    warn(facts["warnings"])
+
+
+@flopcast.command("list")
+@click.argument("kind", required=False, type=click.Choice(["models", "gpus", "stacks", "recipes"]))
+@output_options
+def list_command(kind: str | None, form: str, output: Path | None) -> None:
+    """The built-in models, GPUs, stacks and number formats."""
+    from flopcast.report.builtins import builtins_text
+
+    listed = {each: rows for each, rows in api.list_builtins().items() if kind in (None, each)}
+    rows = ({"kind": each, **row} for each, members in listed.items() for row in members)
+    show(listed, rows, lambda: builtins_text(listed), form, output)

@@ -1,0 +1,78 @@
+"""The flags that commands share, and how they change a job."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from flopcast.errors import InputError, quoted
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Each flag sets one field of the job: its field, the form of its value (None for a switch), and its help.
+JOB_FLAGS: dict[str, tuple[str, str | None, str]] = {
+    "gpu": ("system.gpu", "NAME|FILE", "A GPU from `flopcast list`, or your own."),
+    "gpus": ("system.gpus", "N", "How many."),
+    "gpus-per-node": ("system.gpus_per_node", "N", "GPUs in one machine."),
+    "scale-out": ("system.scale_out", "NAME", "infiniband, roce, efa, slingshot or ethernet."),
+    "price": ("system.usd_per_gpu_hour", "USD", "Dollars per GPU-hour."),
+    "software": ("software", "NAME", "The training stack; megatron by default."),
+    "seq-len": ("train.seq_len", "N", "Tokens per sequence; 8k is 8,192."),
+    "batch-tokens": ("train.batch_tokens", "N", "Tokens per step; 4M is 4,194,304."),
+    "global-batch": ("train.global_batch", "N", "Or sequences per step."),
+    "tokens": ("train.tokens", "N", "Tokens in the whole run; 15T is 15e12."),
+    "precision": ("train.precision", "NAME", "bf16 or fp16."),
+    "attention": ("train.attention", "NAME", "flash or unfused."),
+    "dp": ("plan.dp", "N", "Data-parallel degree."),
+    "tp": ("plan.tp", "N", "Tensor-parallel degree."),
+    "pp": ("plan.pp", "N", "Pipeline degree."),
+    "cp": ("plan.cp", "N", "Context-parallel degree."),
+    "micro-batch": ("plan.micro_batch", "N", "Sequences per micro-batch."),
+    "schedule": ("plan.schedule", "NAME", "1f1b, interleaved or gpipe."),
+    "virtual-stages": ("plan.virtual_stages", "N", "Pipeline chunks per GPU."),
+    "stage-layers": ("plan.stage_layers", "N,N,...", "Layers on each GPU of the pipeline."),
+    "zero": ("plan.zero", "0..3", "ZeRO stage."),
+    "shard-group": ("plan.shard_group", "N", "GPUs that share one sharded copy (HSDP)."),
+    "recompute": ("plan.recompute", "NAME", "none, selective or full."),
+    "recompute-layers": ("plan.recompute_layers", "N", "How many of each GPU's layers."),
+    "cp-style": ("plan.cp_style", "NAME", "ring, all-to-all or all-gather."),
+    "sequence-parallel": ("plan.sequence_parallel", None, "Split norms and residuals over tp."),
+    "tp-overlap": ("plan.tp_overlap", None, "Hide tensor-parallel traffic."),
+    "dp-overlap": ("plan.dp_overlap", None, "Hide data-parallel traffic."),
+}
+
+model_option = click.option("--model", metavar="MODEL", help="A preset, a config.json or its folder, or a hub id.")
+top_option = click.option("--top", default="5", metavar="N", show_default=True, help="How many layouts to show.")
+
+
+def job_options(command: F) -> F:
+    set_help = "Set any field of the job, as in train.seq_len=32k or system.gpu.memory_gb=96."
+    command = click.option("--set", "settings", multiple=True, metavar="FIELD=VALUE", help=set_help)(command)
+    for flag, (_, form, text) in reversed(JOB_FLAGS.items()):
+        spelling = f"--{flag}" if form else f"--{flag}/--no-{flag}"
+        command = click.option(spelling, default=None, metavar=form, help=text)(command)
+    return command
+
+
+def output_options(command: F) -> F:
+    formats = click.Choice(["table", "json", "csv"], case_sensitive=False)
+    to_file = click.Path(dir_okay=False, path_type=Path)
+    command = click.option("-o", "--output", type=to_file, help="Write the result to this file.")(command)
+    return click.option("--format", "form", type=formats, default="table", help="table by default.")(command)
+
+
+def overrides(flags: dict[str, Any]) -> dict[str, Any]:
+    """The job's fields that the flags set, by dotted name. `--set` comes last, so it wins."""
+    from flopcast.job.files import parse_value
+
+    fields = {"model": flags["model"]} | {
+        field: flags[flag.replace("-", "_")] for flag, (field, _, _) in JOB_FLAGS.items()
+    }
+    given = {field: value for field, value in fields.items() if value is not None}
+    for setting in flags["settings"]:
+        field, equals, value = (each.strip() for each in setting.partition("="))
+        if not equals or not all(field.split(".")) or field.count(".") > 8:
+            raise InputError(f"--set: {quoted(setting)} is not FIELD=VALUE; write one like train.seq_len=32k.")
+        given[field] = parse_value(value, field)
+    return given

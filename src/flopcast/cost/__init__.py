@@ -1,0 +1,1 @@
+"""Program x sizes x system -> BlockCost: kernels, collectives and their overlap."""

@@ -1,0 +1,31 @@
+"""The one exception that bad input raises, and the wording that its messages share."""
+
+import reprlib
+from collections.abc import Iterable
+
+_MOST_NAMES_LISTED = 12
+_SHORT = reprlib.Repr()
+_SHORT.maxstring, _SHORT.maxlevel = 120, 2
+
+
+class InputError(ValueError):
+    """Input that flopcast cannot use. The message names the field, the cause and a way out."""
+
+
+def quoted(value: object) -> str:
+    """A user's value, short and free of control characters, to put in a message."""
+    return _SHORT.repr(value)
+
+
+def unknown(field: str, what: str, name: object, known: Iterable[object], otherwise: str = "") -> InputError:
+    """Refuse a name and offer the nearest known ones."""
+    from difflib import get_close_matches
+
+    names = [str(each) for each in known]
+    text = str(name).lower()[:100] if isinstance(name, str | int) else ""
+    containing = [each for each in names if len(text) > 2 and text in each]
+    cutoff = 0.6 if len(names) <= _MOST_NAMES_LISTED else 0.0
+    nearest = get_close_matches(text, names, cutoff=0.6) or get_close_matches(text, names, cutoff=cutoff)
+    nearest = list(dict.fromkeys(containing + nearest))[:4]
+    advice = f"nearest: {', '.join(nearest)}" if nearest else f"choose from {', '.join(names)}"
+    return InputError(f"{field}: unknown {what} {quoted(name)}; {advice}. {otherwise}".rstrip())

@@ -1,0 +1,104 @@
+"""Finding the fastest plans: screen them all, then simulate in order of bound until no other can win."""
+
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta
+
+from flopcast.errors import InputError
+from flopcast.explore.screen import Screened, pipeline_for, screen
+from flopcast.explore.space import legal_plans
+from flopcast.forecast.predict import prediction_of
+from flopcast.forecast.resolve import set_up
+from flopcast.forecast.result import Prediction, Result
+from flopcast.job.schema import Degree, Job, Plan
+from flopcast.job.validate import checked_job, checked_value
+from flopcast.notes import Notes
+from flopcast.training.batch import PlanBatch
+from flopcast.training.plans import distinct_rows
+from flopcast.training.step import step_time_s
+from flopcast.training.tasks import Tasks
+from flopcast.training.workload import Workload
+
+SIMULATIONS_PER_RESULT = 100  # a count, not a time limit, so that a job always gives the same answer
+_ROUNDING = 1 + 1e-9  # an exact bound may differ from its simulation in the last digits
+
+
+class SearchResult(Result, frozen=True, kw_only=True):
+    plans: list[Prediction]  # best first; empty when nothing fits
+    closest: Prediction | None = None  # when nothing fits, the plan that needs the least memory
+    layouts: int
+    fitting: int
+    simulated: int
+    gap: float  # a plan that was not simulated could be this share faster than the last one listed
+    seconds: float
+    warnings: list[str]
+
+
+def search(job: Job | Mapping[str, Any], top: int = 5) -> SearchResult:
+    """The `top` fastest plans that fit. Plan fields that the job gives are fixed, and the rest are searched.
+
+    Where the GPUs can be split at least `top` ways, each result is the best plan for a different split.
+    Raises InputError for bad input, and when the software can launch no plan at all.
+    """
+    started_s = time.perf_counter()
+    job, top = checked_job(job), checked_value(top, Annotated[int, Meta(ge=1, le=1000)], "top")
+    fixed, notes = job.plan, Notes()
+    setup = set_up(job, _gpus(job, notes), notes)
+    screened = screen(setup.work, legal_plans(setup.work, fixed), fixed)
+    winners, simulated, gap = _fastest(setup.work, screened, fixed, top)
+
+    def report(row: int) -> Prediction:
+        return prediction_of(setup, screened.plans.take([row]), fixed.stage_layers)
+
+    stopped = f"The search stopped after {simulated} simulations; an untried plan may beat the last by {gap:.1%}."
+    return SearchResult(
+        plans=sorted(map(report, winners), key=lambda each: each.step_time_s),
+        closest=None if winners else report(int(screened.reserved_bytes.argmin())),
+        layouts=len(screened.plans),
+        fitting=int(np.isfinite(screened.bound_s).sum()),
+        simulated=simulated,
+        gap=gap,
+        seconds=time.perf_counter() - started_s,
+        warnings=[stopped] if gap else [],
+    )
+
+
+def _gpus(job: Job, notes: Notes) -> int:
+    plan = job.plan
+    if job.system.gpus is None and plan.dp is None:
+        raise InputError("system.gpus: missing; a search needs the number of GPUs (--gpus 512).")
+    degrees = (plan.dp or 1) * (plan.tp or 1) * (plan.pp or 1) * (plan.cp or 1)
+    gpus = notes.default("system.gpus", job.system.gpus, degrees, "the product of the degrees given")
+    return int(checked_value(gpus, Degree, "system.gpus"))
+
+
+def _fastest(work: Workload, screened: Screened, fixed: Plan, top: int) -> tuple[list[int], int, float]:
+    """The winners' rows, the number of simulations, and the gap that is left if those ran out."""
+    plans, fitting = screened.plans, np.flatnonzero(np.isfinite(screened.bound_s))
+    if not len(fitting):
+        return [], 0, 0.0
+    splits, family = distinct_rows(plans.tp[fitting], plans.cp[fitting], plans.pp[fitting])
+    if len(splits) < top:
+        family = np.arange(len(fitting))
+    bound_s = screened.bound_s[fitting]
+    best_s = np.full(len(fitting), np.inf)  # per family
+    best_row: dict[int, int] = {}
+    cutoff_s, simulated, gap = np.inf, 0, 0.0
+    for index in np.argsort(bound_s, kind="stable"):
+        if bound_s[index] * _ROUNDING >= cutoff_s:
+            break
+        if bound_s[index] * _ROUNDING >= best_s[family[index]]:
+            continue
+        if simulated >= SIMULATIONS_PER_RESULT * top and len(best_row) >= top:
+            gap = float(1 - bound_s[index] / cutoff_s)
+            break
+        row, simulated = int(fitting[index]), simulated + 1
+        batch = PlanBatch(work, pipeline_for(work, plans, row, fixed), plans.take([row]), screened.table.take([row]))
+        if (time_s := step_time_s(Tasks(batch))) < best_s[family[index]]:
+            best_s[family[index]], best_row[int(family[index])] = time_s, row
+            if len(best_row) >= top:
+                cutoff_s = np.sort(best_s[list(best_row)])[top - 1]
+    return [best_row[each] for each in sorted(best_row, key=lambda each: best_s[each])[:top]], simulated, gap

@@ -1,0 +1,62 @@
+"""Facts that need no plan: a model's counts, and what is built in."""
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any, get_args
+
+from flopcast.bundled import bundled
+from flopcast.hardware.catalogue import catalogue, catalogue_figures
+from flopcast.job.schema import Length, Precision
+from flopcast.job.validate import checked_value
+from flopcast.models.families import FAMILIES
+from flopcast.models.sources import load_model, presets
+from flopcast.notes import Notes
+from flopcast.software.profile import load_stack, stack_names
+
+USUAL_SEQ_LEN = 8192
+
+
+def describe_model(model: str | PathLike[str] | Mapping[str, Any], seq_len: int | str | None = None) -> dict[str, Any]:
+    """Parameters, FLOPs and KV bytes of a preset, a config.json or its folder, a hub id, or config keys."""
+    notes = Notes()
+    loaded = load_model(checked_value(model, str | dict[str, Any], "model"), notes)
+    built = loaded.decoder.build()
+    usual = min(USUAL_SEQ_LEN, built.max_seq_len or USUAL_SEQ_LEN)
+    length = notes.default("seq_len", checked_value(seq_len, Length | None, "seq_len"), usual)
+    windows = [each for each in loaded.decoder.windows if each]
+    return {
+        "name": loaded.name,
+        "model_type": loaded.model_type,
+        "parameters": built.parameters(),
+        "active_parameters": built.parameters(),
+        "layers": len(built.layers),
+        "sizes": dict(built.sizes),
+        "tied_embeddings": loaded.decoder.style.tied,
+        "windowed_layers": len(windows),
+        "window": max(windows, default=None),
+        "seq_len": length,
+        "model_flops_per_token": built.training_flops_per_token(length),
+        "forward_matmul_flops_per_token": built.matmul_flops_per_token(),
+        "forward_attention_flops_per_token": built.attention_flops_per_token(length),
+        "kv_bytes_per_token": built.kv_bytes_per_token(windowed=False),
+        "windowed_kv_bytes_per_token": built.kv_bytes_per_token(windowed=True),
+        "assumed": notes.assumed,
+        "warnings": notes.warnings,
+    }
+
+
+def list_builtins() -> dict[str, list[dict[str, Any]]]:
+    """The built-in models, model types, GPUs, stacks and number-format recipes."""
+    sources = bundled("hardware/gpus.toml")["sources"]
+    models = [describe_model(name) for name in presets()]
+    return {
+        "models": [{key: each[key] for key in ("name", "model_type", "parameters", "layers")} for each in models],
+        "model_types": [{"name": name} for name in FAMILIES],
+        "gpus": [
+            {"name": name, "aliases": [*gpu.get("aliases", ())], **catalogue_figures(name)}
+            | {"sources": {key: sources[source] for key, (_, source) in gpu["figures"].items()}}
+            for name, gpu in catalogue().items()
+        ],
+        "stacks": [{"name": name, "description": load_stack(name).description} for name in stack_names()],
+        "recipes": [{"name": name} for name in get_args(Precision)],
+    }

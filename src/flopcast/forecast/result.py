@@ -1,0 +1,57 @@
+"""What a forecast returns. docs/reference.md explains each key."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from flopcast.job.schema import Job
+
+
+class Result(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    def to_dict(self) -> dict[str, Any]:
+        """The same plain data that `--format json` prints."""
+        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        return plain
+
+
+class Stage(Result, frozen=True, kw_only=True):
+    """One GPU of the pipeline."""
+
+    layers: int
+    state_gib: float
+    peak_memory_gib: float
+    peak_reserved_gib: float
+
+
+class Prediction(Result, frozen=True, kw_only=True):
+    model_name: str
+    gpu_name: str
+    fits: bool
+
+    step_time_s: float
+    step_time_range_s: tuple[float, float]
+    step_breakdown_s: dict[str, float]
+    limited_by: str
+    tokens_per_s: float
+    mfu: float
+    mfu_peak_flops: float
+    model_flops_per_token: float
+    parameters: int
+
+    peak_memory_gib: float
+    peak_reserved_gib: float
+    non_framework_gib: float
+    usable_memory_gib: float
+    memory_breakdown_gib: dict[str, float]
+    worst_stage: int
+    stages: list[Stage]
+
+    days: float | None = None
+    gpu_hours: float | None = None
+    energy_kwh: float | None = None
+    cost_usd: float | None = None
+
+    job: Job
+    assumed: list[str]
+    warnings: list[str]

@@ -1,0 +1,1 @@
+"""Networks as ops over named dimensions. Nothing here knows about devices."""

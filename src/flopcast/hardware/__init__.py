@@ -1,0 +1,1 @@
+"""Chips, networks and the catalogue of both."""

@@ -1,0 +1,51 @@
+"""Changes to a job that is still plain data: overrides, and paths relative to the job's file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flopcast.errors import InputError, quoted
+from flopcast.job.files import existing_path
+from flopcast.job.validate import plain_key
+
+# A name in these fields can grow into a table: the name becomes the base that the other keys override.
+_NAMED = ("model", "system.gpu")
+_SAME_SETTING = {"train.global_batch": "batch_tokens", "train.batch_tokens": "global_batch"}
+
+
+def with_fields(job: Any, fields: Mapping[str, Any]) -> Any:
+    """A copy of the job with dotted fields such as `train.seq_len` replaced."""
+    for field, value in fields.items():
+        if (twin := _SAME_SETTING.get(field)) and f"train.{twin}" not in fields:
+            job = _replaced(job, ["train", twin], None, "")
+        job = _replaced(job, field.split("."), value, "")
+    return job
+
+
+def with_paths_from(job: Any, folder: Path) -> Any:
+    """The job with its model and GPU files looked up beside the job's own file, where they exist there."""
+    for field in (*_NAMED, *(f"{each}.base" for each in _NAMED)):
+        name = job
+        for key in field.split("."):
+            name = name.get(_spelling(name, key)) if isinstance(name, Mapping) else None
+        if isinstance(name, str) and (path := existing_path(name, folder)) and str(path) != name:
+            job = with_fields(job, {field: str(path)})
+    return job
+
+
+def _replaced(table: Any, keys: list[str], value: Any, field: str) -> Any:
+    if not keys:
+        return value
+    if table is None:
+        table = {}
+    elif isinstance(table, str) and field in _NAMED:
+        table = {"base": table}
+    elif not isinstance(table, Mapping):
+        raise InputError(f"{field or 'job'}: is {quoted(table)}, which has no field {quoted(keys[0])} to set.")
+    key = _spelling(table, keys[0])
+    inner = f"{field}.{plain_key(key)}".lstrip(".")
+    return {**table, key: _replaced(table.get(key), keys[1:], value, inner)}
+
+
+def _spelling(table: Mapping[str, Any], key: str) -> str:
+    return next((each for each in table if plain_key(each) == plain_key(key)), key)

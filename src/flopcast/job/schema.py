@@ -1,0 +1,78 @@
+"""A job as users write it. `None` means left out: resolving a job fills those fields and says so."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+MAX_GPUS = 2**22
+MAX_LAYERS = 2048
+
+Degree = Annotated[int, Meta(ge=1, le=MAX_GPUS)]
+Length = Annotated[int, Meta(ge=1, le=2**26)]
+LayerCount = Annotated[int, Meta(ge=0, le=MAX_LAYERS)]
+
+Precision = Literal["bf16", "fp16"]
+GradientType = Literal["fp32", "bf16", "fp16"]
+Attention = Literal["flash", "unfused"]
+Schedule = Literal["1f1b", "interleaved", "gpipe"]
+Recompute = Literal["none", "selective", "full"]
+CpStyle = Literal["ring", "all-to-all", "all-gather"]
+
+
+class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_defaults=True):
+    """A part of a job. A field that is left out stays out when the job is written."""
+
+
+class System(Section, frozen=True, kw_only=True):
+    gpu: str | dict[str, Any]
+    gpus: Degree | None = None
+    gpus_per_node: Degree | None = None
+    nvlink_domain: Degree | None = None
+    scale_out: str | None = None
+    scale_out_gbps_per_gpu: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
+    usd_per_gpu_hour: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+
+
+class Train(Section, frozen=True, kw_only=True):
+    seq_len: Length
+    global_batch: Length | None = None
+    batch_tokens: Annotated[int, Meta(ge=1, le=2**40)] | None = None
+    tokens: Annotated[int, Meta(ge=1, le=10**18, extra={"decimal": True})] | None = None
+    precision: Precision | None = None
+    attention: Attention | None = None
+    grad_dtype: GradientType | None = None
+    dropout: bool | None = None
+    fused_cross_entropy: bool | None = None
+    compiled: bool | None = None
+    clip_gradients: bool | None = None
+
+
+class Plan(Section, frozen=True, kw_only=True):
+    dp: Degree | None = None
+    tp: Degree | None = None
+    pp: Annotated[int, Meta(ge=1, le=512)] | None = None
+    cp: Degree | None = None
+    ep: Degree | None = None
+    expert_tp: Degree | None = None
+    micro_batch: Length | None = None
+    schedule: Schedule | None = None
+    virtual_stages: Annotated[int, Meta(ge=1, le=256)] | None = None
+    stage_layers: list[LayerCount] | None = None
+    zero: Annotated[int, Meta(ge=0, le=3)] | None = None
+    shard_group: Degree | None = None
+    recompute: Recompute | None = None
+    recompute_layers: LayerCount | None = None
+    sequence_parallel: bool | None = None
+    cp_style: CpStyle | None = None
+    tp_overlap: bool | None = None
+    dp_overlap: bool | None = None
+
+
+class Job(Section, frozen=True, kw_only=True):
+    """A training job. Each section may also be given as a plain dict; `predict` and `search` check both."""
+
+    model: str | dict[str, Any]
+    system: System
+    software: str | None = None
+    train: Train
+    plan: Plan = Plan()

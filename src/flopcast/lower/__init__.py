@@ -1,0 +1,1 @@
+"""Graph + Layout -> Program: sharding, fusion, the backward pass and recomputation."""

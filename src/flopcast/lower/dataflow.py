@@ -1,0 +1,51 @@
+"""A block's nodes with their kernels, and where each value comes from: what the later passes share."""
+
+from flopcast.graph.core import Graph, Value
+from flopcast.lower.fuse import fuse
+from flopcast.lower.kernels import kernels_of
+from flopcast.lower.placement import Layout, Tensor, at_rest, reshard
+from flopcast.lower.program import Collective, Kernel, Timing
+from flopcast.lower.shard import Node, shard
+
+
+class Dataflow:
+    def __init__(self, graph: Graph, layout: Layout) -> None:
+        self.layout = layout
+        self.nodes = fuse(shard(graph, layout), layout)
+        self.kernels = {node: kernels_of(node, layout) for node in self.nodes}
+        self.producers = {each.value: node for node in self.nodes for each in node.outputs}
+        self.output = at_rest(graph.output, layout)
+        self._homes = {each.value: each for node in self.nodes for each in node.outputs}
+
+    def home(self, value: Value) -> Tensor:
+        """The value as its op leaves it, or as it enters the block."""
+        return self._homes.get(value) or at_rest(value, self.layout)
+
+    def stored(self, node: Node, tensor: Tensor) -> Tensor:
+        """The form in which a node keeps an input. A gathered one is kept as its shard, and gathered again."""
+        home = self.home(tensor.value)
+        gathered = {kind for kind, _, _ in reshard(home, tensor)} == {"all_gather"}
+        keeps_whole = self.layout.keeps_gathered_inputs and node.op.kind == "einsum"
+        return home if gathered and tensor in node.inputs and not keeps_whole else tensor
+
+    def collectives(
+        self,
+        source: Tensor,
+        target: Tensor,
+        node: Node | None,
+        beside: Kernel | None,
+        *,
+        independent: bool = False,
+    ) -> list[Collective]:
+        """The reshard from one placement to another, with the kernel of `node` that it may hide behind."""
+        moves = reshard(source, target)
+        return [Collective(*move, self._timing(node, move[0], independent), beside) for move in moves]
+
+    def _timing(self, node: Node | None, kind: str, independent: bool) -> Timing:
+        if node is None or kind == "all_to_all":
+            return "blocking"
+        if node.op.kind == "attend" and self.layout.cp_style == "ring":
+            return "ring"
+        if node.op.kind == "einsum" and independent:
+            return "independent"
+        return "chunked" if node.op.kind == "einsum" and kind != "all_reduce" else "blocking"

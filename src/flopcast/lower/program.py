@@ -1,0 +1,72 @@
+"""A lowered block: the kernels and collectives that one GPU runs, and the tensors that it keeps."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from flopcast.graph.core import Mask
+from flopcast.job.schema import Recompute
+from flopcast.lower.placement import Axes, CollectiveKind, Shape, Tensor
+
+Part = Literal["matmul", "attention", "pointwise", "loss"]
+Extent = tuple[Shape, ...]  # the summed sizes of these shapes
+
+# How a collective may run beside its kernel. "chunked": the kernel depends on it, so both must be cut into pieces.
+# "independent": the kernel does not need it. "ring": attention works through the blocks as they arrive.
+Timing = Literal["blocking", "chunked", "independent", "ring"]
+
+
+class Kernel(Struct, frozen=True, eq=False):
+    name: str
+    part: Part  # where its time is reported
+    moves: tuple[Tensor, ...]  # read from or written to memory, once each
+
+
+class Matmul(Kernel, frozen=True, eq=False):
+    m: Extent
+    k: Extent
+    n: Extent
+    batch: Shape = ()
+
+
+class FlashAttention(Kernel, frozen=True, eq=False):
+    query: Tensor
+    value: Tensor
+    mask: Mask
+    backward: bool
+    ring: Axes  # a ring calls the kernel once for each rank along these
+
+
+class Pointwise(Kernel, frozen=True, eq=False):
+    over: Shape
+    flops_per_element: float
+
+
+class Loss(Kernel, frozen=True, eq=False):
+    logits: Tensor
+
+
+class Collective(Struct, frozen=True, eq=False):
+    kind: CollectiveKind
+    axis: str
+    buffer: Tensor  # the whole of it: the gathered result, or the input before it is scattered
+    timing: Timing = "blocking"
+    beside: Kernel | None = None
+
+
+Step = Kernel | Collective
+
+
+class Checkpointing(Struct, frozen=True):
+    """One recompute setting: what stays from the forward pass, and what runs again before the backward pass."""
+
+    saved: tuple[Tensor, ...]
+    redone: tuple[Step, ...]
+
+
+class Program(Struct, frozen=True, eq=False):
+    forward: tuple[Step, ...]
+    backward: tuple[Step, ...]
+    checkpointing: dict[Recompute, Checkpointing]
+    weight_gradients: tuple[Tensor, ...]  # `partial` names the axes over which a step must sum each
+    output: Tensor

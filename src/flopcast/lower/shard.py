@@ -1,0 +1,86 @@
+"""The first pass: give every op's inputs and output a placement."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from flopcast.graph.core import Graph, Op, Value
+from flopcast.lower.placement import Axes, Layout, Tensor, place, placed
+
+
+class Node(Struct, frozen=True, eq=False):
+    """One placed op, or several that run as one kernel."""
+
+    op: Op
+    inputs: tuple[Tensor, ...]  # as the op uses them
+    outputs: tuple[Tensor, ...]  # as the op leaves them
+    saves: tuple[Tensor, ...]
+    passes_on: tuple[Value, ...]  # inputs whose gradient is the output's own, at no cost
+
+    @property
+    def activations(self) -> list[Tensor]:
+        return [each for each in self.inputs if each.value.role == "activation"]
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [each for each in self.inputs if each.value.role == "weight"]
+
+    def gradient_of(self, tensor: Tensor) -> Tensor:
+        """Placed like the input, and partial over each axis that splits the op but not the input."""
+        split = dict.fromkeys(axis for each in (*self.inputs, *self.outputs) for axis in each.axes)
+        return Tensor(tensor.value, tensor.shape, tuple(axis for axis in split if axis not in tensor.axes))
+
+
+Placed = tuple[tuple[Tensor, ...], Tensor]
+Homes = dict[Value, Tensor]
+
+
+def shard(graph: Graph, layout: Layout) -> list[Node]:
+    homes: Homes = {}
+    nodes = []
+    for op, value in graph.ops:
+        inputs, output = RULES[op.kind](op, value, homes, layout)
+        homes[value] = output
+        mask = Tensor(Value("mask", value.dims, "mask"), output.shape)
+        activations = tuple(each for each in inputs if each.value.role == "activation")
+        candidates = {"inputs": activations, "output": (output,), "mask": (mask,)}
+        saves = tuple(tensor for what in op.saves for tensor in candidates[what])
+        nodes.append(Node(op, inputs, (output,), saves, op.inputs if op.is_sum else ()))
+    return nodes
+
+
+def _contraction(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
+    """A split dimension that the op sums over leaves a partial sum."""
+    axes_of = place(tuple(dim for each in (*op.inputs, value) for dim in each.dims), layout)
+    summed = tuple(axis for dim, axes in axes_of.items() if dim not in value.dims for axis in axes)
+    return tuple(placed(each, axes_of) for each in op.inputs), placed(value, axes_of, summed)
+
+
+def _pointwise(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
+    """Partial sums are added as they are, so that a parallel block reduces once."""
+    sources = [homes.get(each) for each in op.inputs]
+    forms = {(each.shape, each.partial) if each else None for each in sources}
+    if op.is_sum and len(forms) == 1 and (first := sources[0]) and first.partial:
+        return tuple(homes[each] for each in op.inputs), Tensor(value, first.shape, first.partial)
+    return _contraction(op, value, homes, layout)
+
+
+def _attend(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
+    """Every query needs every key. All-to-all trades the sequence for heads; the other styles fetch the keys."""
+    query, *keys_and_values = op.inputs
+    axes_of = place(tuple(dim for each in op.inputs for dim in each.dims), layout)
+    whole_sequence: dict[str, Axes] = axes_of | {"seq": ()}
+    if layout.cp_style == "all-to-all":
+        whole_sequence |= {each.dims[-2]: axes_of[each.dims[-2]] + axes_of["seq"] for each in op.inputs}
+        axes_of = whole_sequence
+    inputs = (placed(query, axes_of), *(placed(each, whole_sequence) for each in keys_and_values))
+    return inputs, placed(value, axes_of)
+
+
+RULES: dict[str, Callable[[Op, Value, Homes, Layout], Placed]] = {
+    "einsum": _contraction,
+    "lookup": _contraction,
+    "loss": _contraction,
+    "pointwise": _pointwise,
+    "attend": _attend,
+}

@@ -1,0 +1,1 @@
+"""From a preset, a config.json or a hub id to graphs."""

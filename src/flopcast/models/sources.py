@@ -1,0 +1,130 @@
+"""Finding a model's config: a preset, a file, a folder, a hub id, or keys given inline."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from flopcast.bundled import Table, bundled, entry
+from flopcast.errors import InputError, quoted, unknown
+from flopcast.job.files import existing_path, read_mapping
+from flopcast.job.validate import checked_value
+from flopcast.models.decoder import Decoder
+from flopcast.models.families import FAMILIES
+from flopcast.models.keys import Keys
+from flopcast.notes import Notes
+
+_NAME = "_name_or_path"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_TEXT_PARTS = {"gemma3": "gemma3_text"}
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+class LoadedModel(Struct, frozen=True):
+    name: str
+    model_type: str
+    decoder: Decoder
+    resolved: str | dict[str, Any]  # a `model` field that gives the same model without files or a network
+
+
+def presets() -> Table:
+    return bundled("models/presets.toml")
+
+
+def load_model(source: str | dict[str, Any], notes: Notes) -> LoadedModel:
+    if isinstance(source, str) and (preset := _preset_named(source, notes)):
+        # A preset is complete as it stands: its family's defaults are no assumption.
+        model_type, decoder, _ = _read(_preset_config(preset), Notes())
+        return LoadedModel(preset, model_type, decoder, preset)
+    changes = {"base": source} if isinstance(source, str) else dict(source)
+    base = checked_value(changes.pop("base", None), str | None, "model.base")
+    config = _text_part(changes, notes) if base is None else _text_part(_config_of(base, notes), notes) | changes
+    model_type, decoder, keys = _read(config, notes)
+    if base is not None:
+        for key in sorted(changes.keys() - keys.seen - {"model_type", _NAME}, key=str):
+            raise unknown("model", f"key for a {model_type} model:", key, sorted(keys.seen))
+        name = f"{base} (changed)" if changes else base
+    else:
+        name = source[_NAME] if isinstance(source, dict) and isinstance(source.get(_NAME), str) else ""
+    name = name or f"{model_type} model"
+    return LoadedModel(name, model_type, decoder, {_NAME: name, "model_type": model_type, **keys.used})
+
+
+def _read(config: Table, notes: Notes) -> tuple[str, Decoder, Keys]:
+    given = config.get("model_type")
+    if given is None:
+        raise InputError(f"model.model_type: missing; add one of {', '.join(FAMILIES)}.")
+    model_type = checked_value(given, str, "model.model_type").lower()
+    if model_type not in FAMILIES:
+        covered = "This release covers dense decoders only; `flopcast list` shows their types."
+        raise unknown("model.model_type", "model type", given, FAMILIES, covered)
+    keys = Keys(config, notes)
+    for key in _EXPERT_KEYS:
+        if config.get(key) not in (None, 0, 1):
+            raise keys.refusal(key, "mixtures of experts are not covered; give a dense model")
+    if config.get("quantization_config"):
+        notes.warn("model.quantization_config is ignored: the forecast is for the same shapes in 16 bits.")
+    return model_type, FAMILIES[model_type](keys), keys
+
+
+def _text_part(config: Table, notes: Notes) -> Table:
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in _TEXT_PARTS:
+        return config
+    if "text_config" in config:
+        notes.warn("This is a multimodal config: only its text model is counted.")
+        tying = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+        config = checked_value(config["text_config"], dict[str, Any], "model.text_config") | tying
+    return config | {"model_type": _TEXT_PARTS[model_type]}
+
+
+def _config_of(name: str, notes: Notes) -> Table:
+    if preset := _preset_named(name, notes):
+        return _preset_config(preset)
+    if path := existing_path(name):
+        return read_mapping(str(path / "config.json" if path.is_dir() else path))
+    is_file_name = Path(name).suffix.lower() in (".json", ".yaml", ".yml", ".toml")
+    if _HUB_ID.fullmatch(name) and not is_file_name:
+        return _download(name)
+    if is_file_name or "/" in name:
+        raise InputError(f"model: there is no file or folder {quoted(name)}; check the path.")
+    raise unknown("model", "model", name, presets(), "A config.json or a hub id (owner/name) also works.")
+
+
+def _preset_named(name: str, notes: Notes) -> str | None:
+    """The preset with this name, however it is hyphenated, or with this hub id."""
+    if name in presets():
+        return name
+    if existing_path(name):
+        return None
+    for preset, table in presets().items():
+        if _squeezed(name) in (_squeezed(preset), _squeezed(table.get("hub_id", preset))):
+            notes.assume("model", preset, f"the preset for {name}")
+            return preset
+    return None
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower())
+
+
+def _preset_config(name: str) -> Table:
+    return {key: value for key, value in entry(presets(), name).items() if key != "hub_id"}
+
+
+def _download(hub_id: str) -> Table:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        path = hf_hub_download(hub_id, "config.json")
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        if isinstance(error, errors.GatedRepoError):
+            cause = "it is gated: accept its licence and set HF_TOKEN"
+        elif isinstance(error, errors.RepositoryNotFoundError):
+            cause = "it does not exist, or is private and needs HF_TOKEN"
+        else:
+            cause = f"the hub could not be reached or did not serve it ({type(error).__name__})"
+        way_out = f"No such folder exists, and its config.json did not download: {cause}."
+        raise unknown("model", "model", hub_id, presets(), way_out) from None
+    return read_mapping(path)

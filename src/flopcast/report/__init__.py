@@ -1,0 +1,1 @@
+"""Results as text. Reads results and computes nothing."""

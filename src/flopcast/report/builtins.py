@@ -1,0 +1,64 @@
+"""A model's counts and the list of what is built in, for people."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flopcast.report.text import figure, listing, paragraph, short, table
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+def model_text(model: Mapping[str, Any]) -> str:
+    sizes, tied = model["sizes"], "tied" if model["tied_embeddings"] else "untied"
+    attention = f"{sizes['heads']} heads of {sizes['head_dim']}, {sizes['kv_heads']} KV heads"
+    kv = f"{model['kv_bytes_per_token']:,} bytes a token in 16 bits"
+    if model["window"]:
+        attention += f"; {model['windowed_layers']} layers see a window of {model['window']:,}"
+        kv += f", and {model['windowed_kv_bytes_per_token']:,} more for each token inside the window"
+    forward = (figure(model[f"forward_{part}_flops_per_token"] / 1e9) for part in ("matmul", "attention"))
+    facts = {
+        "Parameters": f"{model['parameters']:,} ({short(model['parameters'])})",
+        "Shape": f"{model['layers']} layers, width {sizes['embed']:,}, MLP width {sizes['ffn']:,}",
+        "Attention": attention,
+        "Vocabulary": f"{sizes['vocab']:,}, {tied} embeddings",
+        "Training": f"{figure(model['model_flops_per_token'] / 1e9)} GFLOP a token at length {model['seq_len']:,} "
+        "(causal attention halved)",
+        "Forward": "{} GFLOP a token in weight products, {} in attention".format(*forward),
+        "KV cache": kv,
+    }
+    lines = [paragraph(f"{model['name']} ({model['model_type']})")]
+    lines += [paragraph(text, f"  {label}", 14) for label, text in facts.items()]
+    return "\n".join(lines + ([listing(model["assumed"], "; ", "  Assumed", 14)] if model["assumed"] else []))
+
+
+def builtins_text(listed: Mapping[str, Rows]) -> str:
+    def names(rows: Rows) -> str:
+        return listing([row["name"] for row in rows], ", ", indent=2)
+
+    sections = {
+        "models": ("Models", _models),
+        "model_types": ("Model types that a config.json or a hub id may have", names),
+        "gpus": ("GPUs (dense 16-bit TFLOP/s; links per direction; sources with --format json)", _gpus),
+        "stacks": ("Software", _stacks),
+        "recipes": ("Number formats", names),
+    }
+    return "\n\n".join(f"{sections[kind][0]}\n{sections[kind][1](rows)}" for kind, rows in listed.items())
+
+
+def _models(models: Rows) -> str:
+    rows = [[each["name"], each["model_type"], short(each["parameters"]), str(each["layers"])] for each in models]
+    return table([["name", "type", "parameters", "layers"], *rows], "<<>>")
+
+
+def _gpus(gpus: Rows) -> str:
+    rows = [["name", "TFLOP/s", "GB", "memory GB/s", "link GB/s", "watts", "also called"]]
+    for gpu in gpus:
+        figures = [gpu.get(key) for key in ("memory_gb", "memory_gb_s", "scale_up_gb_s_per_direction", "power_w")]
+        peak = gpu.get("bf16_flops", gpu.get("fp16_flops")) / 1e12
+        cells = ["-" if each is None else f"{each:,.0f}" for each in (peak, *figures)]
+        rows.append([gpu["name"], *cells, ", ".join(gpu["aliases"])])
+    return table(rows, "<>>>>><")
+
+
+def _stacks(stacks: Rows) -> str:
+    return "\n".join(paragraph(each["description"], f"  {each['name']}", 17) for each in stacks)

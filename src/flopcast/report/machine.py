@@ -1,0 +1,38 @@
+"""Results for programs and spreadsheets."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def json_line(result: object) -> str:
+    return msgspec.json.encode(result).decode()
+
+
+def csv_text(results: Iterable[object]) -> str:
+    """A row for each result, and a column for each dotted path in any of them."""
+    rows = [dict(_flattened(msgspec.to_builtins(each), "")) for each in results]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue().removesuffix("\n")
+
+
+def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from _flattened(inner, f"{path}.{key}" if path else key)
+    elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        yield from _flattened({key: [each[key] for each in value] for key in value[0]}, path)
+    elif isinstance(value, list | tuple):
+        yield from _flattened(" | ".join(map(str, value)), path)
+    else:
+        # A leading apostrophe keeps a spreadsheet from running users' text as a formula.
+        is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
+        yield path, f"'{value}" if is_formula else value

@@ -1,0 +1,55 @@
+"""Plain text that fits 80 columns and survives being pasted."""
+
+import textwrap
+from collections.abc import Sequence
+
+WIDTH = 80
+_GLUE = "\0"
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal."""
+    return "".join(each if each.isprintable() else "?" for each in text)
+
+
+def paragraph(text: str, label: str = "", indent: int = 0) -> str:
+    """Wrapped text, hanging from an optional label."""
+    return _filled(printable(text), label, indent)
+
+
+def listing(items: Sequence[str], separator: str, label: str = "", indent: int = 0) -> str:
+    """A wrapped list that breaks between its items, unless one is too long for a line."""
+    room = WIDTH - indent - len(separator)
+    whole = (each.replace(" ", _GLUE) if len(each) <= room else each for each in map(printable, items))
+    return _filled(separator.join(whole), label, indent).replace(_GLUE, " ")
+
+
+def table(rows: Sequence[Sequence[str]], align: str) -> str:
+    """`align` has `<` or `>` for each column. Columns close up when they would not fit."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    gap = "  " if sum(widths) + 2 * len(widths) <= WIDTH else " "
+    lines = (gap.join(f"{cell:{side}{n}}" for cell, side, n in zip(row, align, widths, strict=True)) for row in rows)
+    return "\n".join(f"{gap}{line}".rstrip() for line in lines)
+
+
+def figure(number: float) -> str:
+    """Three significant digits: a forecast has no more."""
+    rounded = float(f"{number:.3g}")
+    if rounded and not 1e-4 <= rounded < 1e15:
+        return f"{rounded:.2e}"
+    return f"{rounded:,.0f}" if rounded >= 100 or not rounded else f"{rounded:#.3g}"
+
+
+def short(number: float) -> str:
+    """70.6B, 15T."""
+    rounded = float(f"{number:.3g}")
+    for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if rounded >= size:
+            return f"{rounded / size:,g}{suffix}"
+    return figure(rounded)
+
+
+def _filled(text: str, label: str, indent: int) -> str:
+    return textwrap.fill(
+        text, WIDTH, initial_indent=label.ljust(indent), subsequent_indent=" " * indent, break_on_hyphens=False
+    )

@@ -1,0 +1,200 @@
+"""Training forecasts and searches, for people."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from flopcast.forecast.result import Prediction
+from flopcast.job.schema import Plan
+from flopcast.report.text import figure, listing, paragraph, short, table
+
+if TYPE_CHECKING:
+    from flopcast.explore.search import SearchResult
+
+# Each part of the step: its name, and what would shrink it.
+_TIME_PARTS = {
+    "matmul": ("matrix products", "only faster GPUs shrink them"),
+    "attention": ("attention", "shorter sequences or a faster kernel would shrink it"),
+    "pointwise": ("norms, activations, copies", "fused or compiled kernels move fewer bytes"),
+    "loss": ("the loss", "train.fused_cross_entropy moves fewer bytes"),
+    "recompute": ("recomputation", "more GPUs or more memory would let layers keep their activations"),
+    "tensor_parallel": ("tensor-parallel traffic", "it grows with tp, and shrinks with overlap and faster links"),
+    "context_parallel": ("context-parallel traffic", "it grows with cp, and shrinks with faster links"),
+    "data_parallel": ("data-parallel traffic", "it shrinks with a larger batch, overlap and a faster network"),
+    "pipeline_bubble": ("pipeline bubble", "more micro-batches or virtual stages would shrink it"),
+    "pipeline_sends": ("pipeline sends", "fewer virtual stages or a faster network would shrink them"),
+    "host_launch": ("waiting for the host", "a larger micro-batch gives each launch more work"),
+    "optimizer": ("clipping and optimizer", "its share shrinks with a larger batch and with sharding"),
+    "input_copy": ("copying inputs", "a faster host link would shrink it"),
+}
+_USEFUL_PARTS = ("matmul", "attention")
+_MEMORY_PARTS = {"optimizer": "optimizer state", "activations": "activations in flight"}
+_BAR_WIDTH, _LEAST_SHOWN = 28, 0.0005
+
+
+def prediction_text(result: Prediction) -> str:
+    return _joined(_heading(result), _answer(result, "Plan"), *_details(result))
+
+
+def search_text(found: SearchResult) -> str:
+    if found.closest:
+        advice = (
+            f"No layout fits in memory ({found.layouts:,} tried). More GPUs, GPUs with more memory, a shorter "
+            "sequence or fewer fixed plan fields would help."
+        )
+        return _joined(
+            _heading(found.closest), paragraph(advice), _answer(found.closest, "Closest"), *_details(found.closest)
+        )
+    best = found.plans[0]
+    counts = f"Best of {found.layouts:,} layouts, of which {found.fitting:,} fit (searched in {found.seconds:.1f} s)"
+    return _joined(_heading(best), f"{counts}\n{_ranking(found.plans)}", _answer(best, "Winner"), *_details(best))
+
+
+def _joined(*sections: str) -> str:
+    return "\n\n".join(filter(None, sections))
+
+
+def _heading(result: Prediction) -> str:
+    job, train = result.job, result.job.train
+    what = f"{result.model_name} ({short(result.parameters)} parameters) on {job.system.gpus:,} x {result.gpu_name}"
+    how = f"{job.software}, {train.precision}, {train.global_batch:,} sequences of {train.seq_len:,} tokens a step"
+    return f"{paragraph(what)}\n{paragraph(how)}"
+
+
+def _ranking(results: Sequence[Prediction]) -> str:
+    header = ["#", "dp", "tp", "pp", "cp", "mb", "schedule", "zero", "recompute", "step s", "MFU", "GiB"]
+    rows = [header]
+    for rank, result in enumerate(results, 1):
+        plan = result.job.plan
+        schedule = f"{plan.virtual_stages} virtual" if plan.schedule == "interleaved" else plan.schedule
+        zero = f"{plan.zero}/{plan.shard_group}" if _is_hybrid(plan) else plan.zero
+        recompute = f"{plan.recompute_layers} layers" if _is_partial(result) else plan.recompute
+        layout = (
+            plan.dp,
+            plan.tp,
+            plan.pp,
+            plan.cp,
+            plan.micro_batch,
+            "-" if plan.pp == 1 else schedule,
+            zero,
+            recompute,
+        )
+        outcome = (figure(result.step_time_s), f"{result.mfu:.0%}", f"{_needed_gib(result):.0f}")
+        rows.append([str(cell) for cell in (rank, *layout, *outcome)])
+    if results[0].days is not None:
+        for row, days in zip(rows, ["days", *(figure(each.days or 0) for each in results)], strict=True):
+            row.append(days)
+    return table(rows, ">>>>>><<<>>>>"[: len(header)])
+
+
+def _needed_gib(result: Prediction) -> float:
+    return result.peak_reserved_gib + result.non_framework_gib
+
+
+def _is_hybrid(plan: Plan) -> bool:
+    return plan.shard_group not in (None, (plan.dp or 1) * (plan.cp or 1))
+
+
+def _is_partial(result: Prediction) -> bool:
+    return result.job.plan.recompute_layers not in (None, max(stage.layers for stage in result.stages))
+
+
+def _flags(result: Prediction) -> list[str]:
+    """The plan as the flags of `flopcast train`, without those that change nothing."""
+    plan, layers = result.job.plan, [stage.layers for stage in result.stages]
+    matters = {
+        "schedule": plan.pp != 1,
+        "virtual_stages": plan.pp != 1,
+        "stage_layers": len(set(layers)) > 1,
+        "shard_group": _is_hybrid(plan),
+        "recompute_layers": _is_partial(result),
+        "sequence_parallel": plan.tp != 1,
+        "tp_overlap": plan.tp != 1,
+        "cp_style": plan.cp != 1,
+        "dp_overlap": (plan.dp, plan.cp) != (1, 1),
+    }
+    flags = []
+    for name, value in structs.asdict(plan).items():
+        if value is not None and matters.get(name, True):
+            flag, text = name.replace("_", "-"), ",".join(map(str, value)) if isinstance(value, list) else value
+            flags.append(f"--{'' if value else 'no-'}{flag}" if isinstance(value, bool) else f"--{flag} {text}")
+    return flags
+
+
+def _answer(result: Prediction, title: str) -> str:
+    low_s, high_s = result.step_time_range_s
+    speed = f"{figure(result.step_time_s)} s (likely {figure(low_s)} to {figure(high_s)})"
+    lines = [
+        listing(_flags(result), " ", title, 9),
+        listing([speed, f"{short(result.tokens_per_s)} tokens/s", f"{result.mfu:.1%} MFU"], ", ", "Step", 9),
+    ]
+    if result.days is not None and result.gpu_hours is not None:
+        run = [f"{short(result.job.train.tokens or 0)} tokens in {figure(result.days)} days"]
+        run.append(f"{short(result.gpu_hours)} GPU-hours")
+        if result.cost_usd is not None:
+            run.append(f"${short(result.cost_usd)} at ${result.job.system.usd_per_gpu_hour:.2f} a GPU-hour")
+        if result.energy_kwh is not None:
+            run.append(f"{figure(result.energy_kwh / 1000)} MWh")
+        lines.append(listing(run, ", ", "Run", 9))
+    verdict = "fits" if result.fits else "DOES NOT FIT"
+    lines.append(
+        paragraph(
+            f"{verdict}: needs {_needed_gib(result):,.1f} of {result.usable_memory_gib:,.1f} GiB a GPU", "Memory", 9
+        )
+    )
+    lines.append(paragraph(_limit(result), "Limit", 9))
+    return "\n".join(lines)
+
+
+def _limit(result: Prediction) -> str:
+    parts_s = result.step_breakdown_s
+
+    def named(part: str) -> str:
+        return f"{_TIME_PARTS[part][0]} ({parts_s[part] / result.step_time_s:.0%})"
+
+    if result.limited_by not in _USEFUL_PARTS:
+        return f"{named(result.limited_by)}: {_TIME_PARTS[result.limited_by][1]}"
+    overhead = max((part for part in parts_s if part not in _USEFUL_PARTS), key=parts_s.__getitem__)
+    return f"{named(result.limited_by)}. The largest overhead is {named(overhead)}: {_TIME_PARTS[overhead][1]}"
+
+
+def _details(result: Prediction) -> list[str]:
+    times_s = {_TIME_PARTS[part][0]: time_s for part, time_s in result.step_breakdown_s.items()}
+    by_size = dict(sorted(times_s.items(), key=lambda item: -item[1]))
+    time_rows = _rows(by_size, result.step_time_s, "s", 3)
+
+    sizes_gib = {
+        _MEMORY_PARTS.get(part, part.replace("_", " ")): gib for part, gib in result.memory_breakdown_gib.items()
+    }
+    sizes_gib["allocator slack"] = result.peak_reserved_gib - result.peak_memory_gib
+    sizes_gib["CUDA and NCCL"] = result.non_framework_gib
+    memory_rows = _rows(sizes_gib, max(result.usable_memory_gib, sum(sizes_gib.values())), "GiB", 1)
+    stage = f", stage {result.worst_stage + 1} of {len(result.stages)}" if len(result.stages) > 1 else ""
+    totals = f"{result.peak_memory_gib:,.1f} GiB allocated, {result.peak_reserved_gib:,.1f} reserved"
+
+    mfu = (
+        f"MFU is {figure(result.model_flops_per_token / 1e9)} GFLOP a token (causal attention halved) "
+        f"against a peak of {figure(result.mfu_peak_flops / 1e12)} TFLOP/s."
+    )
+    lines = table(time_rows + memory_rows, "<><><").split("\n")
+    return [
+        "\n".join(["Where a step goes, on the busiest GPU", *lines[: len(time_rows)]]),
+        "\n".join([paragraph(f"Memory of the fullest GPU{stage}: {totals}"), *lines[len(time_rows) :]]),
+        assumed_text(result.assumed),
+        paragraph(mfu),
+    ]
+
+
+def _rows(parts: Mapping[str, float], whole: float, unit: str, decimals: int) -> list[list[str]]:
+    shares = {name: size / whole for name, size in parts.items() if size >= _LEAST_SHOWN * whole}
+    return [
+        [name, f"{parts[name]:,.{decimals}f}", unit, f"{share:.1%}", "#" * round(share * _BAR_WIDTH)]
+        for name, share in shares.items()
+    ]
+
+
+def assumed_text(assumed: Sequence[str]) -> str:
+    return f"Assumed (--set FIELD=VALUE changes a field)\n{listing(assumed, '; ', indent=2)}" if assumed else ""

@@ -1,0 +1,126 @@
+"""A training stack as data. Each file in profiles/ fills these records; what it leaves out takes the default."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from flopcast.bundled import ROOT, bundled
+from flopcast.errors import unknown
+from flopcast.job.schema import Attention, CpStyle, GradientType, Recompute, Schedule
+
+# What a checkpointed layer computes again; lower/recompute.py has the rule for each.
+RecomputePolicy = Literal["attention", "layer", "layer but qkv", "layer but attention and every second matmul"]
+
+
+class Facts(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Defaults(Facts, frozen=True, kw_only=True):
+    """For the fields of `train` that a job leaves out."""
+
+    attention: Attention = "flash"
+    grad_dtype: GradientType | None = None  # None is the job's precision
+    dropout: bool = False
+    fused_cross_entropy: bool = False
+    compiled: bool = False
+
+
+class Kernels(Facts, frozen=True, kw_only=True):
+    attention: Literal["cudnn", "flash2", "triton"]
+    merges_projections: bool = True  # Q, K and V are one product, and so are gate and up
+    fuses_pointwise: bool = False  # without a compiler
+    keeps_gathered_inputs: bool = False  # otherwise it keeps the shard, and gathers again going backward
+    selective: RecomputePolicy = "attention"
+    full: RecomputePolicy = "layer"
+    eager_traffic_ratio: float = 1.0  # bytes that uncompiled pointwise ops move, over the least possible
+    unfused_loss_traffic_bytes: float = 30.0  # per logit, both passes
+    weight_copy_bytes: float = 0.0  # per parameter and micro-batch: casts, copies, gradient accumulation
+    launch_s: float  # host time per kernel
+    collective_launch_s: float  # host time per collective
+
+
+class Overlap(Facts, frozen=True, kw_only=True):
+    """The share of each kind of traffic that may run behind computation, if that lasts long enough."""
+
+    tp_chunked: float = 0.0  # gathers and scatters cut into pieces that interleave with their product
+    tp_backward: float = 0.0  # collectives beside the product that does not need them
+    cp_ring: float = 0.0
+    pipeline_sends: float = 0.0
+    dp: float = 0.0
+
+
+class Traffic(Facts, frozen=True, kw_only=True):
+    all_reduces_sharded_gradients: bool = False  # where a reduce-scatter would do
+    pipeline_keeps_gathered: bool = False  # under a pipeline, ZeRO 2 and 3 gather and reduce once a step
+    splits_pipeline_sends: bool = False  # each tp rank sends a slice, and the receivers gather them
+    dp_nics_per_domain: int | None = None  # the most that a data-parallel ring uses
+
+
+class State(Facts, frozen=True, kw_only=True):
+    """One tensor that is kept for every parameter, between steps."""
+
+    part: Literal["weights", "gradients", "optimizer"]
+    bytes: float | None = None  # None is the job's gradient type
+    sharded_from: int = 4  # the first ZeRO stage that shards it
+    only_zero: tuple[int, ...] | None = None  # if set, it exists only at these stages, with replicas
+
+
+class Memory(Facts, frozen=True, kw_only=True):
+    state: tuple[State, ...]
+    unfused_loss_bytes: float = 8.0  # per logit, at the peak
+    weight_gradient_scratch: bool = False  # a 16-bit buffer for each distinct weight
+    allocator_slack: float = 0.1  # reserved beyond allocated, as a share of what is not state
+    non_framework_gib: float = 1.5  # the CUDA context and communication buffers
+
+
+class Launch(Facts, frozen=True, kw_only=True):
+    """The plans that the stack can start."""
+
+    axes: tuple[Literal["tp", "pp", "cp"], ...] = ()
+    zero: tuple[int, ...] = (0,)
+    zero_with_pipeline: tuple[int, ...] = (0,)
+    zero_with_shard_group: tuple[int, ...] = ()
+    zero_with_dp_overlap: tuple[int, ...] = (0, 1, 2, 3)
+    schedules: tuple[Schedule, ...] = ("1f1b",)
+    cp_styles: tuple[CpStyle, ...] = ()
+    recompute: tuple[Recompute, ...] = ("none", "full")
+    partial_recompute: bool = False
+    uneven_stages: bool = False
+    sequence_parallel: bool = False
+    tp_overlap: bool = False
+    tp_overlap_needs_compiler: bool = False
+    tp_overlap_crosses_domains: bool = False  # most write straight into their peers' memory, which needs NVLink
+    copies_kv_heads: bool = False  # tp may exceed the number of KV heads
+
+
+class Evidence(Facts, frozen=True, kw_only=True):
+    """What the profile has been held against."""
+
+    architectures: tuple[str, ...]
+    step_time_error: float  # four in five measured runs lie within this share, with their model left out of the fit
+    caveat: str = ""
+
+
+class Stack(Facts, frozen=True, kw_only=True):
+    name: str
+    description: str
+    defaults: Defaults = Defaults()
+    kernels: Kernels
+    overlap: Overlap = Overlap()
+    traffic: Traffic = Traffic()
+    memory: Memory
+    launch: Launch
+    evidence: Evidence
+
+
+def stack_names() -> list[str]:
+    return sorted(path.stem for path in (ROOT / "software/profiles").glob("*.toml"))
+
+
+def load_stack(name: str) -> Stack:
+    plain = name.lower().replace("_", "-")
+    if plain not in stack_names():
+        raise unknown("software", "training stack", name, stack_names())
+    return msgspec.convert(bundled(f"software/profiles/{plain}.toml") | {"name": plain}, Stack)

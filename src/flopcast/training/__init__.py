@@ -1,0 +1,1 @@
+"""From block costs to a training step: pipelines, ZeRO, the optimizer and memory."""

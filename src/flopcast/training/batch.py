@@ -1,0 +1,32 @@
+"""Plans that share a pipeline, with their block costs: the unit that memory and time are computed on."""
+
+import numpy as np
+
+from flopcast.num import Array
+from flopcast.training.blocks import BlockTable
+from flopcast.training.pipeline import Pipeline
+from flopcast.training.plans import Plans
+from flopcast.training.workload import Workload
+
+
+class PlanBatch:
+    """Arrays here and downstream have one column per plan, and one row per block or per pipeline rank."""
+
+    def __init__(self, work: Workload, pipeline: Pipeline, plans: Plans, table: BlockTable) -> None:
+        self.work, self.pipeline, self.plans, self.table = work, pipeline, plans, table
+        self.blocks = table.block_costs()
+        self.micro_batches = plans.micro_batches(work.global_batch)
+        # A tied head shares the embedding's weights only when both are on one GPU.
+        self.parameters: Array = self.blocks.parameters - self.blocks.tied_parameters * (pipeline.pp == 1)
+        # The ZeRO stage that decides the traffic, which a stack may lower under a pipeline.
+        self.traffic_zero: Array = plans.zero
+        if pipeline.pp > 1 and work.machine.stack.traffic.pipeline_keeps_gathered:
+            self.traffic_zero = np.minimum(plans.zero, 1)
+
+    def take(self, rows: Array) -> "PlanBatch":
+        return PlanBatch(self.work, self.pipeline, self.plans.take(rows), self.table.take(rows))
+
+    def recomputed_share(self, ranks: Array) -> Array:
+        """Of each rank's layers. Recomputed layers are spread evenly over its chunks."""
+        layers = np.maximum(1, self.pipeline.rank_layers[ranks])
+        return np.asarray(np.minimum(1.0, self.plans.recompute_layers / layers[:, None]))

@@ -1,0 +1,62 @@
+"""The traffic between replicas: ZeRO 0 to 3, and HSDP.
+
+State is sharded inside a shard group and copied across groups. Plain data parallelism is the case of a shard group
+of one GPU, and ZeRO without HSDP the case of a single group.
+"""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from flopcast.cost.collectives import collective_s, group_of
+from flopcast.lower.placement import CollectiveKind
+from flopcast.num import Array
+from flopcast.training.batch import PlanBatch
+from flopcast.training.workload import WEIGHT_BYTES
+
+Moment = Literal["step start", "each forward", "each backward", "step end"]
+
+
+class Transfer(NamedTuple):
+    """One collective for each block."""
+
+    moment: Moment
+    kind: CollectiveKind
+    payload: Literal["weights", "gradients", "gradient shards"]
+    zero: tuple[int, ...]
+
+
+TRANSFERS = (
+    Transfer("step start", "all_gather", "weights", zero=(1, 2)),
+    Transfer("each forward", "all_gather", "weights", zero=(3,)),
+    Transfer("each backward", "all_gather", "weights", zero=(3,)),
+    Transfer("each backward", "reduce_scatter", "gradients", zero=(2, 3)),
+    Transfer("step end", "reduce_scatter", "gradients", zero=(1,)),
+    Transfer("step end", "all_reduce", "gradient shards", zero=(0, 1, 2, 3)),
+)
+
+
+def replica_traffic_s(batch: PlanBatch) -> dict[Moment, Array]:
+    """The time of each block's collectives at each moment, before any overlap, as arrays [block, plan]."""
+    work, plans = batch.work, batch.plans
+    cluster, habits = work.machine.cluster, work.machine.stack.traffic
+    inside = group_of(cluster, plans.shard_group, plans.tp, habits.dp_nics_per_domain)
+    across = group_of(
+        cluster, plans.replicas // plans.shard_group, plans.tp * plans.shard_group, habits.dp_nics_per_domain
+    )
+    gradient_bytes = batch.parameters * work.gradient_bytes
+    scatter: CollectiveKind = "all_reduce" if habits.all_reduces_sharded_gradients else "reduce_scatter"
+    payloads = {
+        "weights": (batch.parameters * WEIGHT_BYTES, inside),
+        "gradients": (gradient_bytes, inside),
+        "gradient shards": (gradient_bytes / plans.shard_group, across),
+    }
+    times_s = {
+        (kind, payload): collective_s(cluster, scatter if kind == "reduce_scatter" else kind, *payloads[payload])
+        for kind, payload in {(each.kind, each.payload) for each in TRANSFERS}
+    }
+    traffic_s: dict[Moment, Array] = {}
+    for moment, kind, payload, stages in TRANSFERS:
+        happens = np.array([stage in stages for stage in range(4)])[batch.traffic_zero]
+        traffic_s[moment] = traffic_s.get(moment, 0.0) + times_s[kind, payload] * happens
+    return traffic_s

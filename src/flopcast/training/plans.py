@@ -1,0 +1,91 @@
+"""Plans as columns of integers: one row for a single forecast, a million for a search."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
+
+import numpy as np
+from msgspec import Struct, structs
+
+from flopcast.job.schema import CpStyle, Recompute, Schedule
+from flopcast.num import Array
+
+# A column of one of these fields holds positions in its tuple.
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "schedule": get_args(Schedule),
+    "recompute": get_args(Recompute),
+    "cp_style": get_args(CpStyle),
+    "sequence_parallel": (False, True),
+    "tp_overlap": (False, True),
+    "dp_overlap": (False, True),
+}
+
+
+def code(field: str, value: Any) -> int:
+    return CHOICES[field].index(value) if field in CHOICES else int(value)
+
+
+class Plans(Struct, frozen=True, kw_only=True, eq=False):
+    """The fields of a job's `plan`, none left open. The split of layers over stages is a `Pipeline`."""
+
+    dp: Array
+    tp: Array
+    pp: Array
+    cp: Array
+    micro_batch: Array
+    schedule: Array
+    virtual_stages: Array
+    zero: Array
+    shard_group: Array  # 1 under ZeRO 0
+    recompute: Array
+    recompute_layers: Array
+    sequence_parallel: Array
+    cp_style: Array
+    tp_overlap: Array
+    dp_overlap: Array
+
+    @classmethod
+    def single(cls, fields: Mapping[str, Any]) -> "Plans":
+        return cls(**{name: np.array([code(name, fields[name])]) for name in cls.__struct_fields__})
+
+    def __len__(self) -> int:
+        return len(self.dp)
+
+    def take(self, rows: Array | Sequence[int]) -> "Plans":
+        return Plans(**{name: column[rows] for name, column in structs.asdict(self).items()})
+
+    def row(self, index: int) -> dict[str, Any]:
+        """One plan, in the words of a job."""
+        codes = {name: int(column[index]) for name, column in structs.asdict(self).items()}
+        return {name: CHOICES[name][each] if name in CHOICES else each for name, each in codes.items()}
+
+    def uses(self, field: str, *values: Any) -> Array:
+        """Which plans have one of these values in this field."""
+        column = getattr(self, field)
+        found: Array = np.zeros(len(column), bool)
+        for value in values:
+            found |= column == code(field, value)
+        return found
+
+    @property
+    def replicas(self) -> Array:
+        """The GPUs that hold the same weights. Context ranks share them as data ranks do."""
+        return np.asarray(self.dp * self.cp)
+
+    def micro_batches(self, global_batch: int) -> Array:
+        return np.asarray(global_batch / (self.dp * self.micro_batch))
+
+
+def distinct_rows(*columns: Array) -> tuple[Array, Array]:
+    """One row that stands for each distinct combination, and for every row the position of its combination."""
+    # One integer per row: sorting rows as tuples would cost more than pricing them all.
+    key: Array = np.zeros(len(columns[0]), np.int64)
+    for column in columns:
+        spread = int(column.max()) + 1
+        if (int(key.max()) + 1) * spread > 2**62:
+            key = np.unique(key, return_inverse=True)[1]
+        key = key * spread + column
+    # Neighbours in a search mostly agree, so only the first row of each run is sorted.
+    is_start = np.concatenate(([True], key[1:] != key[:-1]))
+    starts = np.flatnonzero(is_start)
+    _, first, position = np.unique(key[starts], return_index=True, return_inverse=True)
+    return starts[first], position[np.cumsum(is_start) - 1]

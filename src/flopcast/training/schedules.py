@@ -1,0 +1,70 @@
+"""Pipeline schedules. Each is the number of forward tasks that a rank runs ahead of its backward ones.
+
+After that warm-up a rank alternates, one forward and one backward. With several chunks on a rank, micro-batches go
+in rounds of `pp` through one chunk after another (Narayanan et al. 2021).
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+from msgspec import Struct
+
+from flopcast.job.schema import Schedule
+from flopcast.num import Array
+
+ALL = 2**40  # more tasks than any step has
+
+# From the number of ranks further down the pipeline, pp and the chunks per rank.
+WARM_UPS: dict[Schedule, Callable[[Array, int, int], Array]] = {
+    "1f1b": lambda later_ranks, pp, chunks: later_ranks,
+    "interleaved": lambda later_ranks, pp, chunks: 2 * later_ranks + (chunks - 1) * pp,
+    "gpipe": lambda later_ranks, pp, chunks: later_ranks + ALL,
+}
+
+
+def warm_up(schedule: Schedule, pp: int, chunks: int) -> Array:
+    return WARM_UPS[schedule](np.arange(pp)[::-1], pp, chunks)
+
+
+class TaskOrder(Struct, frozen=True, eq=False):
+    """Every task of a step, ordered so that each follows its input and the earlier tasks of its rank."""
+
+    backward: Array
+    chunk: Array
+    rank: Array
+    micro_batch: Array
+    source: Array  # the task on another rank that sends this one's input, or -1
+
+
+@lru_cache(maxsize=16)
+def task_order(schedule: Schedule, pp: int, chunks: int, micro_batches: int) -> TaskOrder:
+    shape = (2, micro_batches, chunks, pp)
+    backward, micro_batch, chunk, rank = (each.ravel() for each in np.indices(shape))
+    # A task's place in its rank's list of forward, or of backward, tasks. A short last round leaves gaps.
+    place = (micro_batch // pp * chunks + np.where(backward, chunks - 1 - chunk, chunk)) * pp + micro_batch % pp
+    ahead = warm_up(schedule, pp, chunks)
+    lag = (ahead[0] - ahead[1]) / 2 if pp > 1 else 0  # staggers the ranks, so that every sender comes first
+    order = np.argsort(place + backward * (ahead[rank] + 0.25) + lag * rank, kind="stable")
+
+    stage, tasks = chunk * pp + rank, np.arange(len(order))
+    has_source = np.where(backward, stage < chunks * pp - 1, stage > 0)
+    position = np.empty_like(order)
+    position[order] = tasks
+    source = np.where(has_source, position[(tasks + 2 * backward - 1) % len(order)], -1)
+    return TaskOrder(backward[order], chunk[order], rank[order], micro_batch[order], source[order])
+
+
+def most_in_flight(schedule: Schedule, held: Array) -> Array:
+    """The most that each rank ever holds in a long step, if one micro-batch leaves `held[chunk, rank]` behind."""
+    chunks, pp = held.shape
+    ahead = warm_up(schedule, pp, chunks)
+    if ahead[0] >= ALL:
+        return np.full(pp, np.inf)
+    tasks = np.arange(4 * pp * chunks)  # the pattern repeats with each round, once the warm-up is over
+    chunk = tasks // pp % chunks
+    taken = np.cumsum(held[chunk], axis=0)
+    released = np.vstack([np.zeros(pp), np.cumsum(held[chunks - 1 - chunk], axis=0)])
+    finished = np.maximum(0, tasks[:, None] - ahead)
+    most: Array = (taken - np.take_along_axis(released, finished, axis=0)).max(axis=0)
+    return most

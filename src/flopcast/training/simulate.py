@@ -1,0 +1,53 @@
+"""The timeline of one plan, task by task. Every time that flopcast shows comes from here."""
+
+import numpy as np
+from msgspec import structs
+
+from flopcast.num import Array
+from flopcast.training.bound import timeline_bound
+from flopcast.training.schedules import task_order
+from flopcast.training.tasks import Tasks, Timeline
+
+# A long step settles into a repeating round of pp micro-batches. Past these limits the rest is extrapolated.
+MOST_TASKS = 2**15
+FEWEST_ROUNDS, MOST_ROUNDS = 4, 16
+
+
+def simulate(tasks: Tasks, *, wait_for_weights: bool = True) -> Timeline:
+    pipeline, micro_batches = tasks.batch.pipeline, int(tasks.batch.micro_batches[0])
+    pp = pipeline.pp
+    rounds = min(MOST_ROUNDS, max(FEWEST_ROUNDS, MOST_TASKS // (2 * pp * pp * pipeline.chunks)))
+    if micro_batches <= rounds * pp:
+        return Timeline(*walk(tasks, micro_batches, wait_for_weights))
+    short, long = rounds // 2 * pp, rounds * pp
+    short_s, long_s = walk(tasks, short, wait_for_weights), walk(tasks, long, wait_for_weights)
+    times_s = long_s + (long_s - short_s) * (micro_batches - long) / (long - short)
+    # A stage that is only a little slower than the rest may not set the pace until later. The bound knows of it.
+    return Timeline(*np.maximum(times_s, structs.astuple(timeline_bound(tasks, np.arange(pp)))))
+
+
+def walk(tasks: Tasks, micro_batches: int, wait_for_weights: bool = True) -> Array:
+    """The fields of a Timeline, stacked. A task starts once its rank is free and its input has arrived."""
+    pipeline = tasks.batch.pipeline
+    order = task_order(pipeline.schedule, pipeline.pp, pipeline.chunks, micro_batches)
+    recomputed = tasks.batch.recomputed_share(np.arange(pipeline.pp))
+    durations_s = np.stack(tasks.passes_s(pipeline.blocks, recomputed))[order.backward, order.chunk, order.rank, 0]
+    gathered_s = tasks.hidden_gather_s(np.cumsum(pipeline.blocks, axis=0))[order.chunk, order.rank, 0]
+    earliest_s = (gathered_s - durations_s) * ((order.micro_batch == 0) & (order.backward == 0) & wait_for_weights)
+
+    delay_s, free_s = float(tasks.delay_s[0]), [0.0] * pipeline.pp
+    arrivals_s = [0.0] * (len(durations_s) + 1)  # the spare last entry serves the tasks that have no source
+    columns = (order.rank, order.source, durations_s, earliest_s)
+    for task, (rank, source, duration_s, start_s) in enumerate(zip(*(each.tolist() for each in columns), strict=True)):
+        if start_s < free_s[rank]:
+            start_s = free_s[rank]
+        if start_s < arrivals_s[source]:
+            start_s = arrivals_s[source]
+        free_s[rank] = end_s = start_s + duration_s
+        arrivals_s[task] = end_s + delay_s
+
+    final = np.flatnonzero((order.micro_batch == micro_batches - 1) & (order.backward == 1))
+    starts_s = np.empty((pipeline.chunks, pipeline.pp))
+    ends_s = np.array([arrivals_s[task] for task in final.tolist()]) - delay_s
+    starts_s[order.chunk[final], order.rank[final]] = ends_s - durations_s[final]
+    return np.stack([starts_s[-1], starts_s[0], np.array(free_s)])[..., None]

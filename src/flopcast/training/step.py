@@ -1,0 +1,93 @@
+"""A whole step: the copy of the inputs, the pipeline, the gradients' reduction, clipping and the optimizer."""
+
+import numpy as np
+
+from flopcast.cost.block import PARTS
+from flopcast.cost.collectives import Group, collective_s, group_of
+from flopcast.cost.kernels import streaming_s
+from flopcast.num import Array
+from flopcast.training.bound import timeline_bound
+from flopcast.training.memory import state_bytes_per_parameter
+from flopcast.training.simulate import simulate
+from flopcast.training.tasks import Tasks, Timeline
+from flopcast.training.workload import WEIGHT_BYTES
+
+INPUT_BYTES_PER_TOKEN = 20.0  # a 64-bit id and label, and a 32-bit loss mask
+ADAM_BYTES = 2 * 12 + 4 + WEIGHT_BYTES  # fp32 weight and moments in and out, the gradient in, the 16-bit weight out
+CLIPPING_BYTES = 3 * 4.0  # the gradient is read for its norm, then read and written to scale it
+
+
+def step_bound_s(tasks: Tasks, ranks: Array) -> Array:
+    """Never above the simulated time, for any choice of ranks that includes the first and the last."""
+    return np.asarray(sum(_phases_s(tasks, timeline_bound(tasks, ranks), ranks).values()))
+
+
+def step_time_s(tasks: Tasks) -> float:
+    return float(sum(_phases_s(tasks, simulate(tasks), np.arange(tasks.batch.pipeline.pp)).values())[0])  # type: ignore[index]
+
+
+def step_breakdown_s(tasks: Tasks) -> dict[str, float]:
+    """Where one plan's step goes on the busiest GPU of its pipeline. The parts sum to `step_time_s`."""
+    batch = tasks.batch
+    pipeline, ranks = batch.pipeline, np.arange(batch.pipeline.pp)
+    timeline = simulate(tasks)
+    phases_s = {name: float(each[0]) for name, each in _phases_s(tasks, timeline, ranks).items()}
+    recomputed = batch.recomputed_share(ranks)
+    busy_s = batch.micro_batches * np.add(*tasks.passes_s(pipeline.rank_blocks, recomputed, pipeline.chunks))
+    rank = int(busy_s.argmax())
+    passes = pipeline.rank_blocks[rank] * batch.micro_batches[0]
+
+    parts_s = dict(zip(PARTS, batch.table.parts_s[..., batch.table.combination[0]] @ passes, strict=True))
+    parts_s["recompute"] = recomputed[rank, 0] * (passes @ batch.blocks.recompute_s)[0]
+    parts_s["pipeline_sends"] = (2 * pipeline.chunks * batch.micro_batches * tasks.blocking_s)[0]
+    # What is left of the rank's busy time is spent waiting for ZeRO's gathers and scatters.
+    parts_s["data_parallel"] = busy_s[rank, 0] - sum(parts_s.values())
+    idle_s = phases_s.pop("pipeline") - busy_s[rank, 0]
+    gather_s = tasks.hidden_gather_s(pipeline.blocks)
+    may_wait = pipeline.pp > 1 and (gather_s > tasks.passes_s(pipeline.blocks, recomputed)[0]).any()
+    unhindered_s = simulate(tasks, wait_for_weights=False).end_s.max() - busy_s[rank, 0] if may_wait else idle_s
+    parts_s["pipeline_bubble"] = min(idle_s, unhindered_s) * (pipeline.pp > 1)
+    parts_s["data_parallel"] += idle_s - parts_s["pipeline_bubble"]
+    for name, time_s in phases_s.items():
+        parts_s[name] = parts_s.get(name, 0.0) + time_s
+    noise_s = 1e-12 * busy_s[rank, 0]  # the differences above leave rounding errors where a part is absent
+    return {name: float(time_s) if time_s > noise_s else 0.0 for name, time_s in parts_s.items()}
+
+
+def _phases_s(tasks: Tasks, timeline: Timeline, ranks: Array) -> dict[str, Array]:
+    batch = tasks.batch
+    work, plans, pipeline = batch.work, batch.plans, batch.pipeline
+    cluster, counts = work.machine.cluster, pipeline.rank_blocks[ranks]
+
+    # Gradients are reduced chunk by chunk, each from the start of its last backward task.
+    reduce_s = counts @ tasks.reduce_s
+    all_chunks_s = timeline.first_gradients_s + tasks.dp_hidden * reduce_s
+    last_chunk_s = timeline.last_gradients_s + tasks.dp_hidden * (pipeline.blocks[0, ranks] @ tasks.reduce_s)
+    reduced_s = np.maximum(timeline.end_s, np.maximum(all_chunks_s, last_chunk_s)) + (1 - tasks.dp_hidden) * reduce_s
+    gather_s = (1 - tasks.dp_hidden) * (counts @ tasks.gather_s).max(axis=0)
+    pipeline_s = timeline.end_s.max(axis=0)
+
+    def summed_s(parameters: Array, group: Group) -> Array:
+        return np.asarray(collective_s(cluster, "all_reduce", parameters * work.gradient_bytes, group))
+
+    pp_stride = plans.tp * plans.replicas
+    tied = batch.blocks.tied_parameters[-1]
+    tokens = work.global_batch * work.seq_len / plans.dp
+    return {
+        "pipeline": pipeline_s,
+        "data_parallel": gather_s + reduced_s.max(axis=0) - pipeline_s,
+        "tensor_parallel": summed_s((counts @ batch.blocks.tp_copied_parameters).max(axis=0), tasks.tp_group),
+        "pipeline_sends": summed_s(tied, group_of(cluster, min(2, pipeline.pp), pp_stride * max(1, pipeline.pp - 1))),
+        "optimizer": _optimizer_s(tasks, (counts @ batch.parameters).max(axis=0)),
+        "input_copy": tokens * INPUT_BYTES_PER_TOKEN / cluster.chip.host_link_bytes_s,
+    }
+
+
+def _optimizer_s(tasks: Tasks, parameters: Array) -> Array:
+    """Clipping, Adam on the GPU's share of the parameters, and clearing the gradients."""
+    work = tasks.batch.work
+    cluster = work.machine.cluster
+    update_bytes = (ADAM_BYTES + CLIPPING_BYTES * work.clip_gradients) / tasks.batch.plans.shard_group
+    moved_bytes = parameters * (update_bytes + state_bytes_per_parameter(tasks.batch)["gradients"])
+    norm_s = collective_s(cluster, "all_reduce", 4.0 * work.clip_gradients, group_of(cluster, cluster.gpus, 1))
+    return np.asarray(streaming_s(work.machine.device, moved_bytes) + norm_s)
