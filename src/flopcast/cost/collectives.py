@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from flopcast.hardware.cluster import Cluster
 from flopcast.lower.placement import CollectiveKind
-from flopcast.num import Array, Num, maximum, minimum
+from flopcast.num import Array, Num, maximum, minimum, smooth_max
 
 
 class Group(Struct, frozen=True):
@@ -42,18 +42,19 @@ def group_of(cluster: Cluster, size: Num, stride: Num, most_nics: int | None = N
 
 def collective_s(cluster: Cluster, kind: CollectiveKind, size_bytes: Num, group: Group) -> Num:
     """`size_bytes` is the whole buffer, as in nccl-tests. A group of one, or an empty buffer, costs nothing."""
-    n, local = group.size, group.together
-    pass_s = size_bytes * (n - 1) / n / group.ring_bytes_s
+    n, local, architecture = group.size, group.together, cluster.chip.architecture
+    transfer_s, hops = size_bytes * (n - 1) / n / group.ring_bytes_s, n - 1
     if kind == "all_to_all":
         inside_s = size_bytes * (local - 1) / n / group.inside_bytes_s
-        time_s = maximum(inside_s, size_bytes * (n - local) / n / cluster.scale_out.bytes_s) + group.hop_s
+        transfer_s, hops = maximum(inside_s, size_bytes * (n - local) / n / cluster.scale_out.bytes_s), 1.0
     elif kind == "all_reduce":
         # Across domains NCCL switches to a tree, whose depth grows only with the logarithm of their number.
-        hops = minimum(n - 1, local - 1 + 2 * np.log2(n / local))
-        time_s = 2 * (pass_s + hops * group.hop_s)
-    else:
-        time_s = pass_s + (n - 1) * group.hop_s
-    return (cluster.chip.architecture.collective_floor_s + time_s) * (n > 1) * (size_bytes > 0)
+        transfer_s, hops = 2 * transfer_s, 2 * minimum(hops, local - 1 + 2 * np.log2(n / local))
+    # NCCL's protocol for small messages gets half the bandwidth. The one for large messages is slow to start.
+    transfer_s = transfer_s + minimum(transfer_s, architecture.large_message_start_s)
+    # Several slices are under way at once, so one's delay passes while another is sent.
+    time_s = architecture.collective_floor_s + smooth_max(transfer_s, hops * group.hop_s)
+    return time_s * (n > 1) * (size_bytes > 0)
 
 
 def send_s(cluster: Cluster, size_bytes: Num, group: Group) -> Num:

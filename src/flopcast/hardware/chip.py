@@ -47,9 +47,11 @@ class Architecture(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     cudnn_attention_efficiency: float  # share of the peak rate inside each flash kernel's main loop
     flash2_attention_efficiency: float
     triton_attention_efficiency: float
+    straggler_share: float  # how much longer a step waits for its slowest GPU, for each doubling beyond a node
     link_efficiency: float  # share of the scale-up bandwidth that a large collective gets
     link_topology: Literal["switch", "mesh", "torus"]
     collective_floor_s: float  # time of an empty collective
+    large_message_start_s: float  # what a collective pays to reach the full bandwidth
     link_hop_s: float  # delay of one ring step inside a domain
     # The usual values, for a chip or a job that does not give its own.
     host_link_gb_s: float

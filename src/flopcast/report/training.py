@@ -27,6 +27,7 @@ _TIME_PARTS = {
     "pipeline_bubble": ("pipeline bubble", "more micro-batches or virtual stages would shrink it"),
     "pipeline_sends": ("pipeline sends", "fewer virtual stages or a faster network would shrink them"),
     "host_launch": ("waiting for the host", "a larger micro-batch gives each launch more work"),
+    "stragglers": ("waiting for the slowest GPU", "it grows slowly with the number of GPUs"),
     "optimizer": ("clipping and optimizer", "its share shrinks with a larger batch and with sharding"),
     "input_copy": ("copying inputs", "a faster host link would shrink it"),
 }

@@ -1,5 +1,7 @@
 """A whole step: the copy of the inputs, the pipeline, the gradients' reduction, clipping and the optimizer."""
 
+import math
+
 import numpy as np
 
 from flopcast.cost.block import PARTS
@@ -70,11 +72,12 @@ def _phases_s(tasks: Tasks, timeline: Timeline, ranks: Array) -> dict[str, Array
     def summed_s(parameters: Array, group: Group) -> Array:
         return np.asarray(collective_s(cluster, "all_reduce", parameters * work.gradient_bytes, group))
 
-    pp_stride = plans.tp * plans.replicas
+    usual, pp_stride = cluster.chip.architecture, plans.tp * plans.replicas
     tied = batch.blocks.tied_parameters[-1]
     tokens = work.global_batch * work.seq_len / plans.dp
     return {
         "pipeline": pipeline_s,
+        "stragglers": pipeline_s * usual.straggler_share * max(0.0, math.log2(cluster.gpus / usual.gpus_per_node)),
         "data_parallel": gather_s + reduced_s.max(axis=0) - pipeline_s,
         "tensor_parallel": summed_s((counts @ batch.blocks.tp_copied_parameters).max(axis=0), tasks.tp_group),
         "pipeline_sends": summed_s(tied, group_of(cluster, min(2, pipeline.pp), pp_stride * max(1, pipeline.pp - 1))),
