@@ -147,7 +147,9 @@ def main() -> None:
     print(f"\n{'median error %':16}{'runs':>6}{'fitted':>8}{'model left out':>16}")
     for suite in sorted({run.suite for run in runs}):
         chosen = [run.suite == suite for run in runs]
-        print(f"{suite:16}{sum(chosen):6}{100 * np.median(fitted[chosen]):8.1f}{100 * np.median(left_out[chosen]):16.1f}")
+        print(
+            f"{suite:16}{sum(chosen):6}{100 * np.median(fitted[chosen]):8.1f}{100 * np.median(left_out[chosen]):16.1f}"
+        )
     for stack in {run.job["software"] for run in runs}:
         chosen = [run.job["software"] == stack for run in runs]
         evidence = documents[f"software/profiles/{stack}.toml"]["evidence"]

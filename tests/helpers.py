@@ -1,0 +1,82 @@
+"""Jobs for tests."""
+
+from hypothesis import strategies as st
+
+from flopcast.forecast.predict import batch_of
+from flopcast.forecast.resolve import set_up
+from flopcast.job.validate import checked_job
+from flopcast.notes import Notes
+from flopcast.software.profile import stack_names
+from flopcast.training.plans import Plans
+
+GIB = 2**30
+
+
+def job(model="llama-3.1-8b", gpu="h100-sxm", software="megatron", system=None, train=None, **plan):
+    return {
+        "model": model,
+        "system": {"gpu": gpu, **(system or {})},
+        "software": software,
+        "train": {"seq_len": 4096, "global_batch": 64, **(train or {})},
+        "plan": plan,
+    }
+
+
+def llama(layers=8, width=1024, heads=16, kv_heads=4, vocab=32000, **more):
+    return {
+        "model_type": "llama",
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        **more,
+    }
+
+
+def workload(raw, gpus):
+    return set_up(checked_job(raw), gpus, Notes()).work
+
+
+def batch_behind(result):
+    """The internal form of the plan that a prediction is for."""
+    fields = {"shard_group": 1, "recompute_layers": 0} | result.to_dict()["job"]["plan"]
+    return batch_of(workload(result.job, result.job.system.gpus), Plans.single(fields), fields.get("stage_layers"))
+
+
+@st.composite
+def possible_jobs(draw, most_rounds=4):
+    """Any physically possible job, whether or not its software could launch it."""
+
+    def pick(*options):
+        return draw(st.sampled_from(options))
+
+    dp, tp, pp, cp, micro_batch = pick(1, 2, 3, 8), pick(1, 2, 8), pick(1, 2, 3, 4, 7), pick(1, 1, 2), pick(1, 2)
+    chunks = pick(1, 1, 2, 3) if pp > 1 else 1
+    layers = draw(st.integers(pp * chunks, pp * chunks + 9))
+    plan = {
+        "dp": dp, "tp": tp, "pp": pp, "cp": cp, "micro_batch": micro_batch, "virtual_stages": chunks,
+        "schedule": "interleaved" if chunks > 1 else pick("1f1b", "gpipe"),
+        "zero": pick(0, 1, 2, 3),
+        "recompute": pick("none", "selective", "full"),
+        "cp_style": pick("ring", "all-to-all", "all-gather"),
+        **{switch: draw(st.booleans()) for switch in ("sequence_parallel", "tp_overlap", "dp_overlap")},
+    }  # fmt: skip
+    if draw(st.booleans()):
+        cuts = sorted(draw(st.lists(st.integers(0, layers), min_size=pp - 1, max_size=pp - 1)))
+        plan["stage_layers"] = [end - start for start, end in zip([0, *cuts], [*cuts, layers], strict=True)]
+    if plan["recompute"] != "none" and draw(st.booleans()):
+        plan["recompute_layers"] = draw(st.integers(0, layers // pp))
+    if plan["zero"] and dp == 8:
+        plan["shard_group"] = pick(2, 8)
+    model = llama(layers, pick(512, 4096), vocab=pick(1000, 200000), tie_word_embeddings=draw(st.booleans()))
+    model |= pick({}, {"model_type": "gemma2", "sliding_window": 256}, {"model_type": "gpt_neox"})
+    train = {
+        "seq_len": pick(512, 4096),
+        "global_batch": dp * micro_batch * draw(st.integers(1, most_rounds * pp)),
+        "attention": pick("flash", "unfused"),
+        "dropout": draw(st.booleans()),
+    }
+    system = {"scale_out_gbps_per_gpu": pick(5, 400), "scale_out": pick("infiniband", "efa")}
+    return job(model, pick("h100-sxm", "a100-sxm-80gb", "mi300x", "gb200"), pick(*stack_names()), system, train, **plan)

@@ -1,0 +1,178 @@
+import json
+from pathlib import Path
+
+import pytest
+from helpers import llama
+
+from flopcast import InputError, describe_model
+from flopcast.models.families import FAMILIES
+
+# Counted by transformers 5.27 on the meta device. The configs leave keys out, to pin each family's defaults.
+COUNTS = [
+    json.loads(line) for line in (Path(__file__).parent / "data/transformers_counts.jsonl").read_text().splitlines()
+]
+
+
+@pytest.mark.parametrize("case", COUNTS, ids=lambda case: case["config"]["model_type"])
+def test_parameters_equal_those_of_transformers(case):
+    facts = describe_model(case["config"])
+    assert facts["parameters"] == case["parameters"]
+    assert facts["windowed_layers"] == case.get("windowed_layers", facts["windowed_layers"])
+
+
+def test_every_family_has_a_count_from_transformers():
+    assert {case["config"]["model_type"] for case in COUNTS} == set(FAMILIES)
+
+
+def test_real_configs_give_the_expected_counts(shared):
+    folder = shared / "samples/model-configs"
+    cases = [json.loads(line) for line in (folder / "expected.jsonl").read_text().splitlines()]
+    dense = [case for case in cases if case["model_type"] in {*FAMILIES, "gemma3"}]
+    assert len(dense) >= 20
+    for case in dense:
+        facts = describe_model(folder / case["file"])
+        assert facts["parameters"] == facts["active_parameters"] == case["parameters"], case["file"]
+        assert facts["kv_bytes_per_token"] == case["kv_bytes_per_token_bf16"], case["file"]
+        assert facts["windowed_kv_bytes_per_token"] == case.get("windowed_kv_bytes_per_token_bf16", 0), case["file"]
+        assert facts["tied_embeddings"] == case["tied_embeddings"], case["file"]
+    for case in cases:
+        if case not in dense:
+            with pytest.raises(InputError, match="unknown model type"):
+                describe_model(folder / case["file"])
+
+
+@pytest.mark.parametrize(
+    ("preset", "parameters"),
+    [  # the totals of the published checkpoints
+        ("llama-2-7b", 6_738_415_616),
+        ("llama-2-13b", 13_015_864_320),
+        ("llama-2-70b", 68_976_648_192),
+        ("llama-3.1-8b", 8_030_261_248),
+        ("llama-3.3-70b", 70_553_706_496),
+        ("llama-3.1-405b", 405_853_388_800),
+        ("llama-3.2-1b", 1_235_814_400),
+        ("llama-3.2-3b", 3_212_749_824),
+        ("gpt2", 124_439_808),
+        ("mistral-7b", 7_241_732_096),
+        ("qwen2.5-7b", 7_615_616_512),
+        ("qwen2.5-72b", 72_706_203_648),
+        ("qwen3-0.6b", 596_049_920),
+        ("qwen3-8b", 8_190_735_360),
+        ("qwen3-32b", 32_762_123_264),
+        ("gemma-2-9b", 9_241_705_984),
+        ("gemma-3-27b", 27_009_346_304),
+        ("phi-3-mini", 3_821_079_552),
+        ("granite-3.3-8b", 8_170_864_640),
+    ],
+)
+def test_presets(preset, parameters):
+    assert describe_model(preset)["parameters"] == parameters
+
+
+@pytest.mark.parametrize(
+    ("preset", "billions"),
+    [
+        ("gpt3-175b", 174.6),
+        ("gpt-530b", 529.6),
+        ("gpt-1t", 1008.0),
+        ("nemotron-4-15b", 15.6),
+        ("nemotron-4-340b", 341.0),
+    ],
+)
+def test_presets_known_from_papers(preset, billions):
+    assert round(describe_model(preset)["parameters"] / 1e9, 1) == billions
+
+
+def test_flops_per_token_halve_causal_attention():
+    assert describe_model("llama-3.1-70b", "8k")["model_flops_per_token"] == pytest.approx(449.2e9, abs=0.05e9)
+
+
+def test_flops_of_llama_2_7b_by_kind():
+    facts, tokens = describe_model("llama-2-7b", 8192), 4 * 8192
+    assert 3 * tokens * facts["forward_matmul_flops_per_token"] == pytest.approx(1299.0e12, abs=0.05e12)
+    assert 3 * tokens * facts["forward_attention_flops_per_token"] == pytest.approx(211.1e12, abs=0.05e12)
+
+
+def test_flops_equal_those_of_pytorch():
+    # FlopCounterMode on both passes over 2 x 64 tokens, with eager attention, which does not skip masked scores.
+    facts = describe_model(llama(3, 256, 8, 2, 1000, intermediate_size=688), 64)
+    assert 3 * 128 * facts["forward_matmul_flops_per_token"] == 1_791_492_096
+    assert 3 * 128 * facts["forward_attention_flops_per_token"] * 2 == 75_497_472
+
+
+@pytest.mark.parametrize("kv_heads", [1, 4, 12])
+def test_attention_flops_do_not_depend_on_kv_heads(kv_heads):
+    facts = describe_model(llama(1, 768, 12, kv_heads), 64)
+    assert 64 * facts["forward_attention_flops_per_token"] * 2 == 12_582_912
+
+
+def test_a_window_cuts_attention_flops():
+    keys_seen = sum(min(position + 0.5, 4096) for position in range(32768)) / 32768
+    assert describe_model("mistral-7b", 32768)["forward_attention_flops_per_token"] == 32 * 4 * 4096 * keys_seen
+
+
+def test_sliding_window_defaults():
+    qwen = llama(model_type="qwen2", sliding_window=512, max_window_layers=6)
+    assert describe_model(qwen)["windowed_layers"] == 0
+    assert describe_model(qwen | {"use_sliding_window": True})["windowed_layers"] == 2
+    assert describe_model(llama(model_type="mistral"))["windowed_layers"] == 8
+    assert describe_model(llama(model_type="mistral", sliding_window=None))["windowed_layers"] == 0
+
+
+def test_mpt_as_llm_foundry_builds_it():
+    config = {"model_type": "mpt", "d_model": 768, "n_heads": 12, "n_layers": 12, "vocab_size": 50368}
+    config |= {"max_seq_len": 2048, "no_bias": False, "learned_pos_emb": True}
+    layer = 12 * 768**2 + 13 * 768
+    assert describe_model(config)["parameters"] == 12 * layer + (50368 + 2048 + 2) * 768
+
+
+def test_family_defaults_are_disclosed():
+    facts = describe_model({"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 2})
+    assert "model.tie_word_embeddings: false" in facts["assumed"]
+    assert any("intermediate_size is missing" in each for each in facts["warnings"])
+
+
+def test_a_folder_and_a_hub_id(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(llama())[:-1] + ', "time_step_limit": [0, Infinity]}')
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name: str(tmp_path / name))
+    expected = describe_model(llama())["parameters"]
+    assert describe_model(tmp_path)["parameters"] == describe_model("someone/some-model")["parameters"] == expected
+
+
+def test_an_unreachable_hub_is_bad_input(monkeypatch):
+    def fail(repo, name):
+        raise ConnectionError
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
+    with pytest.raises(InputError, match="could not be reached"):
+        describe_model("someone/some-model")
+    assert describe_model("meta-llama/Llama-3.1-70B")["name"] == "llama-3.1-70b"
+
+
+def test_a_preset_can_be_changed():
+    layer = 218_112_000  # of Llama 3.1 8B
+    assert describe_model({"base": "llama-3.1-8b", "num_hidden_layers": 4})["parameters"] == 8_030_261_248 - 28 * layer
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("llama-3.1-71b", "nearest: llama-3.1-70b"),
+        ("missing/config.json", "no file or folder"),
+        (llama(model_type="lama"), "nearest: llama"),
+        (llama(model_type="mixtral"), "dense decoders only"),
+        (llama(num_local_experts=8), "num_local_experts"),
+        ({"hidden_size": 8}, "model_type: missing"),
+        ({"model_type": "llama", "hiden_size": 64, "num_hidden_layers": 2}, "hidden_size: missing"),
+        (llama(heads=7, kv_heads=7), "1024 is not a multiple of 7 heads"),
+        (llama(kv_heads=5), "16 heads are not a multiple of 5"),
+        (llama(layers=10**6), "num_hidden_layers"),
+        (llama(width=-8), "hidden_size"),
+        ({"model_type": "gpt2", "n_embd": 768, "hidden_size": 1536, "n_layer": 2}, "disagree"),
+        ({"model_type": "mpt", "d_model": 64, "n_layers": 1, "attn_config": {"qk_ln": True}}, "attn_config.qk_ln"),
+        ({"base": "llama-3.1-8b", "num_layers": 4}, "num_hidden_layers"),
+    ],
+)
+def test_refusals(model, message):
+    with pytest.raises(InputError, match=message):
+        describe_model(model)

@@ -1,0 +1,117 @@
+"""Schedules, their simulation and its bound."""
+
+import numpy as np
+import pytest
+from helpers import batch_behind, job, llama, possible_jobs
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flopcast import predict
+from flopcast.training.bound import timeline_bound
+from flopcast.training.pipeline import even_split, pipeline_of
+from flopcast.training.schedules import task_order
+from flopcast.training.simulate import simulate, walk
+from flopcast.training.step import step_bound_s, step_time_s
+from flopcast.training.tasks import Tasks
+
+PIPELINES = st.tuples(st.sampled_from(["1f1b", "gpipe"]), st.integers(1, 8), st.just(1)) | st.tuples(
+    st.just("interleaved"), st.integers(2, 8), st.integers(2, 4)
+)
+
+
+def textbook_tasks(schedule, pp, chunks, micro_batches, delay_s=0.0):
+    """One layer in each chunk, 1 s forward and 2 s backward, and nothing else."""
+    plan = {"schedule": schedule, "pp": pp, "virtual_stages": chunks}
+    tasks = Tasks(batch_behind(predict(job(llama(pp * chunks), train={"global_batch": micro_batches}, **plan))))
+    tasks.forward_s, tasks.backward_s = np.array([[0.0], [1.0], [0.0]]), np.array([[0.0], [2.0], [0.0]])
+    tasks.delay_s, tasks.blocking_s = np.array([delay_s]), np.zeros(1)
+    return tasks
+
+
+def tasks_of_rank(order, rank):
+    rows = zip(order.backward, order.micro_batch, order.chunk, order.rank, strict=True)
+    return [("FB"[backward], micro_batch, chunk) for backward, micro_batch, chunk, owner in rows if owner == rank]
+
+
+def spelled(order, rank):
+    return " ".join(f"{way}{micro_batch}" + "'" * chunk for way, micro_batch, chunk in tasks_of_rank(order, rank))
+
+
+def test_task_orders():
+    assert spelled(task_order("gpipe", 2, 1, 3), 1) == "F0 F1 F2 B0 B1 B2"
+    assert spelled(task_order("1f1b", 3, 1, 4), 0) == "F0 F1 F2 B0 F3 B1 B2 B3"
+    assert spelled(task_order("1f1b", 3, 1, 4), 2) == "F0 B0 F1 B1 F2 B2 F3 B3"
+    assert spelled(task_order("interleaved", 2, 2, 4), 0) == "F0 F1 F0' F1' F2 B0' F3 B1' F2' B0 F3' B1 B2' B3' B2 B3"
+
+
+@given(PIPELINES, st.integers(1, 30))
+def test_every_task_follows_its_input(pipeline, micro_batches):
+    schedule, pp, chunks = pipeline
+    order = task_order(schedule, pp, chunks, micro_batches)
+    stage = order.chunk * pp + order.rank
+    # Each micro-batch goes down all the stages and back up, and each of its tasks waits for the one before.
+    for micro_batch in range(micro_batches):
+        own = np.flatnonzero(order.micro_batch == micro_batch)
+        assert stage[own].tolist() == [*range(pp * chunks), *reversed(range(pp * chunks))]
+        assert order.source[own].tolist() == [-1, *own[: pp * chunks - 1], -1, *own[pp * chunks : -1]]
+
+
+@given(PIPELINES, st.sampled_from([1, 2, 3, 40]))
+def test_the_bubble_is_the_published_one_and_the_bound_is_exact(pipeline, rounds):
+    schedule, pp, chunks = pipeline
+    tasks = textbook_tasks(schedule, pp, chunks, rounds * pp)
+    expected_s = 3 * (rounds * pp * chunks + pp - 1)  # Narayanan et al. 2021, section 2.2
+    assert simulate(tasks).end_s.max() == pytest.approx(expected_s)
+    assert timeline_bound(tasks, np.arange(pp)).end_s.max() == pytest.approx(expected_s)
+
+
+def test_link_delays_add_up_under_1f1b_but_not_under_gpipe():
+    # GPipe crosses the link once each way. 1F1B waits for a round trip in every round of two micro-batches.
+    assert simulate(textbook_tasks("gpipe", 2, 1, 8, delay_s=0.5)).end_s.max() == 27 + 1
+    assert simulate(textbook_tasks("1f1b", 2, 1, 8, delay_s=0.5)).end_s.max() == 27 + 4
+
+
+@given(possible_jobs(most_rounds=24))
+def test_the_bound_never_exceeds_the_simulation(raw):
+    batch = batch_behind(predict(raw))
+    tasks, every_rank = Tasks(batch), np.arange(batch.pipeline.pp)
+    bound = timeline_bound(tasks, every_rank)
+    exact_s = walk(tasks, int(batch.micro_batches[0]))
+    assert (
+        np.stack([bound.first_gradients_s, bound.last_gradients_s, bound.end_s]) <= exact_s * (1 + 1e-9) + 1e-12
+    ).all()
+    assert simulate(tasks).end_s.max() == pytest.approx(exact_s[-1].max(), rel=0.01)
+    for ranks in (every_rank, batch.pipeline.telling_ranks()[1]):
+        assert step_bound_s(tasks, ranks)[0] <= step_time_s(tasks) * (1 + 1e-9)
+
+
+@given(PIPELINES, st.data())
+def test_layers_in_flight_equal_a_count_along_the_task_order(pipeline, data):
+    schedule, pp, chunks = pipeline
+    split = data.draw(st.lists(st.integers(1, 9), min_size=pp, max_size=pp))
+    built = pipeline_of((1,) * sum(split), schedule, pp, chunks, split)
+    for rank in range(pp):
+        tasks = tasks_of_rank(task_order(schedule, pp, chunks, 6 * pp), rank)
+        held = np.cumsum([built.blocks[chunk, rank, 1] * (1 if way == "F" else -1) for way, _, chunk in tasks])
+        assert min(built.in_flight[rank, 1], 6 * pp) * split[rank] == pytest.approx(held.max())
+
+
+def test_uneven_splits_spare_the_ends():
+    assert even_split(126, 8) == (15, 16, 16, 16, 16, 16, 16, 15)
+    assert even_split(7, 4) == (2, 2, 2, 1)
+    assert pipeline_of((1,) * 14, "interleaved", 4, 2, None).blocks[..., 1].tolist() == [[1, 2, 2, 2], [2, 2, 2, 1]]
+
+
+def test_94_layers_on_32_stages_of_3_chunks_is_a_real_run():
+    result = predict(job(llama(94), pp=32, virtual_stages=3))
+    assert [stage.layers for stage in result.stages] == [2, *[3] * 30, 2]
+    assert any("as evenly as they can be" in each for each in result.warnings)
+
+
+def test_the_slowest_stage_sets_the_pace():
+    def step_s(stage_layers):
+        return predict(
+            job(llama(16, 4096, vocab=256), train={"global_batch": 512}, pp=2, stage_layers=stage_layers)
+        ).step_time_s
+
+    assert step_s([12, 4]) / step_s([8, 8]) == pytest.approx(1.5, rel=0.02)

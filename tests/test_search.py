@@ -1,0 +1,161 @@
+import itertools
+
+import pytest
+from helpers import job, llama, workload
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flopcast import InputError, predict, search
+from flopcast.explore import search as searching
+from flopcast.explore.space import legal_plans
+from flopcast.job.schema import Plan
+from flopcast.software.profile import stack_names
+
+DEGREES = ("dp", "tp", "pp", "cp")
+
+
+def usable(raw, plan):
+    """The forecast, if the plan is possible, can be launched and fits."""
+    try:
+        result = predict(raw | {"plan": plan})
+    except InputError:
+        return None
+    return result if result.fits and not any("cannot launch" in each for each in result.warnings) else None
+
+
+def every_plan(gpus, layers):
+    """Nested loops that know nothing of the search's own space."""
+    degrees = [each for each in range(1, gpus + 1) if gpus % each == 0]
+    for dp, tp, pp, cp in itertools.product(degrees, repeat=4):
+        if dp * tp * pp * cp != gpus:
+            continue
+        options = {
+            "micro_batch": [1, 2],
+            "pipeline": [("1f1b", 1), ("gpipe", 1), ("interleaved", 2)] if pp > 1 else [("1f1b", 1)],
+            "zero": [0, 1, 2, 3] if dp * cp > 1 else [0],
+            "recomputing": [("none", None), ("selective", None)] + [("full", n + 1) for n in range(layers // pp)],
+            "sequence_parallel": [False, True] if tp > 1 else [False],
+            "tp_overlap": [False, True] if tp > 1 else [False],
+            "cp_style": ["ring", "all-to-all", "all-gather"] if cp > 1 else ["ring"],
+            "dp_overlap": [False, True] if dp * cp > 1 else [False],
+        }
+        for values in itertools.product(*options.values()):
+            plan = dict(zip(options, values, strict=True)) | {"dp": dp, "tp": tp, "pp": pp, "cp": cp}
+            plan["schedule"], plan["virtual_stages"] = plan.pop("pipeline")
+            plan["recompute"], plan["recompute_layers"] = plan.pop("recomputing")
+            yield plan
+
+
+@pytest.mark.parametrize(("software", "memory_gib"), [("megatron", 7), ("torchtitan", 12), ("nanotron", 16)])
+def test_search_finds_what_nested_loops_find(software, memory_gib):
+    gpu = {"base": "h100", "usable_gib": memory_gib}
+    raw = job(llama(4, 2048, vocab=8000), gpu, software, {"gpus": 2}, {"global_batch": 2, "seq_len": "32k"})
+    times_s = [result.step_time_s for plan in every_plan(2, 4) if (result := usable(raw, plan))]
+    assert search(raw).plans[0].step_time_s == pytest.approx(min(times_s), rel=1e-9)
+
+
+@settings(max_examples=25)
+@given(
+    software=st.sampled_from(stack_names()),
+    gpus=st.sampled_from([4, 6, 16]),
+    layers=st.sampled_from([5, 6, 8]),
+    vocab=st.sampled_from([1000, 128000]),
+    memory_gib=st.sampled_from([14, 20, 80]),
+    gbps=st.sampled_from([10, 400]),
+    fixed=st.sampled_from([{"cp": 1, "micro_batch": 1}, {"tp": 1, "micro_batch": 2}, {"tp": 1, "cp": 1}]),
+)
+def test_pruned_search_finds_what_brute_force_finds(software, gpus, layers, vocab, memory_gib, gbps, fixed):
+    system = {"gpus": gpus, "gpus_per_node": 2, "scale_out_gbps_per_gpu": gbps}
+    gpu = {"base": "h100", "usable_gib": memory_gib}
+    raw = job(llama(layers, 2048, vocab=vocab), gpu, software, system, {"global_batch": 96}, **fixed)
+    if "micro_batch" not in fixed:
+        raw["train"]["global_batch"] = 2 * gpus
+    work = workload(raw, gpus)
+    plans, best_s = legal_plans(work, Plan(**fixed)), {}
+    for plan in map(plans.row, range(len(plans))):
+        partial = work.machine.stack.launch.partial_recompute and plan["recompute"] == "full"
+        for count in range(1, plan["recompute_layers"] + 1) if partial else [plan["recompute_layers"]]:
+            if result := usable(raw, plan | {"recompute_layers": count}):
+                split = tuple(plan[axis] for axis in DEGREES)
+                best_s[split] = min(best_s.get(split, result.step_time_s), result.step_time_s)
+    top = max(1, min(3, len(best_s)))
+    found = search(raw, top)
+    assert [each.step_time_s for each in found.plans] == pytest.approx(sorted(best_s.values())[:top], rel=1e-9)
+    assert found.gap == 0
+
+
+@pytest.mark.parametrize("software", stack_names())
+def test_results_can_be_launched_and_run_gives_the_same(software):
+    found = search(job("llama-3.1-70b", software=software, system={"gpus": 128}, train={"global_batch": 256}))
+    assert len(found.plans) == 5
+    assert [each.step_time_s for each in found.plans] == sorted(each.step_time_s for each in found.plans)
+    for result in found.plans:
+        again = usable(result.to_dict()["job"], result.job.plan)
+        assert (again.step_time_s, again.peak_memory_gib) == (result.step_time_s, result.peak_memory_gib)
+
+
+@pytest.mark.parametrize(
+    "fixed",
+    [
+        {"tp": 8},
+        {"dp": 2, "recompute": "full"},
+        {"recompute": "selective", "dp_overlap": False},
+        {"recompute_layers": 4},
+        {"schedule": "interleaved"},
+        {"schedule": "1f1b", "pp": 4},
+        {"virtual_stages": 3},
+        {"stage_layers": [17, 15]},
+        {"zero": 3, "shard_group": 4},
+        {"shard_group": 4},
+        {"cp": 2, "cp_style": "all-to-all"},
+        {"sequence_parallel": False, "micro_batch": 2},
+        {"tp": 2, "tp_overlap": True},
+    ],
+    ids=str,
+)
+def test_given_fields_stay_fixed(fixed):
+    found = search(job(system={"gpus": 32}, **fixed))
+    assert found.plans
+    for result in found.plans:
+        assert result.to_dict()["job"]["plan"].items() >= fixed.items()
+
+
+def test_the_fewest_layers_that_fit_are_recomputed():
+    raw = job(system={"gpus": 8}, train={"seq_len": "16k"}, tp=1, pp=1, cp=1, zero=3, micro_batch=1)
+    plan = search(raw).plans[0].to_dict()["job"]["plan"]
+    assert 1 < plan["recompute_layers"] < 32
+    assert not predict(raw | {"plan": plan | {"recompute_layers": plan["recompute_layers"] - 1}}).fits
+
+
+def test_when_nothing_fits_the_closest_plan_says_by_how_much():
+    found = search(job("llama-3.1-405b", system={"gpus": 8}))
+    assert (found.plans, found.fitting, found.closest.fits) == ([], 0, False)
+    assert found.closest.peak_memory_gib > 18 * 405e9 / 8 / 2**30
+
+
+def test_a_search_that_runs_out_of_simulations_reports_its_gap(monkeypatch):
+    raw = job("llama-3.1-70b", system={"gpus": 512}, train={"seq_len": "8k", "global_batch": 512})
+    complete = search(raw)
+    monkeypatch.setattr(searching, "SIMULATIONS_PER_RESULT", 0)
+    cut_short = search(raw)
+    assert (complete.gap, complete.warnings) == (0, [])
+    assert cut_short.gap > 0 and cut_short.warnings
+    assert cut_short.plans[-1].step_time_s * (1 - cut_short.gap) <= complete.plans[-1].step_time_s
+
+
+@pytest.mark.parametrize(
+    ("raw", "message"),
+    [
+        (job(), "system.gpus: missing"),
+        (job(system={"gpus": 16}, tp=3), "system.gpus 16 is not a multiple of tp 3"),
+        (job(system={"gpus": 24}, tp=3), "32 heads are not a multiple of tp 3"),
+        (job(system={"gpus": 8}, train={"global_batch": 12}, dp=8), "global_batch 12 is not a multiple of dp 8"),
+        (job(system={"gpus": 128}, software="fsdp"), "global_batch 64 is not a multiple of dp 128"),
+        (job(system={"gpus": 8}, software="fsdp", tp=2), "fsdp cannot launch it: it has no tp above 1"),
+        (job(system={"gpus": 8}, pp=2, schedule="gpipe"), "no gpipe schedule"),
+        (job(system={"gpus": 8}, pp=2, dp=2, zero=3), "no zero 3 under a pipeline"),
+    ],
+)
+def test_refusals(raw, message):
+    with pytest.raises(InputError, match=message):
+        search(raw)
