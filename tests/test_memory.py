@@ -60,7 +60,7 @@ def test_only_unfused_attention_keeps_scores(attention, bytes_per_score):
 def test_activations_in_flight(plan, batch, layers_held):
     result = predict(job(software="maxtext", train={"global_batch": batch}, pp=4, **plan))
     layer_gib = 4096 * (2 * (6 * 4096 + 2 * 1024 + 3 * 14336) + 4 * 32) / GIB
-    working_gib = 4096 * 2 * 3 * 14336 / GIB  # the gradients on both sides of the gated activation
+    working_gib = 4096 * 2 * 2 * 14336 / GIB  # the gated activation's three gradients, less its freed result
     held = [(stage.peak_memory_gib - stage.state_gib - working_gib) / layer_gib for stage in result.stages[:3]]
     assert held == pytest.approx(layers_held)
 

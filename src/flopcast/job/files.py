@@ -15,6 +15,11 @@ from flopcast.errors import InputError, quoted
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_YAML_BYTES = 2**20  # the YAML parser reads about a megabyte in ten seconds
+_JSON_SLIPS = {
+    **dict.fromkeys("/#", "; JSON allows no comments"),
+    **dict.fromkeys("}]", "; JSON allows no comma before a closing bracket"),
+    "`": "; remove the Markdown fence",
+}
 
 
 class Document(NamedTuple):
@@ -132,7 +137,8 @@ def _json_value(text: str) -> Any:
         return error
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text.strip() else ""
-        return InputError(f"not valid JSON at {line}column {error.colno}: {error.msg}.")
+        slip = _JSON_SLIPS.get(text[error.pos : error.pos + 1], "")
+        return InputError(f"not valid JSON at {line}column {error.colno}: {error.msg}{slip}.")
     except (RecursionError, ValueError):
         return InputError("the JSON is nested too deeply or holds too long a number.")
 
