@@ -17,9 +17,9 @@ def simulate(tasks: Tasks, *, wait_for_weights: bool = True) -> Timeline:
     pipeline, micro_batches = tasks.batch.pipeline, int(tasks.batch.micro_batches[0])
     pp = pipeline.pp
     rounds = min(MOST_ROUNDS, max(FEWEST_ROUNDS, MOST_TASKS // (2 * pp * pp * pipeline.chunks)))
-    if micro_batches <= rounds * pp:
+    short, long = (count * pp + micro_batches % pp for count in (rounds // 2, rounds))
+    if micro_batches <= long:
         return Timeline(*walk(tasks, micro_batches, wait_for_weights))
-    short, long = rounds // 2 * pp, rounds * pp
     short_s, long_s = walk(tasks, short, wait_for_weights), walk(tasks, long, wait_for_weights)
     times_s = long_s + (long_s - short_s) * (micro_batches - long) / (long - short)
     # A stage that is only a little slower than the rest may not set the pace until later. The bound knows of it.

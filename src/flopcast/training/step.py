@@ -25,7 +25,8 @@ def step_bound_s(tasks: Tasks, ranks: Array) -> Array:
 
 
 def step_time_s(tasks: Tasks) -> float:
-    return float(sum(_phases_s(tasks, simulate(tasks), np.arange(tasks.batch.pipeline.pp)).values())[0])  # type: ignore[index]
+    phases_s = _phases_s(tasks, simulate(tasks), np.arange(tasks.batch.pipeline.pp))
+    return sum(float(each[0]) for each in phases_s.values())
 
 
 def step_breakdown_s(tasks: Tasks) -> dict[str, float]:
@@ -73,11 +74,12 @@ def _phases_s(tasks: Tasks, timeline: Timeline, ranks: Array) -> dict[str, Array
         return np.asarray(collective_s(cluster, "all_reduce", parameters * work.gradient_bytes, group))
 
     usual, pp_stride = cluster.chip.architecture, plans.tp * plans.replicas
+    computing_s = batch.micro_batches * (counts @ (batch.blocks.forward_s + batch.blocks.backward_s)).max(axis=0)
     tied = batch.blocks.tied_parameters[-1]
     tokens = work.global_batch * work.seq_len / plans.dp
     return {
         "pipeline": pipeline_s,
-        "stragglers": pipeline_s * usual.straggler_share * max(0.0, math.log2(cluster.gpus / usual.gpus_per_node)),
+        "stragglers": computing_s * usual.straggler_share * max(0.0, math.log2(cluster.gpus / usual.gpus_per_node)),
         "data_parallel": gather_s + reduced_s.max(axis=0) - pipeline_s,
         "tensor_parallel": summed_s((counts @ batch.blocks.tp_copied_parameters).max(axis=0), tasks.tp_group),
         "pipeline_sends": summed_s(tied, group_of(cluster, min(2, pipeline.pp), pp_stride * max(1, pipeline.pp - 1))),
