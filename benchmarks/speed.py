@@ -44,7 +44,7 @@ def vectorised_pass(job: dict[str, object]) -> tuple[int, float]:
     work = set_up(checked, checked.system.gpus or 1, Notes()).work
     started_s = time.perf_counter()
     screened = screen(work, legal_plans(work, checked.plan), checked.plan)
-    return len(screened.plans), time.perf_counter() - started_s
+    return screened.layouts, time.perf_counter() - started_s
 
 
 def warm_forecast_s() -> float:

@@ -2,8 +2,8 @@
 
 from hypothesis import strategies as st
 
-from flopcast.forecast.predict import batch_of
 from flopcast.forecast.resolve import set_up
+from flopcast.forecast.training import batch_of
 from flopcast.job.validate import checked_job
 from flopcast.notes import Notes
 from flopcast.software.profile import stack_names
@@ -20,6 +20,12 @@ def job(model="llama-3.1-8b", gpu="h100-sxm", software="megatron", system=None, 
         "train": {"seq_len": 4096, "global_batch": 64, **(train or {})},
         "plan": plan,
     }
+
+
+def kernel_job(op, gpu="h100-sxm", software=None, system=None, **kernel):
+    """`passes` stands for the key `pass`, which Python reserves."""
+    kernel = {"pass" if key == "passes" else key: value for key, value in kernel.items()}
+    return {"system": {"gpu": gpu, **(system or {})}, "software": software, "kernel": {"op": op, **kernel}}
 
 
 def llama(layers=8, width=1024, heads=16, kv_heads=4, vocab=32000, **more):
@@ -78,5 +84,11 @@ def possible_jobs(draw, most_rounds=4):
         "attention": pick("flash", "unfused"),
         "dropout": draw(st.booleans()),
     }
+    gpu = pick("h100-sxm", "a100-sxm-80gb", "mi300x", "gb200")
+    if gpu == "gb200":
+        train |= {
+            "precision": pick("bf16", "fp8-tensorwise", "fp8-rowwise-gw-hp", "nvfp4"),
+            "compiled": draw(st.booleans()),
+        }
     system = {"scale_out_gbps_per_gpu": pick(5, 400), "scale_out": pick("infiniband", "efa")}
-    return job(model, pick("h100-sxm", "a100-sxm-80gb", "mi300x", "gb200"), pick(*stack_names()), system, train, **plan)
+    return job(model, gpu, pick(*stack_names()), system, train, **plan)

@@ -1,7 +1,10 @@
 """Forecasts against measured runs. These runs are also what the constants are fitted to."""
 
 import json
+import shlex
 import statistics
+import subprocess
+import sys
 
 import pytest
 from helpers import job
@@ -29,12 +32,12 @@ def test_korthikanti_et_al_2022_table_5(model, pp, chunks, batch, full_s, select
         assert result.fits
 
 
-def test_every_dense_16_bit_run_gets_an_answer_near_its_measurement(shared):
+def test_every_dense_run_gets_an_answer_near_its_measurement(shared):
     errors, false_alarms = {}, []
     for file in sorted((shared / "measured/train").glob("*.jsonl")):
         for case in map(json.loads, file.read_text().splitlines()):
             raw = case["job"]
-            if raw["model"]["model_type"] in FAMILIES and raw["train"]["precision"] in ("bf16", "fp16"):
+            if raw["model"]["model_type"] in FAMILIES:
                 result = predict(raw)
                 if measured_s := case["measured"].get("step_time_s"):
                     errors.setdefault(case["suite"], []).append(abs(result.step_time_s / measured_s - 1))
@@ -42,3 +45,16 @@ def test_every_dense_16_bit_run_gets_an_answer_near_its_measurement(shared):
     for suite in ("megatron-a100", "dgxc", "llm-foundry", "simumax-b200", "ultrascale"):
         assert statistics.median(errors[suite]) <= 0.06, suite
     assert statistics.mean(false_alarms) <= 0.02
+
+
+def test_kernels_and_collectives_hold_their_targets(shared):
+    command = shlex.join([sys.executable, "-m", "flopcast"])
+    score = [
+        sys.executable,
+        shared / "tools/score",
+        *sorted(shared.glob("measured/kernel/*.jsonl")),
+        "--command",
+        command,
+    ]
+    done = subprocess.run(score, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr

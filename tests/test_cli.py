@@ -66,9 +66,15 @@ def test_json_keys():
         "train gemma-3-27b --gpu tpu-v5p --gpus 1k --seq-len 8k --batch-tokens 8M --tokens 1T",
         "model gemma-3-27b",
         "list",
+        "gemm 32768 51200 51200 --gpu b200 --pass forward+backward --before layer_norm --after sigmoid",
+        "gemm 16 8k 8k --software vllm --formula",
+        "gemm 1k..4k 16k 16k..64k --gpu gb300",
+        "gemm 8k --model llama-3.1-405b --tp 8 --gpu a100",
+        "run examples/kernels.yaml",
     ],
 )
-def test_tables_fit_80_columns(command):
+def test_tables_fit_80_columns(command, monkeypatch):
+    monkeypatch.chdir(ROOT)
     done = call(command)
     assert done.exit_code == 0
     assert max(map(len, done.output.splitlines())) <= 80
@@ -78,6 +84,14 @@ def test_the_winners_flags_give_the_winner_again():
     flags = re.search(r"Winner(.*?)\nStep", call(SMALL).stdout, re.DOTALL)[1]
     searched, fixed = (json.loads(call(f"{SMALL} {each} --format json").stdout) for each in ("", flags))
     assert fixed["plans"][0]["job"] == searched["plans"][0]["job"]
+
+
+def test_gemm_gives_a_line_for_each_shape():
+    results = [json.loads(line) for line in call("gemm 1k..4k 4k 4k..8k --format json").stdout.splitlines()]
+    assert [each["flops"] for each in results] == [2 * m * 4096 * n for m in (1024, 2048, 4096) for n in (4096, 8192)]
+    assert results[0].keys() >= {"time_s", "flops", "hbm_bytes", "bound", "traffic_bytes", "recipes", "job", "assumed"}
+    (row,) = csv.DictReader(io.StringIO(call("gemm 8k 8k 8k --format csv").stdout))
+    assert float(row["recipes.fp8-rowwise.speedup_over_bf16"]) > 1
 
 
 def test_run_answers_every_line_and_exits_2_if_one_is_bad():
@@ -141,6 +155,11 @@ def test_output_file(tmp_path):
         (f"{SMALL} --price 2,5", "'2,5' is not a number"),
         (f"{SMALL} --top 0", "top: "),
         (f"{SMALL} -o no/such/folder/out.txt", "cannot write"),
+        (f"{SMALL} --set tp=8", "nearest: plan.tp"),
+        ("gemm 8k 8k", "give M, K and N"),
+        ("gemm 8k..1k 8k 8k", "swap them"),
+        ("gemm 1..1M 1..1M 1..1M", "past the limit"),
+        ("gemm 8k 8k 8k --recipe fp8", "several recipes"),
         ("run missing.yaml", "cannot read missing.yaml"),
         ("model lama-2-7b", "nearest: llama-2-7b"),
     ],
@@ -156,12 +175,13 @@ def test_a_single_job_leaves_heavy_packages_unloaded():
     loaded = subprocess.run(
         [sys.executable, "-c", script, repr(job())], capture_output=True, text=True, check=True
     ).stdout
-    assert not {"huggingface_hub", "ruamel.yaml", "scipy"} & set(loaded.split())
+    assert not {"huggingface_hub", "ruamel.yaml", "scipy", "sympy"} & set(loaded.split())
 
 
 def documented_commands():
     texts = (path.read_text().replace("\\\n", "") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
-    return [line for text in texts for line in re.findall(r"^flopcast (.+)$", text, re.MULTILINE)]
+    scripts = (script for text in texts for script in re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    return [line for script in scripts for line in re.findall(r"^flopcast (.+)$", script, re.MULTILINE)]
 
 
 @pytest.mark.parametrize("command", documented_commands())

@@ -36,7 +36,7 @@ def test_token_budgets_count_in_powers_of_1000(text, tokens):
 
 
 @pytest.mark.parametrize(
-    "text", [0, -1, 1.5, "8.192", "8,1", "8kb", "1B", "", True, [8], float("nan"), float("inf"), 10**400]
+    "text", [0, -1, 1.5, "8.192", "8,1", "8kb", "1B", "1G", "", True, [8], float("nan"), float("inf"), 10**400]
 )
 def test_bad_lengths_are_refused_by_name(text):
     with pytest.raises(InputError, match=r"^train\.seq_len: "):

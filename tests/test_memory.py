@@ -41,6 +41,36 @@ def test_state_of_each_stack(software, plan, bytes_per_parameter):
     assert result.stages[0].state_gib * GIB == pytest.approx(bytes_per_parameter * LLAMA_3_8B)
 
 
+def test_fp8_training_does_not_halve_the_state():
+    half, low = (predict(job(train={"precision": each}, dp=8, zero=1)) for each in ("bf16", "fp8-tensorwise"))
+    assert low.stages[0].state_gib == half.stages[0].state_gib
+    # The four products keep their inputs in one byte, not two. Attention keeps its own 16-bit output as well.
+    saved_gib = 32 * 4096 * (2 * 4096 + 14336 - 4096) / GIB
+    assert half.memory_breakdown_gib["activations"] - low.memory_breakdown_gib["activations"] == pytest.approx(
+        saved_gib
+    )
+
+
+@pytest.mark.parametrize(
+    ("types", "bytes_per_parameter"),
+    [
+        ({}, 2 + 4 + 4 + 8),
+        ({"optimizer_dtype": "bf16"}, 2 + 4 + 4 + 4),
+        ({"master_dtype": "none", "weight_dtype": "fp32", "grad_dtype": "bf16"}, 4 + 2 + 8),
+        (
+            {"precision": "fp8-blockwise", "weight_dtype": "fp8", "master_dtype": "fp16", "optimizer_dtype": "fp8"},
+            1 + 4 + 2 + 2,
+        ),
+    ],
+)
+def test_each_kind_of_state_has_its_own_type(types, bytes_per_parameter):
+    assert predict(job(train=types)).stages[0].state_gib * GIB == pytest.approx(bytes_per_parameter * LLAMA_3_8B)
+
+
+def test_headroom_counts_against_the_verdict():
+    assert [predict(job(system={"headroom_gib": gib}, dp=8, tp=4, zero=1)).fits for gib in (10, 70)] == [True, False]
+
+
 @pytest.mark.parametrize(("attention", "bytes_per_score"), [("flash", 0), ("unfused", 2)])
 def test_only_unfused_attention_keeps_scores(attention, bytes_per_score):
     short, long = (activations_gib(train={"seq_len": length, "attention": attention}) for length in (2048, 4096))

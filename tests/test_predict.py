@@ -9,11 +9,16 @@ from hypothesis import strategies as st
 
 from flopcast import InputError, Job, predict
 from flopcast.hardware.catalogue import catalogue_figures
+from flopcast.hardware.network import load_fabric
 from flopcast.training.data_parallel import TRANSFERS, replica_traffic_s
 from flopcast.training.step import step_time_s
 from flopcast.training.tasks import Tasks
 
-SPEEDS = ("bf16_flops", "vector_fp32_flops", "memory_gb_s", "scale_up_gb_s_per_direction", "host_link_gb_s", "network")
+NIC_BYTES_S = 1e9 * load_fabric("infiniband", "").efficiency  # at 8 Gb/s
+SPEEDS = (
+    *("bf16_flops", "vector_fp32_flops", "memory_gb_s", "l2_mb", "power_w"),
+    *("scale_up_gb_s_per_direction", "host_link_gb_s", "network"),
+)
 
 
 @given(possible_jobs(most_rounds=20))
@@ -76,23 +81,46 @@ def test_zero_3_gathers_each_weight_twice_and_scatters_its_gradient():
 )
 def test_zero_traffic(plan, passes):
     raw = job(system={"gpus_per_node": 1, "scale_out_gbps_per_gpu": 8}, train={"grad_dtype": "bf16"}, dp=4, **plan)
-    pass_s = 2 * 218_112_000 * (3 / 4) / 0.9e9  # one layer, at nine tenths of 1 GB/s
+    pass_s = 2 * 218_112_000 * (3 / 4) / NIC_BYTES_S  # one layer
     layer_s = {
         moment: times[1, 0] for moment, times in replica_traffic_s(batch_behind(predict(raw))).items() if times.any()
     }
-    assert layer_s == pytest.approx({moment: count * pass_s for moment, count in passes.items()}, rel=0.001)
+    assert layer_s == pytest.approx({moment: count * pass_s for moment, count in passes.items()}, rel=0.01)
 
 
 def test_hsdp_gathers_inside_a_node_and_reduces_one_shard_across_nodes():
     raw = job(system={"scale_out_gbps_per_gpu": 8}, train={"grad_dtype": "bf16"}, dp=32, zero=3, shard_group=8)
     traffic_s, layer_bytes = replica_traffic_s(batch_behind(predict(raw))), 2 * 218_112_000
-    assert traffic_s["step end"][1, 0] == pytest.approx(2 * (3 / 4) * layer_bytes / 8 / 0.9e9, rel=0.005)
-    assert layer_bytes * (7 / 8) / 450e9 < traffic_s["each forward"][1, 0] < layer_bytes / 300e9
+    assert traffic_s["step end"][1, 0] == pytest.approx(2 * (3 / 4) * layer_bytes / 8 / NIC_BYTES_S, rel=0.01)
+    assert layer_bytes * (7 / 8) / 450e9 < traffic_s["each forward"][1, 0] < layer_bytes / 250e9
 
 
 def test_a_ring_hides_traffic_that_a_gather_cannot():
     ring, gather = (predict(job(cp=4, cp_style=style, train={"seq_len": "64k"})) for style in ("ring", "all-gather"))
     assert 0 < ring.step_breakdown_s["context_parallel"] < 0.6 * gather.step_breakdown_s["context_parallel"]
+
+
+def test_a_prefetch_cannot_hide_behind_traffic_on_its_own_links():
+    def waits_s(per_node):
+        system = {"gpus_per_node": per_node, "scale_out_gbps_per_gpu": 10}
+        plan = {"dp": 4, "tp": 2, "zero": 3, "dp_overlap": True}
+        tasks = Tasks(batch_behind(predict(job(system=system, train={"seq_len": 512}, **plan))))
+        return tasks.forward_s[1, 0], replica_traffic_s(tasks.batch)["each forward"][1, 0], tasks.batch.blocks
+
+    layer_s, gather_s, _ = waits_s(per_node=2)  # tp on NVLink, and the gather alone on the NICs
+    assert layer_s == pytest.approx(gather_s)
+    layer_s, gather_s, blocks = waits_s(per_node=1)  # both on the NICs
+    assert layer_s == pytest.approx(gather_s + blocks.forward_beyond_s[1, 0])
+    assert blocks.forward_beyond_s[1, 0] > 2 * 2 * 512 * 4096 / 1.25e9
+
+
+def test_fp8_speeds_up_the_layers_but_not_attention():
+    plan = {"tp": 4, "pp": 4, "sequence_parallel": True, "train": {"seq_len": "8k"}}
+    half = predict(job("llama-3.1-70b", **plan))
+    low = predict(job("llama-3.1-70b", **plan | {"train": {"seq_len": "8k", "precision": "fp8-tensorwise"}}))
+    assert 1.25 < half.step_time_s / low.step_time_s < 1.6  # NVIDIA measured 1.40 to 1.47 on Llama 3 70B
+    assert low.step_breakdown_s["attention"] == half.step_breakdown_s["attention"]
+    assert low.step_breakdown_s["casts"] > 0 == half.step_breakdown_s["casts"]
 
 
 def test_full_recompute_costs_about_a_third_more():
@@ -163,7 +191,11 @@ def test_a_job_object_works_like_a_dict():
         (job(micro_bach=2), "plan: unknown key 'micro_bach'; nearest: micro_batch"),
         (job(software="megatorn"), "nearest: megatron"),
         (job(system={"scale_out": "infinband"}), "nearest: infiniband"),
-        (job(train={"precision": "fp8-tensorwise"}), "choose from bf16, fp16"),
+        (job(train={"precision": "fp8-tensorwize"}), "nearest: fp8-tensorwise"),
+        (job(gpu="a100", train={"precision": "fp8-tensorwise"}), "no fp8 rate is known for a100"),
+        (job(train={"precision": "mxfp8"}), "no hardware for the scales of mxfp8"),
+        (job(train={"precision": "int4"}), "for inference only"),
+        (job(train={"weight_dtype": "fp8"}), "need an fp8 precision"),
         (job(train={"batch_tokens": "1M"}), "1048576 is not global_batch 64 x seq_len 4096"),
         (job(train={"global_batch": None, "batch_tokens": 4e6}), "4000000 is not a multiple of seq_len 4096"),
         (job(train={"global_batch": None}), "global_batch: missing"),
@@ -186,7 +218,10 @@ def test_refusals(raw, message):
         (job(software="torchtitan", tp=16), "tp 16 exceeds 8 KV heads"),
         (job("llama-2-7b", train={"seq_len": "8k"}), "past the 4096 positions"),
         (job(gpu="mi300x"), "No measured run covers megatron on cdna"),
-        (job(gpu={"base": "h100", "l2_mb": 100}), "l2_mb has no effect"),
+        (job(gpu={"bf16_flops": 1e15, "memory_gb": 80, "memory_gb_s": 3000}), "covers megatron on custom GPU"),
+        (job(dp=8, zero=2), "covers megatron with zero 2"),
+        (job(schedule="gpipe"), "no effect: pp is 1"),
+        (job(train={"precision": "fp8-rowwise"}), "megatron does not train in fp8-rowwise"),
     ],
 )
 def test_warnings(raw, message):

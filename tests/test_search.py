@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 
 from flopcast import InputError, predict, search
 from flopcast.explore import search as searching
+from flopcast.explore import space
 from flopcast.explore.space import legal_plans
 from flopcast.job.schema import Plan
 from flopcast.software.profile import stack_names
+from flopcast.training.pipeline import even_split
 
 DEGREES = ("dp", "tp", "pp", "cp")
 
@@ -71,8 +73,9 @@ def test_pruned_search_finds_what_brute_force_finds(software, gpus, layers, voca
     if "micro_batch" not in fixed:
         raw["train"]["global_batch"] = 2 * gpus
     work = workload(raw, gpus)
-    plans, best_s = legal_plans(work, Plan(**fixed)), {}
+    (plans,), best_s = legal_plans(work, Plan(**fixed)), {}
     for plan in map(plans.row, range(len(plans))):
+        plan["stage_layers"] = even_split(layers, plan["pp"], plan.pop("head_layers"))
         partial = work.machine.stack.launch.partial_recompute and plan["recompute"] == "full"
         for count in range(1, plan["recompute_layers"] + 1) if partial else [plan["recompute_layers"]]:
             if result := usable(raw, plan | {"recompute_layers": count}):
@@ -87,7 +90,7 @@ def test_pruned_search_finds_what_brute_force_finds(software, gpus, layers, voca
 @pytest.mark.parametrize("software", stack_names())
 def test_results_can_be_launched_and_run_gives_the_same(software):
     found = search(job("llama-3.1-70b", software=software, system={"gpus": 128}, train={"global_batch": 256}))
-    assert len(found.plans) == 5
+    assert len(found.plans) == (2 if software == "fsdp" else 5)  # it has only dp, and two micro-batch sizes
     assert [each.step_time_s for each in found.plans] == sorted(each.step_time_s for each in found.plans)
     for result in found.plans:
         again = usable(result.to_dict()["job"], result.job.plan)
@@ -127,6 +130,26 @@ def test_the_fewest_layers_that_fit_are_recomputed():
     assert not predict(raw | {"plan": plan | {"recompute_layers": plan["recompute_layers"] - 1}}).fits
 
 
+def test_a_fixed_full_recompute_covers_every_layer():
+    best = search(job(system={"gpus": 8}, recompute="full", pp=1)).plans[0]
+    assert best.job.plan.recompute_layers == 32
+
+
+def test_the_last_stage_gives_up_layers_for_a_large_head():
+    raw = job("gemma-2-9b", system={"gpus": 7}, train={"seq_len": "8k", "global_batch": 128})
+    best = search(raw).plans[0]
+    even = search(raw | {"plan": {"stage_layers": [6] * 7}}).plans[0]
+    assert best.stages[-1].layers <= 2 and best.step_time_s < 0.8 * even.step_time_s
+
+
+def test_a_search_in_portions_finds_the_same(monkeypatch):
+    raw = job(system={"gpus": 32}, tp=2)
+    whole = search(raw)
+    monkeypatch.setattr(space, "SKELETONS_AT_ONCE", 50)
+    in_portions = search(raw)
+    assert (in_portions.layouts, in_portions.plans) == (whole.layouts, whole.plans)
+
+
 def test_when_nothing_fits_the_closest_plan_says_by_how_much():
     found = search(job("llama-3.1-405b", system={"gpus": 8}))
     assert (found.plans, found.fitting, found.closest.fits) == ([], 0, False)
@@ -153,7 +176,9 @@ def test_a_search_that_runs_out_of_simulations_reports_its_gap(monkeypatch):
         (job(system={"gpus": 128}, software="fsdp"), "global_batch 64 is not a multiple of dp 128"),
         (job(system={"gpus": 8}, software="fsdp", tp=2), "fsdp cannot launch it: it has no tp above 1"),
         (job(system={"gpus": 8}, pp=2, schedule="gpipe"), "no gpipe schedule"),
-        (job(system={"gpus": 8}, pp=2, dp=2, zero=3), "no zero 3 under a pipeline"),
+        (job(system={"gpus": 1000}), "the least dp that 1000 GPUs allow; try --global-batch"),
+        (job(system={"gpus": 64}, stage_layers=[10, 11, 11]), "system.gpus 64 is not a multiple of pp 3"),
+        (job(system={"gpus": 8}, pp=2, zero=3), "no zero 3 under a pipeline"),
     ],
 )
 def test_refusals(raw, message):

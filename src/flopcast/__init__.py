@@ -8,19 +8,23 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from flopcast.errors import InputError
+    from flopcast.explore.recipes import compare_recipes, linear_layers
     from flopcast.explore.search import SearchResult, search
     from flopcast.forecast.describe import describe_model, list_builtins
     from flopcast.forecast.predict import predict
-    from flopcast.forecast.result import Prediction
+    from flopcast.forecast.result import KernelPrediction, Prediction
     from flopcast.job.schema import Job
 
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "Job",
+    "KernelPrediction",
     "Prediction",
     "SearchResult",
+    "compare_recipes",
     "describe_model",
+    "linear_layers",
     "list_builtins",
     "predict",
     "search",
@@ -31,6 +35,9 @@ _HOMES = {
     "Job": "job.schema",
     "Prediction": "forecast.result",
     "SearchResult": "explore.search",
+    "KernelPrediction": "forecast.result",
+    "compare_recipes": "explore.recipes",
+    "linear_layers": "explore.recipes",
     "describe_model": "forecast.describe",
     "list_builtins": "forecast.describe",
     "predict": "forecast.predict",

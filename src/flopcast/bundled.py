@@ -18,4 +18,9 @@ def bundled(path: str) -> Table:
 def entry(tables: Table, name: str) -> Table:
     """One table of a file, completed from the table that its `like` key names."""
     own = dict(tables[name])
-    return entry(tables, own.pop("like")) | own if "like" in own else own
+    return _merged(entry(tables, own.pop("like")), own) if "like" in own else own
+
+
+def _merged(base: Table, own: Table) -> Table:
+    inner = {key: _merged(base[key], value) for key, value in own.items() if key in base and isinstance(value, dict)}
+    return base | own | inner

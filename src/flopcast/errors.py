@@ -23,7 +23,8 @@ def unknown(field: str, what: str, name: object, known: Iterable[object], otherw
 
     names = [str(each) for each in known]
     text = str(name).lower()[:100] if isinstance(name, str | int) else ""
-    containing = [each for each in names if len(text) > 2 and text in each]
+    stem = text.split("-")[0] if any(map(str.isdigit, text.split("-")[0])) else text  # "h100" of "h100-80gb"
+    containing = [each for each in names if len(stem) > 2 and stem in each]
     cutoff = 0.6 if len(names) <= _MOST_NAMES_LISTED else 0.0
     nearest = get_close_matches(text, names, cutoff=0.6) or get_close_matches(text, names, cutoff=cutoff)
     nearest = list(dict.fromkeys(containing + nearest))[:4]

@@ -1,5 +1,6 @@
 """Numbers that stand for one plan or for many. Cost code computes on them and never branches on them."""
 
+from functools import singledispatch
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ GIB = 2.0**30
 
 
 def ceil_div(size: Num, parts: Num) -> Num:
-    return -(-size // parts)
+    return cast(Num, np.ceil(size / parts))
 
 
 def maximum(a: Num, b: Num) -> Num:
@@ -23,15 +24,11 @@ def minimum(a: Num, b: Num) -> Num:
     return cast(Num, np.minimum(a, b))
 
 
-def smooth_max(a: Num, b: Num) -> Num:
-    """The time of two activities that overlap imperfectly: the longer one, and 19 % more when they are equal."""
-    a, b = a * a, b * b
-    return (a * a + b * b) ** 0.25
-
-
-def exposed(communication_s: Num, hideable_s: Num, cover_s: Num) -> Num:
-    """The communication left in the open when part of it may run behind `cover_s` of computation."""
-    return communication_s - minimum(hideable_s, cover_s)
+@singledispatch
+def smooth_max(first: Any, *others: Any) -> Num:
+    """The time of activities that overlap imperfectly: the longest, and 19 % more when two are equal."""
+    squares = (each * each for each in (first, *others))
+    return cast(Num, sum(square * square for square in squares) ** 0.25)
 
 
 def divisors(number: int) -> list[int]:

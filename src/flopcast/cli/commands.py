@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import flopcast as api
+from flopcast.cli.gemm import gemm
 from flopcast.cli.options import job_options, model_option, output_options, overrides, top_option
 from flopcast.cli.output import complain, emit, show, warn
 from flopcast.errors import InputError
@@ -37,6 +38,9 @@ def flopcast() -> None:
       flopcast train llama-3.1-70b --gpu h100 --gpus 512 --seq-len 8k \\
           --batch-tokens 4M --tokens 15T --price 2.5
     """
+
+
+flopcast.add_command(gemm)
 
 
 @flopcast.command()
@@ -87,15 +91,13 @@ def run(files: tuple[str, ...], form: str, output: Path | None, **flags: Any) ->
     Files are YAML, JSON, JSON Lines or TOML; - is standard input. A degree that a plan leaves out is 1, but dp fills
     the GPUs. A switch that it leaves out is off. Flags override every job. A bad job does not stop the others.
     """
-    from flopcast.report.training import prediction_text
-
     fields = overrides(flags)
     outcomes = [(place, _outcome(job, fields)) for place, job in _jobs(files)]
     answers = [(place, each) for place, each in outcomes if not isinstance(each, InputError)]
     records = [{"error": str(each)} if isinstance(each, InputError) else each for _, each in outcomes]
     if form == "table":
         titles = [paragraph(f"== {place} ==") + "\n" if len(outcomes) > 1 else "" for place, _ in answers]
-        text = "\n\n".join(title + prediction_text(each) for title, (_, each) in zip(titles, answers, strict=True))
+        text = "\n\n".join(title + _text(each) for title, (_, each) in zip(titles, answers, strict=True))
     else:
         text = csv_text(records) if form == "csv" else "\n".join(map(json_line, records))
     if answers or output is None:  # errors alone are not worth an earlier result
@@ -108,6 +110,16 @@ def run(files: tuple[str, ...], form: str, output: Path | None, **flags: Any) ->
         raise SystemExit(BAD_INPUT)
 
 
+def _text(result: Any) -> str:
+    if result.job.kernel is not None:
+        from flopcast.report.kernel import kernel_text
+
+        return kernel_text(result.to_dict())
+    from flopcast.report.training import prediction_text
+
+    return prediction_text(result)
+
+
 def _jobs(files: tuple[str, ...]) -> Iterator[Document]:
     for file in files:
         try:
@@ -117,7 +129,7 @@ def _jobs(files: tuple[str, ...]) -> Iterator[Document]:
         yield from (Document(place, with_paths_from(job, Path(file).parent)) for place, job in documents)
 
 
-def _outcome(job: Any, fields: dict[str, Any]) -> "api.Prediction | InputError":
+def _outcome(job: Any, fields: dict[str, Any]) -> Any:
     try:
         return job if isinstance(job, InputError) else api.predict(with_fields(job, fields))
     except InputError as error:

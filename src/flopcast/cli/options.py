@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from flopcast.errors import InputError, quoted
+from flopcast.job.files import parse_value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,12 +18,13 @@ JOB_FLAGS: dict[str, tuple[str, str | None, str]] = {
     "gpus-per-node": ("system.gpus_per_node", "N", "GPUs in one machine."),
     "scale-out": ("system.scale_out", "NAME", "infiniband, roce, efa, slingshot or ethernet."),
     "price": ("system.usd_per_gpu_hour", "USD", "Dollars per GPU-hour."),
+    "headroom": ("system.headroom_gib", "GIB", "Memory that a plan must leave free on every GPU."),
     "software": ("software", "NAME", "The training stack; megatron by default."),
     "seq-len": ("train.seq_len", "N", "Tokens per sequence; 8k is 8,192."),
     "batch-tokens": ("train.batch_tokens", "N", "Tokens per step; 4M is 4,194,304."),
     "global-batch": ("train.global_batch", "N", "Or sequences per step."),
     "tokens": ("train.tokens", "N", "Tokens in the whole run; 15T is 15e12."),
-    "precision": ("train.precision", "NAME", "bf16 or fp16."),
+    "precision": ("train.precision", "NAME", "bf16, fp8-tensorwise, ...; see `flopcast list recipes`."),
     "attention": ("train.attention", "NAME", "flash or unfused."),
     "dp": ("plan.dp", "N", "Data-parallel degree."),
     "tp": ("plan.tp", "N", "Tensor-parallel degree."),
@@ -43,12 +45,18 @@ JOB_FLAGS: dict[str, tuple[str, str | None, str]] = {
 }
 
 model_option = click.option("--model", metavar="MODEL", help="A preset, a config.json or its folder, or a hub id.")
+set_option = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="FIELD=VALUE",
+    help="Set any field of the job, as in train.seq_len=32k or system.gpu.memory_gb=96.",
+)
 top_option = click.option("--top", default="5", metavar="N", show_default=True, help="How many layouts to show.")
 
 
 def job_options(command: F) -> F:
-    set_help = "Set any field of the job, as in train.seq_len=32k or system.gpu.memory_gb=96."
-    command = click.option("--set", "settings", multiple=True, metavar="FIELD=VALUE", help=set_help)(command)
+    command = set_option(command)
     for flag, (_, form, text) in reversed(JOB_FLAGS.items()):
         spelling = f"--{flag}" if form else f"--{flag}/--no-{flag}"
         command = click.option(spelling, default=None, metavar=form, help=text)(command)
@@ -64,13 +72,15 @@ def output_options(command: F) -> F:
 
 def overrides(flags: dict[str, Any]) -> dict[str, Any]:
     """The job's fields that the flags set, by dotted name. `--set` comes last, so it wins."""
-    from flopcast.job.files import parse_value
-
     fields = {"model": flags["model"]} | {
         field: flags[flag.replace("-", "_")] for flag, (field, _, _) in JOB_FLAGS.items()
     }
-    given = {field: value for field, value in fields.items() if value is not None}
-    for setting in flags["settings"]:
+    return {field: value for field, value in fields.items() if value is not None} | settings_of(flags["settings"])
+
+
+def settings_of(settings: tuple[str, ...]) -> dict[str, Any]:
+    given = {}
+    for setting in settings:
         field, equals, value = (each.strip() for each in setting.partition("="))
         if not equals or not all(field.split(".")) or field.count(".") > 8:
             raise InputError(f"--set: {quoted(setting)} is not FIELD=VALUE; write one like train.seq_len=32k.")

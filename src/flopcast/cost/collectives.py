@@ -1,65 +1,173 @@
-"""How long a collective takes, given where its group's ranks sit.
+"""How long a collective takes: the best of the algorithms and protocols that the library has.
 
-Ranks are numbered with tp innermost, then cp, dp and pp, as in Megatron, torchtitan and nanotron. Consecutive
-ranks fill one fast domain after another.
+An algorithm states the delay on its longest path and, for each tier, the share of the buffer that leaves a unit.
+The tiers work at once, so the busiest sets the pace.
 """
 
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from typing import NamedTuple
+
 import numpy as np
-from msgspec import Struct
 
-from flopcast.hardware.cluster import Cluster
-from flopcast.lower.placement import CollectiveKind
-from flopcast.num import Array, Num, maximum, minimum, smooth_max
+from flopcast.cost.groups import Group, Span
+from flopcast.job.kernels import Algorithm, CollectiveKind
+from flopcast.num import Num, maximum, minimum
 
-
-class Group(Struct, frozen=True):
-    size: Num
-    together: Num  # members in each fast domain that the group touches
-    inside_bytes_s: Num
-    ring_bytes_s: Num
-    hop_s: Num  # a ring advances at the pace of its slowest link
+NCCL_ALGORITHMS: tuple[Algorithm, ...] = ("ring", "tree", "in-switch")
+NEVER = 1e30  # the delay of an algorithm that a group cannot use
 
 
-def together(cluster: Cluster, size: Num, stride: Num) -> Array:
-    """How many of `size` ranks that lie `stride` apart share a domain. Where that varies, the fewest."""
-    members, room = np.asarray(size, np.int64), np.maximum(1, cluster.domain // np.asarray(stride, np.int64))
-    return members if cluster.gpus <= cluster.domain else np.gcd(members, room)
+class Route(NamedTuple):
+    protocol: str
+    delay_s: Num
+    byte_s: Num  # for each byte of the whole buffer
+    relayed: bool = False  # each hop passes on the whole buffer, and not one rank's piece
 
 
-def group_of(cluster: Cluster, size: Num, stride: Num, most_nics: int | None = None) -> Group:
-    """The group of `size` ranks that lie `stride` apart."""
-    local = together(cluster, size, stride) * 1.0
-    crosses = local < size
-    inside_bytes_s: Num = cluster.scale_up.bytes_s
-    if cluster.mesh_peers:  # only the links to fellow members carry the group's traffic
-        inside_bytes_s = inside_bytes_s * np.clip((local - 1) / cluster.mesh_peers, 1 / cluster.mesh_peers, 1)
-    # A group runs one ring through the NIC of each member in the domain.
-    nics_bytes_s = minimum(local, most_nics or np.inf) * cluster.scale_out.bytes_s
-    ring_bytes_s = minimum(np.where(crosses, nics_bytes_s, np.inf), np.where(local > 1, inside_bytes_s, np.inf))
-    hop_s = np.where(crosses, cluster.scale_out.hop_s, cluster.scale_up.hop_s)[()]
-    return Group(size * 1.0, local, inside_bytes_s, ring_bytes_s, hop_s)
-
-
-def collective_s(cluster: Cluster, kind: CollectiveKind, size_bytes: Num, group: Group) -> Num:
+def collective_s(kind: CollectiveKind, size_bytes: Num, group: Group) -> Num:
     """`size_bytes` is the whole buffer, as in nccl-tests. A group of one, or an empty buffer, costs nothing."""
-    n, local, architecture = group.size, group.together, cluster.chip.architecture
-    transfer_s, hops = size_bytes * (n - 1) / n / group.ring_bytes_s, n - 1
-    if kind == "all_to_all":
-        inside_s = size_bytes * (local - 1) / n / group.inside_bytes_s
-        transfer_s, hops = maximum(inside_s, size_bytes * (n - local) / n / cluster.scale_out.bytes_s), 1.0
-    elif kind == "all_reduce":
-        # Across domains NCCL switches to a tree, whose depth grows only with the logarithm of their number.
-        transfer_s, hops = 2 * transfer_s, 2 * minimum(hops, local - 1 + 2 * np.log2(n / local))
-    # NCCL's protocol for small messages gets half the bandwidth. The one for large messages is slow to start.
-    transfer_s = transfer_s + minimum(transfer_s, architecture.large_message_start_s)
-    # Several slices are under way at once, so one's delay passes while another is sent.
-    time_s = architecture.collective_floor_s + smooth_max(transfer_s, hops * group.hop_s)
-    return time_s * (n > 1) * (size_bytes > 0)
+    times_s = route_times_s(kind, size_bytes, group, usual_algorithms(kind, group))
+    return reduce(minimum, (time_s for _, _, time_s in times_s))
 
 
-def send_s(cluster: Cluster, size_bytes: Num, group: Group) -> Num:
-    """A message between neighbours in a group, over the slowest link that any pair of them has."""
-    crosses = group.together < group.size
-    inside_bytes_s = cluster.scale_up.bytes_s / (cluster.mesh_peers or 1)
-    bytes_s = np.where(crosses, cluster.scale_out.bytes_s, inside_bytes_s)
-    return (cluster.chip.architecture.collective_floor_s + group.hop_s + size_bytes / bytes_s) * (group.size > 1)
+def usual_algorithms(kind: CollectiveKind, group: Group) -> tuple[Algorithm, ...]:
+    if kind in ("all_to_all", "send_recv"):
+        return ("direct",)
+    on_torus = any(span.fabric.topology == "torus" for span in group.spans)
+    return (*NCCL_ALGORITHMS, "hierarchical") if on_torus else NCCL_ALGORITHMS
+
+
+def route_times_s(
+    kind: CollectiveKind, size_bytes: Num, group: Group, algorithms: Iterable[Algorithm]
+) -> Iterator[tuple[Algorithm, Route, Num]]:
+    floor_s, happens = _most(group, lambda span: span.fabric.floor_s), (group.size > 1) * (size_bytes > 0)
+    in_steps = kind != "send_recv"  # a lone message has no pipeline to fill
+    start_s = _most(group, lambda span: span.fabric.large_start_s) * in_steps
+    ramp_s = _most(group, lambda span: span.fabric.ramp_s) * in_steps
+    for algorithm in algorithms:
+        for route in ALGORITHMS[algorithm](kind, group):
+            transfer_s = size_bytes * route.byte_s
+            if route.relayed:  # in slices of the best size (Sanders, Speck and Traeff 2009)
+                time_s = (route.delay_s**0.5 + transfer_s**0.5) ** 2
+            elif route.protocol == "small":
+                time_s = route.delay_s + transfer_s
+            else:  # several slices are under way at once, so one's delay passes while another is sent
+                time_s = (route.delay_s * route.delay_s + transfer_s * transfer_s) ** 0.5 + (ramp_s * transfer_s) ** 0.5
+            time_s = time_s + start_s * (route.protocol == "large")
+            yield algorithm, route, (floor_s + time_s) * happens
+
+
+def _ring(kind: CollectiveKind, group: Group) -> Iterator[Route]:
+    """A group runs one ring through each of its members' NICs. Small messages flow on; large ones go in lockstep."""
+    n, passes = group.size, _passes(kind)
+    load = 1.0 if kind in ("broadcast", "reduce") else passes * (n - 1) / n
+    path_s = sum(n / span.below * (1 - 1 / span.units) * span.fabric.small_hop_s for span in group.spans)
+    yield Route("small", passes * path_s, _most(group, lambda span: load / _small_bytes_s(span)))
+    step_s = _most(group, lambda span: span.fabric.large_hop_s)
+    byte_s = _most(group, lambda span: (load + span.fabric.own_copy_share / n) / _bytes_s(span))
+    yield Route("large", passes * (n - 1) * step_s, byte_s)
+
+
+def _tree(kind: CollectiveKind, group: Group) -> Iterator[Route]:
+    """A chain inside each domain, and two binary trees between them, so that no link rests."""
+    if kind in ("all_reduce", "broadcast", "reduce") and len(group.spans) > 1:
+        yield from _staged(
+            kind, group, [_chain(kind, group.spans[0]), *(_trees(kind, each) for each in group.spans[1:])]
+        )
+
+
+def _in_switch(kind: CollectiveKind, group: Group) -> Iterator[Route]:
+    """Each GPU sends its buffer to the switch once, and gets the sum back. Tiers that cannot do that use trees."""
+    spans = group.spans
+    if kind in ("all_reduce", "broadcast", "reduce") and any(span.fabric.in_switch_efficiency for span in spans):
+        stages = []
+        for index, span in enumerate(spans):
+            if efficiency := span.fabric.in_switch_efficiency:
+                load = 1 + (kind == "all_reduce") / span.units  # a GPU also sends on its share of the sum
+                stages.append((_passes(kind) * span.used, load * span.fabric.efficiency / efficiency))
+            else:
+                stages.append(_trees(kind, span) if index else _chain(kind, span))
+        _, large = _staged(kind, group, stages)
+        summing = sum(span.units > 2 for span in spans if span.fabric.in_switch_efficiency)
+        yield large._replace(delay_s=large.delay_s + NEVER * (summing == 0))
+
+
+def _hierarchical(kind: CollectiveKind, group: Group) -> Iterator[Route]:
+    """A ring in each tier in turn, each on the piece that the one before leaves."""
+    passes = _passes(kind)
+    loads = [1.0 if kind in ("broadcast", "reduce") else passes * (1 - 1 / span.units) for span in group.spans]
+    stages = [(passes * span.ring_hops, load) for span, load in zip(group.spans, loads, strict=True)]
+    yield from _staged(kind, group, stages, in_turn=True)
+
+
+def _direct(kind: CollectiveKind, group: Group) -> Iterator[Route]:
+    """Every piece goes straight to its owner, through the sender's own links."""
+    n, passes = group.size, _passes(kind)
+
+    def byte_s(span: Span) -> Num:
+        if kind == "send_recv":
+            return 1 / (span.link_bytes_s * span.fabric.efficiency)
+        if kind in ("broadcast", "reduce"):
+            share = n - span.below if span is not group.spans[0] else span.units - 1
+        elif span is not group.spans[0]:
+            share = (n - span.below) / n
+        else:  # on rails, a piece for another rail first moves to the GPU that sits on it
+            share = (span.units - 1 + span.fabric.own_copy_share) / (span.units if group.rails else n)
+        return passes * share * span.distance / (span.gpu_bytes_s * span.fabric.all_to_all_efficiency)
+
+    def byte_s_between_ends(span: Span) -> Num:
+        """A lone message crosses only the outermost tier that lies between its two ends."""
+        return byte_s(span) * (span.below * span.units >= n)
+
+    hop_s = _most(group, lambda span: span.fabric.small_hop_s * (1.0 if kind == "send_recv" else span.distance))
+    large_s = _most(group, byte_s_between_ends if kind == "send_recv" else byte_s)
+    yield Route("small", passes * hop_s, large_s / group.spans[-1].fabric.small_efficiency)
+    yield Route("large", passes * hop_s, large_s)
+
+
+Stage = tuple[Num, Num]  # hops on the longest path, and the share of the buffer that leaves each unit
+
+
+def _chain(kind: CollectiveKind, span: Span) -> Stage:
+    return _passes(kind) * (span.units - 1), 2 * (1 - 1 / span.units) if kind == "all_reduce" else 1.0
+
+
+def _trees(kind: CollectiveKind, span: Span) -> Stage:
+    """Between two units each half of the buffer has only one link to cross."""
+    levels, load = np.log2(span.units), 1.0 + (kind == "all_reduce") * (span.units > 2)
+    return _passes(kind) * levels, load * (1 + span.fabric.tree_crowding * levels)
+
+
+def _staged(kind: CollectiveKind, group: Group, stages: list[Stage], in_turn: bool = False) -> Iterator[Route]:
+    for protocol, rate in (("small", _small_bytes_s), ("large", _bytes_s)):
+        pairs = list(zip(group.spans, stages, strict=True))
+        delay_s = sum(hops * getattr(span.fabric, f"{protocol}_hop_s") for span, (hops, _) in pairs)
+        bytes_s = [span.used * load / rate(span) for span, (_, load) in pairs]
+        yield Route(protocol, delay_s, sum(bytes_s, 0.0) if in_turn else reduce(maximum, bytes_s), not in_turn)
+
+
+def _passes(kind: CollectiveKind) -> int:
+    return 2 if kind == "all_reduce" else 1
+
+
+def _bytes_s(span: Span) -> Num:
+    return span.below * span.gpu_bytes_s * span.fabric.efficiency
+
+
+def _small_bytes_s(span: Span) -> Num:
+    return _bytes_s(span) * span.fabric.small_efficiency
+
+
+def _most(group: Group, of: Callable[[Span], Num]) -> Num:
+    """Over the tiers that the group uses."""
+    return reduce(maximum, (span.used * of(span) for span in group.spans))
+
+
+ALGORITHMS: dict[Algorithm, Callable[[CollectiveKind, Group], Iterator[Route]]] = {
+    "ring": _ring,
+    "tree": _tree,
+    "in-switch": _in_switch,
+    "hierarchical": _hierarchical,
+    "direct": _direct,
+}

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Mapping
 from math import prod
 
-from flopcast.graph.core import DTYPE_BYTES
+from flopcast.graph.core import DTYPE_BYTES, TOKEN_DIMS
 from flopcast.lower.placement import Axes, Shape, Tensor
 from flopcast.lower.program import Extent
 from flopcast.num import Num, ceil_div
+
+ONE_GPU = {"dp": 1.0, "tp": 1.0, "cp": 1.0}
 
 
 class Sizes:
@@ -15,6 +17,7 @@ class Sizes:
     def __init__(self, dims: Mapping[str, Num], degrees: Mapping[str, Num]) -> None:
         self.dims, self.degrees = dims, degrees
         self._elements: dict[Shape, Num] = {(): 1.0}
+        self._tensor_bytes: dict[Tensor, Num] = {}
 
     def degree(self, axes: Axes) -> Num:
         return prod((self.degrees[axis] for axis in axes), start=1.0)
@@ -23,11 +26,25 @@ class Sizes:
         """Rounding up covers padding, and copies KV heads when there are fewer of them than ranks."""
         if shape not in self._elements:
             dim, axes = shape[-1]
-            self._elements[shape] = self.elements(shape[:-1]) * ceil_div(self.dims[dim], self.degree(axes))
+            extent = self.dims[dim] if self.degrees is ONE_GPU else ceil_div(self.dims[dim], self.degree(axes))
+            self._elements[shape] = self.elements(shape[:-1]) * extent
         return self._elements[shape]
 
     def extent(self, extent: Extent) -> Num:
         return sum(map(self.elements, extent), 0.0)
 
     def bytes(self, tensors: Iterable[Tensor]) -> Num:
-        return sum((self.elements(each.shape) * DTYPE_BYTES[each.value.dtype] for each in tensors), 0.0)
+        return sum(map(self._bytes, tensors), 0.0)
+
+    def _bytes(self, tensor: Tensor) -> Num:
+        if tensor not in self._tensor_bytes:
+            # The windows of a convolution overlap: a product works on more elements than memory holds.
+            is_unrolled = tensor.value.role == "activation" and "window" in tensor.value.dims
+            elements = self.elements(tensor.shape) * (self.dims["stored_share"] if is_unrolled else 1.0)
+            size = elements * DTYPE_BYTES[tensor.value.dtype]
+            if tensor.format:
+                features = tuple(each for each in tensor.shape if each[0] not in TOKEN_DIMS)
+                columns = self.elements(features if tensor.value.role == "activation" else features[:1])
+                size = tensor.format.bytes(elements / columns, columns)
+            self._tensor_bytes[tensor] = size
+        return self._tensor_bytes[tensor]

@@ -1,6 +1,6 @@
 """The vectorised pass of a search: the memory of every plan and, for those that fit, a bound on the step time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from msgspec import Struct, structs
@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from flopcast.job.schema import Plan
 from flopcast.num import Array
 from flopcast.training.batch import PlanBatch
-from flopcast.training.blocks import BlockTable, price_blocks
+from flopcast.training.blocks import price_blocks
 from flopcast.training.memory import capacity_bytes, peak_memory
 from flopcast.training.pipeline import Pipeline, pipeline_of
 from flopcast.training.plans import Plans, distinct_rows
@@ -20,15 +20,28 @@ PLANS_AT_ONCE = 8192  # keeps the temporary arrays in the processor's cache
 
 
 class Screened(Struct, frozen=True, eq=False):
-    plans: Plans
-    table: BlockTable
-    reserved_bytes: Array  # on the worst GPU
-    bound_s: Array  # infinite for a plan that does not fit
+    layouts: int
+    fitting: Plans
+    bound_s: Array  # of each that fits
+    leanest: Plans  # the one that needs the least memory
 
 
-def screen(work: Workload, plans: Plans, fixed: Plan) -> Screened:
+def screen(work: Workload, portions: Iterable[Plans], fixed: Plan) -> Screened:
+    layouts, fitting, bounds_s, leanest = 0, [], [], []
+    for portion in portions:
+        plans, reserved_bytes, bound_s = _screened(work, portion, fixed)
+        fits, least = np.flatnonzero(np.isfinite(bound_s)), int(reserved_bytes.argmin())
+        layouts += len(plans)
+        fitting.append(plans.take(fits))
+        bounds_s.append(bound_s[fits])
+        leanest.append((reserved_bytes[least], plans.take([least])))
+    return Screened(layouts, Plans.joined(fitting), np.concatenate(bounds_s), min(leanest, key=lambda each: each[0])[1])
+
+
+def _screened(work: Workload, plans: Plans, fixed: Plan) -> tuple[Plans, Array, Array]:
+    """The plans with their recomputed layers chosen, their worst memory, and a bound that is infinite for a misfit."""
     table = price_blocks(work, plans)
-    trims = fixed.recompute_layers is None and work.machine.stack.launch.partial_recompute
+    trims = (fixed.recompute, fixed.recompute_layers) == (None, None) and work.machine.stack.launch.partial_recompute
     recompute_layers = plans.recompute_layers.copy()
     reserved_bytes, bound_s = np.empty(len(plans)), np.full(len(plans), np.inf)
     for pipeline, rows in _by_pipeline(work, plans, fixed):
@@ -44,19 +57,14 @@ def screen(work: Workload, plans: Plans, fixed: Plan) -> Screened:
         reserved_bytes[rows] = reserved.max(axis=0)
         if len(fitting := np.flatnonzero(fits)):
             bound_s[rows[fitting]] = step_bound_s(Tasks(batch.take(fitting)), time_ranks)
-    return Screened(structs.replace(plans, recompute_layers=recompute_layers), table, reserved_bytes, bound_s)
-
-
-def pipeline_for(work: Workload, plans: Plans, row: int, fixed: Plan) -> Pipeline:
-    plan = plans.row(row)
-    return pipeline_of(work.model.layers, plan["schedule"], plan["pp"], plan["virtual_stages"], fixed.stage_layers)
+    return structs.replace(plans, recompute_layers=recompute_layers), reserved_bytes, bound_s
 
 
 def _by_pipeline(work: Workload, plans: Plans, fixed: Plan) -> Iterator[tuple[Pipeline, Array]]:
-    examples, group = distinct_rows(plans.pp, plans.virtual_stages, plans.schedule)
+    examples, group = distinct_rows(plans.pp, plans.virtual_stages, plans.schedule, plans.head_layers)
     members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
     for example, rows in zip(examples, members, strict=True):
-        pipeline = pipeline_for(work, plans, example, fixed)
+        pipeline = pipeline_of(work.model.layers, plans.row(example), fixed.stage_layers)
         for start in range(0, len(rows), PLANS_AT_ONCE):
             yield pipeline, rows[start : start + PLANS_AT_ONCE]
 

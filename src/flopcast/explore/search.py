@@ -8,15 +8,14 @@ import numpy as np
 from msgspec import Meta
 
 from flopcast.errors import InputError
-from flopcast.explore.screen import Screened, pipeline_for, screen
+from flopcast.explore.screen import Screened, screen
 from flopcast.explore.space import legal_plans
-from flopcast.forecast.predict import prediction_of
 from flopcast.forecast.resolve import set_up
 from flopcast.forecast.result import Prediction, Result
+from flopcast.forecast.training import batch_of, prediction_of
 from flopcast.job.schema import Degree, Job, Plan
 from flopcast.job.validate import checked_job, checked_value
 from flopcast.notes import Notes
-from flopcast.training.batch import PlanBatch
 from flopcast.training.plans import distinct_rows
 from flopcast.training.step import step_time_s
 from flopcast.training.tasks import Tasks
@@ -45,20 +44,21 @@ def search(job: Job | Mapping[str, Any], top: int = 5) -> SearchResult:
     """
     started_s = time.perf_counter()
     job, top = checked_job(job), checked_value(top, Annotated[int, Meta(ge=1, le=1000)], "top")
+    if job.kernel is not None:
+        raise InputError("kernel: a kernel job has no plan to search; use `run`.")
     fixed, notes = job.plan, Notes()
     setup = set_up(job, _gpus(job, notes), notes)
     screened = screen(setup.work, legal_plans(setup.work, fixed), fixed)
     winners, simulated, gap = _fastest(setup.work, screened, fixed, top)
 
-    def report(row: int) -> Prediction:
-        return prediction_of(setup, screened.plans.take([row]), fixed.stage_layers)
+    results = [prediction_of(setup, screened.fitting.take([row]), fixed.stage_layers) for row in winners]
 
     stopped = f"The search stopped after {simulated} simulations; an untried plan may beat the last by {gap:.1%}."
     return SearchResult(
-        plans=sorted(map(report, winners), key=lambda each: each.step_time_s),
-        closest=None if winners else report(int(screened.reserved_bytes.argmin())),
-        layouts=len(screened.plans),
-        fitting=int(np.isfinite(screened.bound_s).sum()),
+        plans=sorted(results, key=lambda each: each.step_time_s),
+        closest=None if winners else prediction_of(setup, screened.leanest, fixed.stage_layers),
+        layouts=screened.layouts,
+        fitting=len(screened.fitting),
         simulated=simulated,
         gap=gap,
         seconds=time.perf_counter() - started_s,
@@ -77,14 +77,14 @@ def _gpus(job: Job, notes: Notes) -> int:
 
 def _fastest(work: Workload, screened: Screened, fixed: Plan, top: int) -> tuple[list[int], int, float]:
     """The winners' rows, the number of simulations, and the gap that is left if those ran out."""
-    plans, fitting = screened.plans, np.flatnonzero(np.isfinite(screened.bound_s))
-    if not len(fitting):
+    plans, bound_s = screened.fitting, screened.bound_s
+    if not len(plans):
         return [], 0, 0.0
-    splits, family = distinct_rows(plans.tp[fitting], plans.cp[fitting], plans.pp[fitting])
+    splits, family = distinct_rows(plans.tp, plans.cp, plans.pp)
     if len(splits) < top:
-        family = np.arange(len(fitting))
-    bound_s = screened.bound_s[fitting]
-    best_s = np.full(len(fitting), np.inf)  # per family
+        splits, family = distinct_rows(family, plans.micro_batch, plans.virtual_stages, plans.zero)
+    top = min(top, len(splits))
+    best_s = np.full(len(splits), np.inf)  # per family
     best_row: dict[int, int] = {}
     cutoff_s, simulated, gap = np.inf, 0, 0.0
     for index in np.argsort(bound_s, kind="stable"):
@@ -95,8 +95,8 @@ def _fastest(work: Workload, screened: Screened, fixed: Plan, top: int) -> tuple
         if simulated >= SIMULATIONS_PER_RESULT * top and len(best_row) >= top:
             gap = float(1 - bound_s[index] / cutoff_s)
             break
-        row, simulated = int(fitting[index]), simulated + 1
-        batch = PlanBatch(work, pipeline_for(work, plans, row, fixed), plans.take([row]), screened.table.take([row]))
+        row, simulated = int(index), simulated + 1
+        batch = batch_of(work, plans.take([row]), fixed.stage_layers)
         if (time_s := step_time_s(Tasks(batch))) < best_s[family[index]]:
             best_s[family[index]], best_row[int(family[index])] = time_s, row
             if len(best_row) >= top:

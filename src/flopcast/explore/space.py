@@ -4,7 +4,8 @@ A choice that cannot matter takes one value: no sequence parallelism at tp 1, no
 time or memory, so they are on wherever the software has them.
 """
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -21,31 +22,35 @@ from flopcast.training.legality import (
     physical_rules,
     tp_overlap_obstacles,
 )
-from flopcast.training.plans import Plans, code
+from flopcast.training.plans import Plans, code, distinct_rows
 from flopcast.training.workload import Workload
 
-MAX_CANDIDATES = 4_000_000
+MAX_SKELETONS = 400_000  # combinations of degrees, micro-batch and pipeline; each grows into 20 to 100 layouts
+SKELETONS_AT_ONCE = 25_000
 MAX_PP = 512
+FEW_CHUNKS = 4
 
 
 class _Grid:
     """Columns that grow one field at a time. A field that the job gives takes only that value."""
 
-    def __init__(self, fixed: Plan) -> None:
-        self._fixed = fixed
-        self.columns: dict[str, Array] = {}
+    def __init__(self, fixed: Plan, columns: dict[str, Array]) -> None:
+        self._fixed, self.columns = fixed, columns
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), [0]))
+
+    def take(self, rows: Array | slice) -> "_Grid":
+        return _Grid(self._fixed, {name: column[rows] for name, column in self.columns.items()})
 
     def vary(self, field: str, options: Iterable[Any], allowed: Callable[[Array], Array | bool] | None = None) -> None:
         """`allowed` takes the options' codes as a row, and says which of them each plan so far should try."""
-        given = getattr(self._fixed, field)
+        given = getattr(self._fixed, field, None)
         codes = np.array([code(field, each) for each in (options if given is None else [given])], np.int64)
-        shape = (len(next(iter(self.columns.values()), [0])), len(codes))
+        shape = (len(self), len(codes))
         tried = np.broadcast_to(allowed(codes) if allowed and given is None else True, shape)
-        if np.count_nonzero(tried) > MAX_CANDIDATES:
-            way_out = "fix a field of the plan, such as micro_batch or cp"
-            raise InputError(f"plan: the search is past the limit of {MAX_CANDIDATES:,} layouts; {way_out}.")
         rows, chosen = np.nonzero(tried)
-        self.columns = {name: column[rows] for name, column in self.columns.items()} | {field: codes[chosen]}
+        self.columns = self.take(rows).columns | {field: codes[chosen]}
 
     def derive(self, field: str, column: Array) -> None:
         given = getattr(self._fixed, field)
@@ -56,19 +61,37 @@ class _Grid:
         return self.columns[field][:, None]
 
 
-def legal_plans(work: Workload, fixed: Plan) -> Plans:
-    """Raises InputError, with the arithmetic, when there is none."""
-    grid = _Grid(fixed)
-    _vary_degrees(grid, work, fixed)
-    _vary_pipeline(grid, work, fixed)
-    _vary_block_choices(grid, work, fixed)
-    _vary_sharding(grid, work, fixed)
-    plans = Plans(**grid.columns)
-
-    cannot_launch = f"plan: {work.machine.stack.name} cannot launch it: "
-    launch = (
-        Rule(each.broken, f"{cannot_launch}{each.message}.") for each in launch_rules(work, plans, fixed.stage_layers)
+def legal_plans(work: Workload, fixed: Plan) -> Iterator[Plans]:
+    """In portions that bound the memory of a search. Raises InputError, with the arithmetic, when there is none."""
+    skeletons = _degrees(work, fixed)
+    skeletons.vary(
+        "micro_batch", divisors(work.global_batch), lambda size: work.global_batch // skeletons["dp"] % size == 0
     )
+    _check_size(skeletons)
+    _vary_pipeline(skeletons, work, fixed)
+    _check_size(skeletons)
+    refusals = []
+    for start in range(0, len(skeletons), SKELETONS_AT_ONCE):
+        grid = skeletons.take(slice(start, start + SKELETONS_AT_ONCE))
+        _vary_block_choices(grid, work, fixed)
+        _vary_sharding(grid, work, fixed)
+        try:
+            yield _legal(work, Plans(**grid.columns), fixed)
+        except InputError as refusal:
+            refusals.append(refusal)
+    if len(refusals) * SKELETONS_AT_ONCE >= len(skeletons):
+        raise refusals[0]
+
+
+def _check_size(skeletons: _Grid) -> None:
+    if len(skeletons) > MAX_SKELETONS:
+        problem = f"more than {MAX_SKELETONS:,} combinations of degrees, micro-batch and pipeline"
+        raise InputError(f"plan: the search has {problem}; fix a field of the plan, such as micro_batch or cp.")
+
+
+def _legal(work: Workload, plans: Plans, fixed: Plan) -> Plans:
+    cannot_launch = f"plan: {work.machine.stack.name} cannot launch it: "
+    launch = (Rule(broken, f"{cannot_launch}{why}.") for broken, why in launch_rules(work, plans, fixed.stage_layers))
     legal = np.ones(len(plans), bool)
     for rule in chain(physical_rules(work, plans, fixed.stage_layers), launch):
         if not (legal & ~rule.broken).any():
@@ -77,30 +100,35 @@ def legal_plans(work: Workload, fixed: Plan) -> Plans:
     return plans.take(np.flatnonzero(legal))
 
 
-def _vary_degrees(grid: _Grid, work: Workload, fixed: Plan) -> None:
-    gpus, axes = work.machine.cluster.gpus, work.machine.stack.launch.axes
-    given = {axis: degree for axis in ("dp", "tp", "pp", "cp") if (degree := getattr(fixed, axis))}
-    spare, remainder = divmod(gpus, int(np.prod([*given.values()], dtype=object)))
+def _degrees(work: Workload, fixed: Plan) -> _Grid:
+    gpus, axes, grid = work.machine.cluster.gpus, work.machine.stack.launch.axes, _Grid(fixed, {})
+    pp = fixed.pp or len(fixed.stage_layers or ()) or None
+    given = {axis: each for axis, each in (("dp", fixed.dp), ("tp", fixed.tp), ("pp", pp), ("cp", fixed.cp)) if each}
+    spare, remainder = divmod(gpus, math.prod(given.values()))
     if remainder:
         degrees = " x ".join(f"{axis} {degree}" for axis, degree in given.items())
         raise InputError(f"plan: system.gpus {gpus} is not a multiple of {degrees}; change one of them.")
 
     def options(axis: str, fits: Callable[[int], bool]) -> list[int]:
-        return [each for each in divisors(spare) if fits(each)] if axis in axes else [1]
+        return [each for each in divisors(spare) if fits(each) and (each == 1 or axis in axes)] or [1]
 
-    stages = [len(fixed.stage_layers)] if fixed.stage_layers else None
+    least_pp = 2 if fixed.schedule == "gpipe" else 1  # at pp 1 it would be asked for in vain
     grid.vary("tp", options("tp", lambda tp: work.model.sizes["heads"] % tp == 0))
     grid.vary("cp", options("cp", lambda cp: work.seq_len % cp == 0))
-    grid.vary("pp", stages or options("pp", lambda pp: pp <= min(MAX_PP, work.layers)))
+    grid.vary("pp", [pp] if pp else options("pp", lambda pp: least_pp <= pp <= min(MAX_PP, work.layers)))
     model_parallel = grid.columns["tp"] * grid.columns["cp"] * grid.columns["pp"]
     grid.derive("dp", np.maximum(1, gpus // model_parallel))
-    # Hopeless meshes go now, while they are few. If that is all of them, one stays for the rules to explain.
-    fills = grid.columns["dp"] * model_parallel == gpus
-    divides = fills & (work.global_batch % grid.columns["dp"] == 0)
-    kept = np.flatnonzero(divides) if divides.any() else [int(fills.argmax())]
-    grid.columns = {name: column[kept] for name, column in grid.columns.items()}
-    per_replica = work.global_batch // grid["dp"] if divides.any() else 1
-    grid.vary("micro_batch", divisors(work.global_batch), lambda size: np.asarray(per_replica % size == 0))
+    dp, fills = grid.columns["dp"], grid.columns["dp"] * model_parallel == gpus
+    if not fills.any():
+        degrees = " x ".join(f"{axis} {degree}" for axis, degree in given.items())
+        raise InputError(f"plan: no degree left open can take {degrees} to system.gpus {gpus}; change one of them.")
+    if not (divides := fills & (work.global_batch % dp == 0)).any():
+        least = int(dp[fills].min())
+        way_out = f"try --global-batch {max(1, round(work.global_batch / least)) * least}, or another number of GPUs"
+        problem = f"is not a multiple of dp {least} x micro_batch {fixed.micro_batch or 1}"
+        choice = "" if fixed.dp else f", the least dp that {gpus} GPUs allow"
+        raise InputError(f"train: global_batch {work.global_batch} {problem}{choice}; {way_out}.")
+    return grid.take(np.flatnonzero(divides))
 
 
 def _vary_pipeline(grid: _Grid, work: Workload, fixed: Plan) -> None:
@@ -111,7 +139,9 @@ def _vary_pipeline(grid: _Grid, work: Workload, fixed: Plan) -> None:
 
     def worth_trying(chunks: Array) -> Array:
         stages = grid["pp"] * chunks
-        fills = (stages <= layers + END_BLOCKS) & (-layers % stages <= most_gaps)
+        fills = (stages <= layers + END_BLOCKS) & (
+            (-layers % stages <= most_gaps) | (can.uneven_stages & (chunks <= FEW_CHUNKS))
+        )
         in_rounds = work.global_batch % (grid["dp"] * grid["micro_batch"] * grid["pp"]) == 0
         return np.asarray((chunks == 1) | ((grid["pp"] > 1) & fills & in_rounds))
 
@@ -127,6 +157,18 @@ def _vary_pipeline(grid: _Grid, work: Workload, fixed: Plan) -> None:
     grid.vary("schedule", [*plain, "interleaved"], suits)
     if fixed.schedule is None:  # a single stage runs each micro-batch forward and backward in turn
         grid.columns["schedule"][grid.columns["pp"] * grid.columns["virtual_stages"] == 1] = code("schedule", "1f1b")
+
+    # With a large vocabulary the head is worth several layers, and more than its FLOPs say where the loss is unfused.
+    head = work.model.head_in_layers(work.seq_len) * (can.uneven_stages and fixed.stage_layers is None)
+
+    def lightens(head_layers: Array) -> Array:
+        with_head = layers // grid["pp"] + head_layers  # on the last GPU of an even split
+        return np.asarray(
+            (head_layers == 0)
+            | (grid["pp"] > 1) & (most_layers_per_gpu(work, grid["pp"], head_layers, None) < with_head)
+        )
+
+    grid.vary("head_layers", sorted({0, round(head), round(1.5 * head)}), lightens)
 
 
 def _vary_block_choices(grid: _Grid, work: Workload, fixed: Plan) -> None:
@@ -146,7 +188,8 @@ def _vary_block_choices(grid: _Grid, work: Workload, fixed: Plan) -> None:
     futile = work.attention == "flash" and work.machine.stack.kernels.selective == "attention"
     grid.vary("recompute", [each for each in can.recompute if not (futile and each == "selective")])
     recomputes = grid.columns["recompute"] != code("recompute", "none")
-    grid.derive("recompute_layers", recomputes * most_layers_per_gpu(work, grid.columns["pp"], fixed.stage_layers))
+    every = most_layers_per_gpu(work, grid.columns["pp"], grid.columns["head_layers"], fixed.stage_layers)
+    grid.derive("recompute_layers", recomputes * every)
 
 
 def _vary_sharding(grid: _Grid, work: Workload, fixed: Plan) -> None:
@@ -163,9 +206,11 @@ def _vary_sharding(grid: _Grid, work: Workload, fixed: Plan) -> None:
 
     def groups(size: Array) -> Array:
         """All replicas, or a part of them that fills whole domains."""
-        replicas, zero = grid["dp"] * grid["cp"], grid["zero"]
+        rows, row_of = distinct_rows(*(grid.columns[name] for name in ("dp", "cp", "tp", "zero")))
+        few = grid.take(rows)
+        replicas, zero = few["dp"] * few["cp"], few["zero"]
         hybrid = np.isin(zero, can.zero_with_shard_group) & (zero > 1) & (size > 1)
-        hybrid = hybrid & (replicas % size == 0) & (size * grid["tp"] % cluster.domain == 0)
-        return np.asarray((size == np.where(zero > 0, replicas, 1)) | hybrid)
+        hybrid = hybrid & (replicas % size == 0) & (size * few["tp"] % cluster.domain == 0)
+        return np.asarray((size == np.where(zero > 0, replicas, 1)) | hybrid)[row_of]
 
-    grid.vary("shard_group", sorted({*divisors(cluster.gpus), *np.unique(grid["dp"] * grid["cp"]).tolist()}), groups)
+    grid.vary("shard_group", divisors(cluster.gpus), groups)

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from os import PathLike
-from typing import Any, get_args
+from typing import Any
 
 from flopcast.bundled import bundled
 from flopcast.hardware.catalogue import catalogue, catalogue_figures
-from flopcast.job.schema import Length, Precision
+from flopcast.job.schema import Length
 from flopcast.job.validate import checked_value
 from flopcast.models.families import FAMILIES
 from flopcast.models.sources import load_model, presets
 from flopcast.notes import Notes
+from flopcast.precision.recipe import load_recipe, recipe_names
+from flopcast.software.library import libraries
 from flopcast.software.profile import load_stack, stack_names
 
 USUAL_SEQ_LEN = 8192
@@ -58,5 +60,6 @@ def list_builtins() -> dict[str, list[dict[str, Any]]]:
             for name, gpu in catalogue().items()
         ],
         "stacks": [{"name": name, "description": load_stack(name).description} for name in stack_names()],
-        "recipes": [{"name": name} for name in get_args(Precision)],
+        "libraries": [{"name": name} for name in libraries()],
+        "recipes": [{"name": name, "description": load_recipe(name).description} for name in recipe_names()],
     }

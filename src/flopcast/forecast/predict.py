@@ -1,160 +1,24 @@
-"""The forecast for one plan."""
+"""The forecast for one job, of either kind."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-from msgspec import structs
-
-from flopcast.errors import InputError
-from flopcast.forecast.resolve import Setup, complete_plan, set_up
-from flopcast.forecast.result import Prediction, Stage
-from flopcast.job.schema import Job, Plan
+from flopcast.job.schema import Job
 from flopcast.job.validate import checked_job
-from flopcast.notes import Notes
-from flopcast.num import GIB
-from flopcast.training.batch import PlanBatch
-from flopcast.training.blocks import price_blocks
-from flopcast.training.legality import launch_rules, most_layers_per_gpu, physical_rules
-from flopcast.training.memory import capacity_bytes, peak_memory
-from flopcast.training.pipeline import pipeline_of
-from flopcast.training.plans import Plans
-from flopcast.training.step import step_breakdown_s
-from flopcast.training.tasks import Tasks
-from flopcast.training.workload import Workload
-
-THIN_MARGIN = 0.05  # of the GPU's memory: about the median error of reserved memory on the measured runs
-UNMEASURED_ERROR = 0.3  # a judgement, for a stack on an architecture where no run has been measured
 
 
-def predict(job: Job | Mapping[str, Any]) -> Prediction:
-    """Forecast exactly this job. A degree that its plan leaves out is 1, and a switch is off.
+def predict(job: Job | Mapping[str, Any]) -> Any:
+    """Forecast exactly this job: a `Prediction` for a training job, a `KernelPrediction` for a kernel job.
 
-    Raises InputError for bad input or an impossible plan. A plan that does not fit in memory is an answer.
+    A degree that a plan leaves out is 1, and a switch is off. Raises InputError for bad input or an impossible plan.
+    A plan that does not fit in memory is an answer.
     """
-    job, notes = checked_job(job), Notes()
-    fields = complete_plan(job.plan, job.system.gpus, notes)
-    gpus = fields["dp"] * fields["tp"] * fields["pp"] * fields["cp"]
-    setup = set_up(job, notes.default("system.gpus", job.system.gpus, gpus, "dp x tp x pp x cp"), notes)
-    work, stage_layers = setup.work, job.plan.stage_layers
-    if fields["recompute"] != "none":
-        every = int(most_layers_per_gpu(work, np.array([fields["pp"]]), stage_layers)[0])
-        fields["recompute_layers"] = notes.default("plan.recompute_layers", job.plan.recompute_layers, every, "all")
-    plan = Plans.single(fields | {"recompute_layers": fields["recompute_layers"] or 0})
+    job = checked_job(job)
+    # Each kind loads only its own code, which keeps a cold start short.
+    if job.kernel is not None:
+        from flopcast.forecast.kernel import predict_kernel
 
-    for rule in physical_rules(work, plan, stage_layers):
-        if rule.broken[0]:
-            raise InputError(rule.explain(plan, 0))
-    if reasons := [rule.explain(plan, 0) for rule in launch_rules(work, plan, stage_layers) if rule.broken[0]]:
-        notes.warn(f"{work.machine.stack.name} cannot launch this plan as written: {'; '.join(reasons)}.")
-    pp, chunks = fields["pp"], fields["virtual_stages"]
-    if stage_layers is None and work.layers % (pp * chunks):
-        stages = f"pp {pp} x virtual_stages {chunks}" if chunks > 1 else f"pp {pp}"
-        notes.warn(f"{work.layers} layers do not divide by {stages}, so they are split as evenly as they can be.")
-    return prediction_of(setup, plan, stage_layers)
+        return predict_kernel(job)
+    from flopcast.forecast.training import predict_training
 
-
-def batch_of(work: Workload, plan: Plans, stage_layers: Sequence[int] | None) -> PlanBatch:
-    fields = plan.row(0)
-    pipeline = pipeline_of(work.model.layers, fields["schedule"], fields["pp"], fields["virtual_stages"], stage_layers)
-    return PlanBatch(work, pipeline, plan, price_blocks(work, plan))
-
-
-def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None) -> Prediction:
-    """For one legal plan. A search reports its winners through this too."""
-    work, notes = setup.work, setup.notes.copy()
-    cluster = work.machine.cluster
-    batch = batch_of(work, plan, stage_layers)
-    breakdown_s = step_breakdown_s(Tasks(batch))
-    step_s, error = sum(breakdown_s.values()), _step_time_error(work, notes)
-    tokens_per_s = work.global_batch * work.seq_len / step_s
-    flops_per_token = work.model.training_flops_per_token(work.seq_len)
-    peak_flops_s = cluster.chip.peak_flops_s[str(setup.job.train.precision)]
-    layers = [int(each) for each in batch.pipeline.rank_layers]
-    if stage_layers is None and len(layers) > 1:
-        notes.assume(
-            "plan.stage_layers",
-            f"{min(layers)} to {max(layers)}" if len(set(layers)) > 1 else layers[0],
-            "per GPU",
-        )
-    return Prediction(
-        model_name=setup.model_name,
-        gpu_name=cluster.chip.name,
-        step_time_s=step_s,
-        step_time_range_s=(step_s / (1 + error), step_s * (1 + error)),
-        step_breakdown_s=breakdown_s,
-        limited_by=max(breakdown_s, key=breakdown_s.__getitem__),
-        tokens_per_s=tokens_per_s,
-        mfu=tokens_per_s * flops_per_token / (cluster.gpus * peak_flops_s),
-        mfu_peak_flops=peak_flops_s,
-        model_flops_per_token=flops_per_token,
-        parameters=work.model.parameters(),
-        **_memory_fields(batch, notes),
-        **_run_fields(setup, tokens_per_s, notes),
-        job=structs.replace(setup.job, plan=_written(plan, layers)),
-        assumed=notes.assumed,
-        warnings=notes.warnings,
-    )
-
-
-def _written(plan: Plans, stage_layers: list[int]) -> Plan:
-    """Fields that do not apply are left out, so that the job stays valid when a user switches their feature on."""
-    fields = plan.row(0)
-    applies = {"shard_group": fields["zero"] > 0, "recompute_layers": fields["recompute"] != "none"}
-    kept = {name: value for name, value in fields.items() if applies.get(name, True)}
-    return Plan(**kept, stage_layers=stage_layers if len(stage_layers) > 1 else None)
-
-
-def _step_time_error(work: Workload, notes: Notes) -> float:
-    stack, architecture = work.machine.stack, work.machine.cluster.chip.architecture.name
-    if stack.evidence.caveat:
-        notes.warn(stack.evidence.caveat)
-    if architecture in stack.evidence.architectures:
-        return stack.evidence.step_time_error
-    notes.warn(f"No measured run covers {stack.name} on {architecture} chips, so the step time has a wide range.")
-    return max(UNMEASURED_ERROR, stack.evidence.step_time_error)
-
-
-def _memory_fields(batch: PlanBatch, notes: Notes) -> dict[str, Any]:
-    machine = batch.work.machine
-    memory = peak_memory(batch, np.arange(batch.pipeline.pp))
-    state, allocated, reserved = (each[:, 0] / GIB for each in (memory.state, memory.allocated, memory.reserved))
-    worst, usable_gib = int(allocated.argmax()), machine.cluster.chip.process_memory_bytes / GIB
-    spare_gib = float(capacity_bytes(batch.work) - memory.reserved.max()) / GIB
-    if abs(spare_gib) < THIN_MARGIN * usable_gib:
-        verdict = f"fits with {spare_gib:.1f} GiB to spare" if spare_gib >= 0 else f"misses by {-spare_gib:.1f} GiB"
-        notes.warn(f"The memory margin is thin: the plan {verdict}, which is within the forecast's error.")
-    stages = zip(
-        batch.pipeline.rank_layers.tolist(), state.tolist(), allocated.tolist(), reserved.tolist(), strict=True
-    )
-    return {
-        "fits": spare_gib >= 0,
-        "peak_memory_gib": float(allocated[worst]),
-        "peak_reserved_gib": float(reserved.max()),
-        "non_framework_gib": machine.stack.memory.non_framework_gib,
-        "usable_memory_gib": usable_gib,
-        "memory_breakdown_gib": {part: float(size[worst, 0]) / GIB for part, size in memory.parts.items()},
-        "worst_stage": worst,
-        "stages": [Stage(layers=int(n), state_gib=s, peak_memory_gib=a, peak_reserved_gib=r) for n, s, a, r in stages],
-    }
-
-
-def _run_fields(setup: Setup, tokens_per_s: float, notes: Notes) -> dict[str, Any]:
-    tokens, price, cluster = setup.job.train.tokens, setup.job.system.usd_per_gpu_hour, setup.work.machine.cluster
-    if tokens is None:
-        if price is not None:
-            notes.warn("There is a price but no token budget, so no cost: give train.tokens (--tokens 15T).")
-        return {}
-    hours = tokens / tokens_per_s / 3600
-    gpu_hours, power_w = hours * cluster.gpus, cluster.chip.power_w
-    notes.assume("days", "no time is lost to failures, checkpoints or evaluation")
-    if power_w:
-        notes.assume("energy_kwh", f"every GPU draws its {power_w:g} W limit; hosts and cooling are left out")
-    else:
-        notes.warn(f"No power figure is known for {cluster.chip.name}, so no energy: give system.gpu.power_w.")
-    return {
-        "days": hours / 24,
-        "gpu_hours": gpu_hours,
-        "energy_kwh": gpu_hours * power_w / 1000 if power_w else None,
-        "cost_usd": None if price is None else gpu_hours * price,
-    }
+    return predict_training(job)

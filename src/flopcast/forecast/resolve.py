@@ -1,75 +1,96 @@
 """From a job as written to a workload, with every default on the record."""
 
+import math
 from typing import Any
 
 from msgspec import Struct, structs
 
 from flopcast.cost.block import Machine
-from flopcast.cost.kernels import device_of
+from flopcast.cost.device import Device
+from flopcast.cost.pricing import Runtime
+from flopcast.cost.support import runnable
 from flopcast.errors import InputError
-from flopcast.hardware.chip import Chip
 from flopcast.hardware.cluster import load_cluster
-from flopcast.job.schema import MAX_GPUS, Job, Length, Plan, Precision, Train
+from flopcast.job.schema import MAX_GPUS, Job, Length, Plan, Train
 from flopcast.job.validate import checked_value
 from flopcast.models.sources import LoadedModel, load_model
 from flopcast.notes import Notes
+from flopcast.num import GIB
+from flopcast.precision.recipe import Recipe, load_recipe
 from flopcast.software.profile import Stack, load_stack
 from flopcast.training.workload import Workload
 
 # A fused loss turns the 16-bit logits into their gradient in place: three reads and two writes.
 FUSED_LOSS_PEAK_BYTES, FUSED_LOSS_TRAFFIC_BYTES = 2.0, 10.0
+TYPE_BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "fp8": 1.0, "none": 0.0}
 
 
 class Setup(Struct, frozen=True, eq=False):
-    """A job resolved up to its plan."""
+    """A training job resolved up to its plan."""
 
     work: Workload
     job: Job
+    train: Train
     model_name: str
     notes: Notes
 
 
 def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
+    assert job.model is not None and job.train is not None
     model = load_model(job.model, notes)
     cluster, system = load_cluster(job.system, gpus, notes)
-    usual_stack = "maxtext" if cluster.chip.architecture.name == "tpu" else "megatron"
-    stack = load_stack(notes.default("software", job.software, usual_stack))
-    train = _resolved_train(job.train, cluster.chip, stack, notes)
-    _check_fit_to_model(job, model, notes)
+    chip = cluster.chip
+    stack = load_stack(
+        notes.default("software", job.software, "maxtext" if chip.architecture.name == "tpu" else "megatron")
+    )
+    library = stack.library
+    recipe = load_recipe(notes.default("train.precision", job.train.precision, chip.half_unit), "train.precision")
+    recipe = runnable(recipe, chip, library, "train.precision", notes, training=True)
+    half_unit = chip.half_unit if recipe.weight else recipe.unit
+    train = _resolved_train(structs.replace(job.train, precision=recipe.name), half_unit, stack, notes)
+    _check_formats(train, recipe, stack, notes)
+    _check_fit_to_model(job.plan, train, model, notes)
 
     fused, compiled = bool(train.fused_cross_entropy), bool(train.compiled)
-    machine = Machine(
-        cluster=cluster,
-        device=device_of(cluster.chip, str(train.precision), stack.kernels.attention),
-        stack=stack,
+    runtime = Runtime(
+        device=Device(chip, repeats=math.inf),
+        library=library,
+        half_unit=half_unit,
         pointwise_traffic_ratio=1.0 if compiled else stack.kernels.eager_traffic_ratio,
         loss_traffic_bytes=FUSED_LOSS_TRAFFIC_BYTES if fused else stack.kernels.unfused_loss_traffic_bytes,
     )
+    types = (train.weight_dtype, train.grad_dtype, train.master_dtype, train.optimizer_dtype)
+    weights, gradients, master, moment = (TYPE_BYTES[str(each)] for each in types)
     work = Workload(
         model=model.decoder.build(dropout=bool(train.dropout)),
-        machine=machine,
+        machine=Machine(cluster=cluster, runtime=runtime, stack=stack),
         seq_len=train.seq_len,
         global_batch=int(train.global_batch or 0),
         attention=train.attention or "flash",
-        gradient_bytes=4.0 if train.grad_dtype == "fp32" else 2.0,
+        recipe=recipe,
+        state_bytes={"weights": weights, "gradients": gradients, "master": master, "moments": 2 * moment},
         loss_peak_bytes=FUSED_LOSS_PEAK_BYTES if fused else stack.memory.unfused_loss_bytes,
         compiled=compiled,
         clip_gradients=bool(train.clip_gradients),
+        headroom_bytes=(system.headroom_gib or 0) * GIB,
     )
     resolved = structs.replace(job, model=model.resolved, system=system, software=stack.name, train=train)
-    return Setup(work, resolved, model.name, notes)
+    return Setup(work, resolved, train, model.name, notes)
 
 
-def _resolved_train(train: Train, chip: Chip, stack: Stack, notes: Notes) -> Train:
-    usual: Precision = "bf16" if "bf16" in chip.peak_flops_s else "fp16"
-    precision = notes.default("train.precision", train.precision, usual)
-    if precision not in chip.peak_flops_s:
-        way_out = f"use {usual}, or give system.gpu.{precision}_flops"
-        raise InputError(f"train.precision: no {precision} rate is known for {chip.name}; {way_out}.")
-    defaults = structs.asdict(stack.defaults) | {"clip_gradients": True}
-    defaults["grad_dtype"] = defaults["grad_dtype"] or precision
+def _resolved_train(train: Train, half_unit: str, stack: Stack, notes: Notes) -> Train:
+    defaults = {name: half_unit if each is None else each for name, each in structs.asdict(stack.defaults).items()}
+    defaults["clip_gradients"] = True
     filled = {name: notes.default(f"train.{name}", getattr(train, name), each) for name, each in defaults.items()}
-    return structs.replace(train, global_batch=_global_batch(train), batch_tokens=None, precision=precision, **filled)
+    return structs.replace(train, global_batch=_global_batch(train), batch_tokens=None, **filled)
+
+
+def _check_formats(train: Train, recipe: Recipe, stack: Stack, notes: Notes) -> None:
+    if train.weight_dtype == "fp8" and recipe.unit != "fp8":
+        raise InputError(f"train.weight_dtype: fp8 weights need an fp8 precision, not {recipe.name}; change one.")
+    if recipe.weight and recipe.name not in stack.launch.precisions:
+        has = ", ".join(("bf16", "fp16", *stack.launch.precisions))
+        notes.warn(f"{stack.name} does not train in {recipe.name}, only in {has}; the forecast is as if it did.")
 
 
 def _global_batch(train: Train) -> int:
@@ -88,13 +109,13 @@ def _global_batch(train: Train) -> int:
     return int(checked_value(tokens // seq_len, Length, "train.global_batch"))
 
 
-def _check_fit_to_model(job: Job, model: LoadedModel, notes: Notes) -> None:
-    if (job.plan.ep or 1) > 1:
-        raise InputError(f"plan.ep: {model.name} has no experts to spread over ep {job.plan.ep}; leave ep out.")
-    if (job.plan.expert_tp or 1) > 1:
+def _check_fit_to_model(plan: Plan, train: Train, model: LoadedModel, notes: Notes) -> None:
+    if (plan.ep or 1) > 1:
+        raise InputError(f"plan.ep: {model.name} has no experts to spread over ep {plan.ep}; leave ep out.")
+    if (plan.expert_tp or 1) > 1:
         notes.warn(f"plan.expert_tp has no effect: {model.name} has no experts.")
-    if (limit := model.decoder.max_seq_len) and job.train.seq_len > limit:
-        notes.warn(f"train.seq_len {job.train.seq_len} is past the {limit} positions in the model's config.")
+    if (limit := model.decoder.max_seq_len) and train.seq_len > limit:
+        notes.warn(f"train.seq_len {train.seq_len} is past the {limit} positions in the model's config.")
 
 
 def complete_plan(plan: Plan, gpus: int | None, notes: Notes) -> dict[str, Any]:

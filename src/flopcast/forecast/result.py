@@ -55,3 +55,34 @@ class Prediction(Result, frozen=True, kw_only=True):
     job: Job
     assumed: list[str]
     warnings: list[str]
+
+
+class KernelPart(Result, frozen=True, kw_only=True):
+    """One of the kernels that an operation runs."""
+
+    name: str
+    time_s: float
+    flops: float
+    bound: str
+    traffic_bytes: dict[str, float]
+    tiling: dict[str, Any] | None = None
+
+
+class KernelPrediction(Result, frozen=True, kw_only=True):
+    gpu_name: str
+    time_s: float
+    flops: float
+    hbm_bytes: float
+    bound: str
+
+    speedup_over_bf16: float | None = None
+    traffic_bytes: dict[str, float] | None = None
+    kernels: list[KernelPart] | None = None
+
+    algorithm: str | None = None
+    protocol: str | None = None
+    bus_gb_s: float | None = None
+
+    job: Job
+    assumed: list[str]
+    warnings: list[str]

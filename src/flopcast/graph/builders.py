@@ -21,9 +21,13 @@ def weight(name: str, dims: Dims, tied: bool = False) -> Value:
 
 
 def linear(x: Value, spec: str, *, bias: bool = False, tied: bool = False) -> Value:
-    """`spec` names the dimensions that go in and come out, as in "embed -> heads head_dim"."""
+    """`spec` names the dimensions that go in and come out, as in "embed -> heads head_dim".
+
+    An input with an `expert` dimension gets weights for each expert.
+    """
     summed, made = _sides(spec)
-    weights = [weight(spec, summed + made, tied), *([weight(f"{spec} bias", made)] if bias else [])]
+    experts = tuple(dim for dim in x.dims if dim == "expert")
+    weights = [weight(spec, experts + summed + made, tied), *([weight(f"{spec} bias", made)] if bias else [])]
     kept = tuple(dim for dim in x.dims if dim not in summed)
     return Value(spec, kept + made, op=Op("einsum", spec, (x, *weights), ("inputs",)))
 
@@ -45,8 +49,8 @@ def norm(x: Value, *, bias: bool = False) -> Value:
 
 
 def activation(x: Value, name: str) -> Value:
-    # These two recover their slope from their result.
-    op = Op("pointwise", name, (x,), ("output",) if name in ("relu", "tanh") else ("inputs",), 8)
+    # These recover their slope from their result.
+    op = Op("pointwise", name, (x,), ("output",) if name in ("relu", "tanh", "sigmoid") else ("inputs",), 8)
     return Value(name, x.dims, op=op)
 
 

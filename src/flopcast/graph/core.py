@@ -11,6 +11,7 @@ Kind = Literal["einsum", "pointwise", "attend", "lookup", "loss"]
 Role = Literal["activation", "weight", "data"]
 Dtype = Literal["half", "fp32", "mask", "index"]  # half: the job's 16-bit format
 
+TOKEN_DIMS = ("batch", "seq", "expert")  # the dimensions that count tokens, and not features
 DTYPE_BYTES: dict[Dtype, float] = {"half": 2.0, "fp32": 4.0, "mask": 1.0, "index": 8.0}
 
 

@@ -1,78 +1,85 @@
-"""GPUs joined by two tiers of links: a fast domain (NVLink or its like), and a NIC per GPU beyond it."""
+"""GPUs and the tiers of links between them: by default a fast domain (NVLink or its like), and NICs beyond it."""
+
+import math
 
 from msgspec import Struct, structs
 
-from flopcast.bundled import bundled, entry
-from flopcast.errors import unknown
+from flopcast.errors import InputError
 from flopcast.hardware.catalogue import load_chip
 from flopcast.hardware.chip import Chip
+from flopcast.hardware.network import Tier, load_fabric, tiers_of
 from flopcast.job.schema import System
 from flopcast.notes import Notes
 from flopcast.num import divisors
 
-
-class Link(Struct, frozen=True):
-    bytes_s: float  # what a large collective gets, per GPU and direction
-    hop_s: float
+_TWO_TIER_FIELDS = ("nvlink_domain", "scale_out", "scale_out_gbps_per_gpu", "nics_per_node", "oversubscription")
 
 
 class Cluster(Struct, frozen=True, kw_only=True):
     chip: Chip
     gpus: int
-    domain: int  # the job's GPUs in each fast domain
-    mesh_peers: int | None  # set where the fast links go from GPU to GPU, with no switch
-    scale_up: Link
-    scale_out: Link
+    tiers: tuple[Tier, ...]
+    rails: bool  # NICs reach only their own counterparts in other nodes
+
+    @property
+    def domain(self) -> int:
+        return int(min(self.tiers[0].gpus, self.gpus))
 
 
-def load_cluster(system: System, gpus: int, notes: Notes) -> tuple[Cluster, System]:
+def load_cluster(system: System, gpus: int, notes: Notes, used_per_node: int | None = None) -> tuple[Cluster, System]:
     """The cluster, and the `system` section with every default filled in."""
     chip, gpu_field = load_chip(system.gpu, notes)
+    per_node = notes.default("system.gpus_per_node", system.gpus_per_node, chip.architecture.gpus_per_node)
+    system = structs.replace(system, gpu=gpu_field, gpus=gpus, gpus_per_node=per_node)
+    if used_per_node and (system.tiers or used_per_node > per_node):
+        cause = "system.tiers says where the GPUs sit" if system.tiers else f"a node has only {per_node}"
+        raise InputError(f"kernel.gpus_per_node_used: is {used_per_node}, but {cause}; change one of them.")
+    if not system.tiers:
+        tiers, system = _two_tiers(system, chip, gpus, per_node, used_per_node or per_node, notes)
+    elif given := [name for name in _TWO_TIER_FIELDS if getattr(system, name) is not None]:
+        raise InputError(f"system.{given[0]}: system.tiers already describes the network; give one or the other.")
+    else:
+        tiers, specs = tiers_of(system.tiers, gpus, chip.architecture.link, notes)
+        system = structs.replace(system, tiers=specs)
+    return Cluster(chip=chip, gpus=gpus, tiers=tuple(tiers), rails=bool(system.rails)), system
+
+
+def _two_tiers(
+    system: System, chip: Chip, gpus: int, per_node: int, used: int, notes: Notes
+) -> tuple[list[Tier], System]:
     usual = chip.architecture
-    per_node = notes.default("system.gpus_per_node", system.gpus_per_node, usual.gpus_per_node)
     # A domain is one node, unless the chip's own reaches past its usual node or stops short of it.
-    same_as_node = chip.domain_size in (None, usual.gpus_per_node)
-    domain = notes.default(
-        "system.nvlink_domain", system.nvlink_domain, per_node if same_as_node else chip.domain_size or per_node
-    )
-    fabric_name = notes.default("system.scale_out", system.scale_out, "infiniband").lower()
+    usual_domain = per_node if chip.domain_size in (None, usual.gpus_per_node) else chip.domain_size or per_node
+    domain = notes.default("system.nvlink_domain", system.nvlink_domain, usual_domain)
+    name = notes.default("system.scale_out", system.scale_out, "infiniband").lower()
     gbps = notes.default(
         "system.scale_out_gbps_per_gpu", system.scale_out_gbps_per_gpu, int(usual.scale_out_gbps_per_gpu)
     )
-    fabrics = bundled("hardware/fabrics.toml")
-    if fabric_name not in fabrics:
-        raise unknown("system.scale_out", "network", fabric_name, fabrics)
-    fabric = entry(fabrics, fabric_name)
+    fabric = load_fabric(name, "system.scale_out", between_domains=True)
+    if gpus > domain and (system.nics_per_node, system.oversubscription) == (None, None):
+        notes.assume("system.nics_per_node", per_node, "on switches without oversubscription")
 
-    rings = 1
-    if usual.link_topology == "torus":
-        rings = 2  # the catalogue gives one link, and a ring runs both ways
-        notes.warn(f"{chip.name}'s torus is priced as one two-way ring per group, which understates its links.")
-    cluster = Cluster(
-        chip=chip,
-        gpus=gpus,
-        domain=_occupied(domain, per_node, gpus, notes),
-        mesh_peers=max(1, (chip.domain_size or usual.gpus_per_node) - 1) if usual.link_topology == "mesh" else None,
-        scale_up=Link(rings * chip.scale_up_bytes_s * usual.link_efficiency, usual.link_hop_s),
-        scale_out=Link(gbps * 1e9 / 8 * fabric["efficiency"], fabric["hop_s"]),
+    # GPUs that share a NIC share its rate, but a GPU whose neighbours are idle has it all.
+    nics = system.nics_per_node or per_node
+    nic_bytes_s = gbps * 1e9 / 8 * per_node / nics * math.ceil(used * nics / per_node) / used
+    through_host_bytes_s = chip.host_link_bytes_s * fabric.host_link_share / fabric.efficiency
+    scale_up = Tier(
+        gpus=max(1, _occupied(domain, per_node, gpus, notes) * used // per_node),
+        bytes_s=chip.scale_up_bytes_s,
+        fabric=load_fabric(usual.link, "system.gpu"),
+        dimensions=usual.torus_dimensions,
+        peers=max(1, (chip.domain_size or usual.gpus_per_node) - 1),
     )
-    resolved = structs.replace(
-        system,
-        gpu=gpu_field,
-        gpus=gpus,
-        gpus_per_node=per_node,
-        nvlink_domain=domain,
-        scale_out=fabric_name,
-        scale_out_gbps_per_gpu=float(gbps),
-    )
-    return cluster, resolved
+    bytes_s = min(nic_bytes_s / (system.oversubscription or 1), through_host_bytes_s)
+    resolved = structs.replace(system, nvlink_domain=domain, scale_out=name, scale_out_gbps_per_gpu=float(gbps))
+    return [scale_up, Tier(gpus=math.inf, bytes_s=bytes_s, fabric=fabric)], resolved
 
 
 def _occupied(domain: int, per_node: int, gpus: int, notes: Notes) -> int:
     """Schedulers give a job the same share of each rack: 512 GPUs sit 64 to a domain of 72."""
     if gpus <= domain or domain <= per_node or gpus % domain == 0:
         return domain
-    even = max(share for share in divisors(gpus) if share <= domain)
+    even = max((share for share in divisors(gpus) if share <= domain and share % per_node == 0), default=0)
     if 2 * even <= domain:
         return domain
     notes.assume("GPUs used in each domain", even, f"of {domain}, so that the job divides evenly")

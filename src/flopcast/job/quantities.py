@@ -7,7 +7,7 @@ _NUMBER = re.compile(
     r"\s*(?P<suffix>[a-z]?)",
     re.ASCII,
 )
-BINARY = {"": 1, "k": 2**10, "m": 2**20}
+BINARY = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 DECIMAL = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 PLAIN = {"": 1}
 

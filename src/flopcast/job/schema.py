@@ -11,7 +11,11 @@ Degree = Annotated[int, Meta(ge=1, le=MAX_GPUS)]
 Length = Annotated[int, Meta(ge=1, le=2**26)]
 LayerCount = Annotated[int, Meta(ge=0, le=MAX_LAYERS)]
 
-Precision = Literal["bf16", "fp16"]
+WeightType = Literal["fp32", "bf16", "fp16", "fp8"]
+MasterType = Literal["fp32", "bf16", "fp16", "none"]
+OptimizerType = Literal["fp32", "bf16", "fp16", "fp8"]
+Topology = Literal["switch", "ring", "mesh", "torus"]
+Dataflow = Literal["best", "weight", "activation", "output"]
 GradientType = Literal["fp32", "bf16", "fp16"]
 Attention = Literal["flash", "unfused"]
 Schedule = Literal["1f1b", "interleaved", "gpipe"]
@@ -23,6 +27,17 @@ class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_d
     """A part of a job. A field that is left out stays out when the job is written."""
 
 
+class TierSpec(Section, frozen=True, kw_only=True):
+    gpus: Degree | None = None
+    gb_s_per_gpu: Annotated[float, Meta(ge=0.001, le=1e9)]
+    topology: Topology | None = None
+    link: str | None = None
+    latency_us: Annotated[float, Meta(ge=0, le=1e7)] | None = None
+    oversubscription: Annotated[float, Meta(ge=1, le=1e6)] | None = None
+    dimensions: Annotated[int, Meta(ge=1, le=16)] | None = None
+    in_switch_sums: bool | None = None
+
+
 class System(Section, frozen=True, kw_only=True):
     gpu: str | dict[str, Any]
     gpus: Degree | None = None
@@ -30,6 +45,11 @@ class System(Section, frozen=True, kw_only=True):
     nvlink_domain: Degree | None = None
     scale_out: str | None = None
     scale_out_gbps_per_gpu: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
+    nics_per_node: Degree | None = None
+    oversubscription: Annotated[float, Meta(ge=1, le=1e6)] | None = None
+    rails: bool | None = None
+    tiers: list[TierSpec] | None = None
+    headroom_gib: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     usd_per_gpu_hour: Annotated[float, Meta(ge=0, le=1e6)] | None = None
 
 
@@ -38,9 +58,12 @@ class Train(Section, frozen=True, kw_only=True):
     global_batch: Length | None = None
     batch_tokens: Annotated[int, Meta(ge=1, le=2**40)] | None = None
     tokens: Annotated[int, Meta(ge=1, le=10**18, extra={"decimal": True})] | None = None
-    precision: Precision | None = None
+    precision: str | None = None
     attention: Attention | None = None
+    weight_dtype: WeightType | None = None
     grad_dtype: GradientType | None = None
+    master_dtype: MasterType | None = None
+    optimizer_dtype: OptimizerType | None = None
     dropout: bool | None = None
     fused_cross_entropy: bool | None = None
     compiled: bool | None = None
@@ -69,10 +92,11 @@ class Plan(Section, frozen=True, kw_only=True):
 
 
 class Job(Section, frozen=True, kw_only=True):
-    """A training job. Each section may also be given as a plain dict; `predict` and `search` check both."""
+    """A job has `train` or `kernel`. Each section may also be a plain dict; `predict` and `search` check both."""
 
-    model: str | dict[str, Any]
+    model: str | dict[str, Any] | None = None
     system: System
     software: str | None = None
-    train: Train
+    train: Train | None = None
+    kernel: Any = None  # one of the records in job/kernels.py
     plan: Plan = Plan()

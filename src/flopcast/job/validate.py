@@ -4,7 +4,7 @@ The records' annotations drive the checks. msgspec's own converter is not used, 
 quantities nor nearest names.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from numbers import Real
 from os import PathLike, fspath
@@ -13,12 +13,14 @@ from typing import Any, TypeVar, cast
 from msgspec import Struct, inspect, structs
 
 from flopcast.errors import InputError, quoted, unknown
+from flopcast.job.kernels import KERNEL_RECORDS
 from flopcast.job.quantities import BINARY, DECIMAL, PLAIN, parse_quantity
-from flopcast.job.schema import Job
+from flopcast.job.schema import Job, Plan, System, Train
 
 T = TypeVar("T")
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SECTIONS: dict[str, type[Struct]] = {"system": System, "train": Train, "plan": Plan}
 _EXAMPLES = {
     "model": "--model llama-3.1-8b",
     "system": "--gpu h100",
@@ -29,10 +31,22 @@ _EXAMPLES = {
 
 
 def checked_job(raw: object) -> Job:
-    for section, what in (("serve", "serving"), ("kernel", "single kernels")):
-        if isinstance(raw, Mapping) and section in raw:
-            raise InputError(f"{section}: this release does not forecast {what}; give a `train` section instead.")
-    return checked(raw, Job, "")
+    if isinstance(raw, Mapping) and "serve" in raw:
+        raise InputError("serve: this release does not forecast serving; give a `train` or `kernel` section instead.")
+    job = checked(raw, Job, "")
+    if job.kernel is None:
+        for section in ("train", "model"):
+            if getattr(job, section) is None:
+                raise _missing(section)
+        return job
+    for section, empty in (("train", None), ("model", None), ("plan", Plan())):
+        if getattr(job, section) != empty:
+            raise InputError(f"{section}: a kernel job has no use for it; remove it, or remove `kernel`.")
+    fields = _fields_of(job.kernel, "kernel")
+    given = next((value for key, value in fields.items() if plain_key(key) == "op"), None)
+    if (op := plain_key(given) if isinstance(given, str) else None) not in KERNEL_RECORDS:
+        raise unknown("kernel.op", "op", given, KERNEL_RECORDS)
+    return structs.replace(job, kernel=checked(fields, KERNEL_RECORDS[op], "kernel"))
 
 
 def checked(raw: object, record: type[T], field: str) -> T:
@@ -56,6 +70,8 @@ def _convert(raw: object, wanted: inspect.Type, field: str) -> Any:
     match wanted:
         case inspect.UnionType():
             return _one_of(raw, wanted, field)
+        case inspect.AnyType():
+            return raw
         case inspect.StructType():
             return _record(raw, wanted, field)
         case inspect.Metadata(type=inspect.IntType() as number):
@@ -87,26 +103,42 @@ def _one_of(raw: object, wanted: inspect.UnionType, field: str) -> Any:
 
 
 def _record(raw: object, wanted: inspect.StructType, field: str) -> Struct:
-    raw = structs.asdict(raw) if isinstance(raw, Struct) else raw
-    if not isinstance(raw, Mapping):
-        raise InputError(f"{field or 'job'}: expected keys and values, not {quoted(raw)}.")
     prefix = f"{field}." if field else ""
-    types = {each.name: each.type for each in wanted.fields}
+    types = {each.encode_name: each.type for each in wanted.fields}
     values = {}
-    for key, value in raw.items():
+    for key, value in _fields_of(raw, field).items():
         name = plain_key(key)
         if name not in types:
-            raise unknown(field or "job", "key", key, types)
+            raise _unknown_key(key, types, field)
         if name in values:
             raise InputError(f"{prefix}{name}: given twice; keep one.")
         if value is not None:
             values[name] = _convert(value, types[name], prefix + name)
     for each in wanted.fields:
         if each.required and each.name not in values:
-            path = prefix + each.name
-            way_out = f"add it to the job, or pass {_EXAMPLES[path]}" if path in _EXAMPLES else "add it"
-            raise InputError(f"{path}: missing; {way_out}.")
-    return wanted.cls(**values)
+            raise _missing(prefix + each.name)
+    return wanted.cls(**{each.name: values[each.encode_name] for each in wanted.fields if each.encode_name in values})
+
+
+def _fields_of(raw: object, field: str) -> Mapping[Any, Any]:
+    if isinstance(raw, Struct):
+        return dict(zip(raw.__struct_encode_fields__, structs.astuple(raw), strict=True))
+    if not isinstance(raw, Mapping):
+        raise InputError(f"{field or 'job'}: expected keys and values, not {quoted(raw)}.")
+    return raw
+
+
+def _unknown_key(key: object, known: Iterable[str], field: str) -> InputError:
+    if field in ("", *_SECTIONS):
+        for section, record in _SECTIONS.items():
+            if plain_key(key) in record.__struct_fields__:
+                return InputError(f"{field or 'job'}: unknown key {quoted(key)}; nearest: {section}.{plain_key(key)}.")
+    return unknown(field or "job", "key", key, known)
+
+
+def _missing(path: str) -> InputError:
+    way_out = f"add it to the job, or pass {_EXAMPLES[path]}" if path in _EXAMPLES else "add it"
+    return InputError(f"{path}: missing; {way_out}.")
 
 
 def _number(raw: object, wanted: inspect.IntType | inspect.FloatType, suffixes: dict[str, int], field: str) -> float:

@@ -1,5 +1,9 @@
 """A block's nodes with their kernels, and where each value comes from: what the later passes share."""
 
+from collections import defaultdict
+
+from msgspec.structs import replace
+
 from flopcast.graph.core import Graph, Value
 from flopcast.lower.fuse import fuse
 from flopcast.lower.kernels import kernels_of
@@ -12,7 +16,11 @@ class Dataflow:
     def __init__(self, graph: Graph, layout: Layout) -> None:
         self.layout = layout
         self.nodes = fuse(shard(graph, layout), layout)
-        self.kernels = {node: kernels_of(node, layout) for node in self.nodes}
+        consumers: dict[Value, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for each in node.activations:
+                consumers[each.value].append(node)
+        self.kernels = {node: kernels_of(node, layout, consumers) for node in self.nodes}
         self.producers = {each.value: node for node in self.nodes for each in node.outputs}
         self.output = at_rest(graph.output, layout)
         self._homes = {each.value: each for node in self.nodes for each in node.outputs}
@@ -26,7 +34,11 @@ class Dataflow:
         home = self.home(tensor.value)
         gathered = {kind for kind, _, _ in reshard(home, tensor)} == {"all_gather"}
         keeps_whole = self.layout.keeps_gathered_inputs and node.op.kind == "einsum"
-        return home if gathered and tensor in node.inputs and not keeps_whole else tensor
+        kept = home if gathered and tensor in node.inputs and not keeps_whole else tensor
+        recipe = self.layout.recipe
+        if recipe and recipe.low_weight_gradient and node.op.kind == "einsum":
+            return replace(kept, format=recipe.activation)
+        return kept
 
     def collectives(
         self,
@@ -38,6 +50,9 @@ class Dataflow:
         independent: bool = False,
     ) -> list[Collective]:
         """The reshard from one placement to another, with the kernel of `node` that it may hide behind."""
+        recipe = self.layout.recipe
+        if recipe and self.layout.gathers_low and node is not None and node.op.kind == "einsum":
+            target = replace(target, format=recipe.activation)
         moves = reshard(source, target)
         return [Collective(*move, self._timing(node, move[0], independent), beside) for move in moves]
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from flopcast.graph.core import Value
 from flopcast.lower.dataflow import Dataflow
-from flopcast.lower.kernels import summing
+from flopcast.lower.kernels import main_kernel, summing
 from flopcast.lower.placement import Tensor
 from flopcast.lower.program import Step
 from flopcast.lower.shard import Node
@@ -26,7 +26,7 @@ def forward_steps(flow: Dataflow, running: Collection[Node]) -> list[Step]:
         owner = producer if leaves else consumer
         if owner in running and owner is not None and tensor not in done:
             done.add(tensor)
-            beside = flow.kernels[owner].forward[-1 if leaves else 0]
+            beside = main_kernel(flow.kernels[owner].forward, last=bool(leaves))
             steps.extend(flow.collectives(home, tensor, owner, beside))
 
     for node in flow.nodes:
@@ -54,7 +54,7 @@ def backward_steps(flow: Dataflow) -> list[Step]:
             owner = senders[-1] if gradient.partial else producer
             kernels = flow.kernels[owner] if owner else None
             free = kernels.weight_gradient if kernels and gradient.partial else ()
-            beside = next(iter(free or (kernels.input_gradient if kernels else ())), None)
+            beside = main_kernel(free or (kernels.input_gradient if kernels else ()))
             steps.extend(flow.collectives(gradient, wanted, owner, beside, independent=bool(free)))
         steps.extend(summing(wanted) for _ in list(gradients)[1:])
 
@@ -65,7 +65,7 @@ def backward_steps(flow: Dataflow) -> list[Step]:
         for tensor in node.saves:
             if tensor not in regathered:
                 regathered.add(tensor)
-                shard, beside = flow.stored(node, tensor), kernels.input_gradient[0]
+                shard, beside = flow.stored(node, tensor), main_kernel(kernels.input_gradient)
                 steps += flow.collectives(shard, tensor, node, beside, independent=True)
         steps += kernels.input_gradient + kernels.weight_gradient
         for tensor in node.activations:

@@ -1,16 +1,15 @@
 """Where a value's dimensions sit on the mesh, and the collectives that move it from one placement to another."""
 
-from typing import Literal
-
 from msgspec import Struct
 
 from flopcast.graph.core import Dims, Value
+from flopcast.job.kernels import CollectiveKind
 from flopcast.job.schema import Attention, CpStyle
+from flopcast.precision.recipe import Format, Recipe
 from flopcast.software.profile import RecomputePolicy
 
 Axes = tuple[str, ...]
 Shape = tuple[tuple[str, Axes], ...]  # each dimension, with the mesh axes that split it
-CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all"]
 
 WEIGHT_AXES: dict[str, Axes] = {"heads": ("tp",), "kv_heads": ("tp",), "ffn": ("tp",), "vocab": ("tp",)}
 
@@ -26,6 +25,10 @@ class Layout(Struct, frozen=True, kw_only=True):
     keeps_gathered_inputs: bool = False
     selective: RecomputePolicy = "attention"
     full: RecomputePolicy = "layer"
+    training: bool = True
+    recipe: Recipe | None = None  # of the block's linear layers; None is 16 bits
+    fuses_casts: bool = False
+    gathers_low: bool = False  # sequence parallelism gathers inputs after their cast, not before
 
     @property
     def stream_axes(self) -> dict[str, Axes]:
@@ -38,6 +41,7 @@ class Tensor(Struct, frozen=True):
     value: Value
     shape: Shape
     partial: Axes = ()  # the axes over which it is an unfinished sum
+    format: Format | None = None  # None is the value's own type
 
     @property
     def axes(self) -> Axes:

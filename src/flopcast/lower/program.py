@@ -5,10 +5,12 @@ from typing import Literal
 from msgspec import Struct
 
 from flopcast.graph.core import Mask
+from flopcast.job.kernels import CollectiveKind
 from flopcast.job.schema import Recompute
-from flopcast.lower.placement import Axes, CollectiveKind, Shape, Tensor
+from flopcast.lower.placement import Axes, Shape, Tensor
+from flopcast.precision.recipe import GemmKind, Recipe
 
-Part = Literal["matmul", "attention", "pointwise", "loss"]
+Part = Literal["matmul", "attention", "pointwise", "casts", "loss"]
 Extent = tuple[Shape, ...]  # the summed sizes of these shapes
 
 # How a collective may run beside its kernel. "chunked": the kernel depends on it, so both must be cut into pieces.
@@ -23,10 +25,19 @@ class Kernel(Struct, frozen=True, eq=False):
 
 
 class Matmul(Kernel, frozen=True, eq=False):
+    operands: tuple[tuple[Tensor, ...], ...]  # the m x k and k x n matrices, and their product
     m: Extent
     k: Extent
     n: Extent
     batch: Shape = ()
+    recipe: Recipe | None = None
+    grouped: bool = False  # each of the batch has weights of its own, as experts do
+
+
+class Cast(Kernel, frozen=True, eq=False):
+    gemm: GemmKind  # the products that it feeds
+    fused: bool
+    of_weights: bool
 
 
 class FlashAttention(Kernel, frozen=True, eq=False):
@@ -40,6 +51,7 @@ class FlashAttention(Kernel, frozen=True, eq=False):
 class Pointwise(Kernel, frozen=True, eq=False):
     over: Shape
     flops_per_element: float
+    hosts_cast: GemmKind | None = None  # a cast is fused into it, and sets its pace
 
 
 class Loss(Kernel, frozen=True, eq=False):

@@ -47,6 +47,11 @@ class Model(Struct, frozen=True, eq=False):
         """The numerator of MFU: the backward pass counts twice the forward, and recomputation not at all."""
         return 3 * (self.matmul_flops_per_token() + self.attention_flops_per_token(seq_len))
 
+    def head_in_layers(self, seq_len: int) -> float:
+        """The FLOPs of the head, over those of an average layer."""
+        head = sum(2 * self.width(op.inputs[1]) for op, _ in self.blocks[-1].ops if op.kind == "einsum")
+        return head * len(self.layers) / (self.training_flops_per_token(seq_len) / 3 - head)
+
     def kv_bytes_per_token(self, *, windowed: bool) -> int:
         ops = [(op, count) for op, count in self.counted_ops("attend") if bool(op.mask.window) == windowed]
         return int(DTYPE_BYTES["half"]) * sum(n * self.width(each) for op, n in ops for each in op.inputs[1:])

@@ -114,6 +114,8 @@ def _preset_config(name: str) -> Table:
 
 
 def _download(hub_id: str) -> Table:
+    from difflib import get_close_matches
+
     from huggingface_hub import errors, hf_hub_download
 
     try:
@@ -125,6 +127,7 @@ def _download(hub_id: str) -> Table:
             cause = "it does not exist, or is private and needs HF_TOKEN"
         else:
             cause = f"the hub could not be reached or did not serve it ({type(error).__name__})"
-        way_out = f"No such folder exists, and its config.json did not download: {cause}."
-        raise unknown("model", "model", hub_id, presets(), way_out) from None
+        nearest = ", ".join(get_close_matches(hub_id.split("/")[1].lower(), presets(), cutoff=0))
+        problem = f"{quoted(hub_id)} is no folder, and its config.json did not download: {cause}"
+        raise InputError(f"model: {problem}. Give the path of a copy, or a preset; nearest: {nearest}.") from None
     return read_mapping(path)

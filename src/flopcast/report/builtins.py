@@ -39,8 +39,9 @@ def builtins_text(listed: Mapping[str, Rows]) -> str:
         "models": ("Models", _models),
         "model_types": ("Model types that a config.json or a hub id may have", names),
         "gpus": ("GPUs (dense 16-bit TFLOP/s; links per direction; sources with --format json)", _gpus),
-        "stacks": ("Software", _stacks),
-        "recipes": ("Number formats", names),
+        "stacks": ("Software", _described),
+        "libraries": ("Software for single kernels, beside those", names),
+        "recipes": ("Number formats", _described),
     }
     return "\n\n".join(f"{sections[kind][0]}\n{sections[kind][1](rows)}" for kind, rows in listed.items())
 
@@ -60,5 +61,6 @@ def _gpus(gpus: Rows) -> str:
     return table(rows, "<>>>>><")
 
 
-def _stacks(stacks: Rows) -> str:
-    return "\n".join(paragraph(each["description"], f"  {each['name']}", 17) for each in stacks)
+def _described(rows: Rows) -> str:
+    indent = 4 + max(len(each["name"]) for each in rows)
+    return "\n".join(paragraph(each["description"], f"  {each['name']}", indent) for each in rows)

@@ -24,6 +24,10 @@ def listing(items: Sequence[str], separator: str, label: str = "", indent: int =
     return _filled(separator.join(whole), label, indent).replace(_GLUE, " ")
 
 
+def assumed_text(assumed: Sequence[str]) -> str:
+    return f"Assumed (--set FIELD=VALUE changes a field)\n{listing(assumed, '; ', indent=2)}" if assumed else ""
+
+
 def table(rows: Sequence[Sequence[str]], align: str) -> str:
     """`align` has `<` or `>` for each column. Columns close up when they would not fit."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

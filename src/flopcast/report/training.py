@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from flopcast.forecast.result import Prediction
-from flopcast.job.schema import Plan
-from flopcast.report.text import figure, listing, paragraph, short, table
+from flopcast.job.schema import Plan, Train
+from flopcast.report.text import assumed_text, figure, listing, paragraph, short, table
 
 if TYPE_CHECKING:
     from flopcast.explore.search import SearchResult
@@ -19,6 +19,7 @@ _TIME_PARTS = {
     "matmul": ("matrix products", "only faster GPUs shrink them"),
     "attention": ("attention", "shorter sequences or a faster kernel would shrink it"),
     "pointwise": ("norms, activations, copies", "fused or compiled kernels move fewer bytes"),
+    "casts": ("casts to low precision", "a compiler fuses some of them"),
     "loss": ("the loss", "train.fused_cross_entropy moves fewer bytes"),
     "recompute": ("recomputation", "more GPUs or more memory would let layers keep their activations"),
     "tensor_parallel": ("tensor-parallel traffic", "it grows with tp, and shrinks with overlap and faster links"),
@@ -58,8 +59,13 @@ def _joined(*sections: str) -> str:
     return "\n\n".join(filter(None, sections))
 
 
+def _train(result: Prediction) -> Train:
+    assert result.job.train
+    return result.job.train
+
+
 def _heading(result: Prediction) -> str:
-    job, train = result.job, result.job.train
+    job, train = result.job, _train(result)
     what = f"{result.model_name} ({short(result.parameters)} parameters) on {job.system.gpus:,} x {result.gpu_name}"
     how = f"{job.software}, {train.precision}, {train.global_batch:,} sequences of {train.seq_len:,} tokens a step"
     return f"{paragraph(what)}\n{paragraph(how)}"
@@ -133,17 +139,20 @@ def _answer(result: Prediction, title: str) -> str:
         listing([speed, f"{short(result.tokens_per_s)} tokens/s", f"{result.mfu:.1%} MFU"], ", ", "Step", 9),
     ]
     if result.days is not None and result.gpu_hours is not None:
-        run = [f"{short(result.job.train.tokens or 0)} tokens in {figure(result.days)} days"]
+        run = [f"{short(_train(result).tokens or 0)} tokens in {figure(result.days)} days"]
         run.append(f"{short(result.gpu_hours)} GPU-hours")
         if result.cost_usd is not None:
             run.append(f"${short(result.cost_usd)} at ${result.job.system.usd_per_gpu_hour:.2f} a GPU-hour")
         if result.energy_kwh is not None:
             run.append(f"{figure(result.energy_kwh / 1000)} MWh")
         lines.append(listing(run, ", ", "Run", 9))
+    headroom = f", plus {gib:g} of headroom," if (gib := result.job.system.headroom_gib) else ""
     verdict = "fits" if result.fits else "DOES NOT FIT"
     lines.append(
         paragraph(
-            f"{verdict}: needs {_needed_gib(result):,.1f} of {result.usable_memory_gib:,.1f} GiB a GPU", "Memory", 9
+            f"{verdict}: needs {_needed_gib(result):,.1f}{headroom} of {result.usable_memory_gib:,.1f} GiB a GPU",
+            "Memory",
+            9,
         )
     )
     lines.append(paragraph(_limit(result), "Limit", 9))
@@ -178,7 +187,7 @@ def _details(result: Prediction) -> list[str]:
 
     mfu = (
         f"MFU is {figure(result.model_flops_per_token / 1e9)} GFLOP a token (causal attention halved) "
-        f"against a peak of {figure(result.mfu_peak_flops / 1e12)} TFLOP/s."
+        f"against a 16-bit peak of {figure(result.mfu_peak_flops / 1e12)} TFLOP/s."
     )
     lines = table(time_rows + memory_rows, "<><><").split("\n")
     return [
@@ -195,7 +204,3 @@ def _rows(parts: Mapping[str, float], whole: float, unit: str, decimals: int) ->
         [name, f"{parts[name]:,.{decimals}f}", unit, f"{share:.1%}", "#" * round(share * _BAR_WIDTH)]
         for name, share in shares.items()
     ]
-
-
-def assumed_text(assumed: Sequence[str]) -> str:
-    return f"Assumed (--set FIELD=VALUE changes a field)\n{listing(assumed, '; ', indent=2)}" if assumed else ""

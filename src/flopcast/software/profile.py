@@ -3,11 +3,21 @@
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from flopcast.bundled import ROOT, bundled
 from flopcast.errors import unknown
-from flopcast.job.schema import Attention, CpStyle, GradientType, Recompute, Schedule
+from flopcast.job.schema import (
+    Attention,
+    CpStyle,
+    GradientType,
+    MasterType,
+    OptimizerType,
+    Recompute,
+    Schedule,
+    WeightType,
+)
+from flopcast.software.library import AttentionKind, Library, load_library
 
 # What a checkpointed layer computes again; lower/recompute.py has the rule for each.
 RecomputePolicy = Literal["attention", "layer", "layer but qkv", "layer but attention and every second matmul"]
@@ -21,14 +31,19 @@ class Defaults(Facts, frozen=True, kw_only=True):
     """For the fields of `train` that a job leaves out."""
 
     attention: Attention = "flash"
-    grad_dtype: GradientType | None = None  # None is the job's precision
+    weight_dtype: WeightType | None = None  # None is the job's 16-bit format, as for gradients
+    grad_dtype: GradientType | None = None
+    master_dtype: MasterType = "fp32"
+    optimizer_dtype: OptimizerType = "fp32"
     dropout: bool = False
     fused_cross_entropy: bool = False
     compiled: bool = False
 
 
 class Kernels(Facts, frozen=True, kw_only=True):
-    attention: Literal["cudnn", "flash2", "triton"]
+    library: str  # a table of software/libraries.toml
+    attention: AttentionKind | None = None  # where it is not the library's own
+    caches_weight_casts: bool = False  # low-precision weights are cast once a step, not in every micro-batch
     merges_projections: bool = True  # Q, K and V are one product, and so are gate and up
     fuses_pointwise: bool = False  # without a compiler
     keeps_gathered_inputs: bool = False  # otherwise it keeps the shard, and gathers again going backward
@@ -54,6 +69,7 @@ class Overlap(Facts, frozen=True, kw_only=True):
 class Traffic(Facts, frozen=True, kw_only=True):
     all_reduces_sharded_gradients: bool = False  # where a reduce-scatter would do
     pipeline_keeps_gathered: bool = False  # under a pipeline, ZeRO 2 and 3 gather and reduce once a step
+    gathers_low_precision: bool = False  # inputs under sequence parallelism, and weights under ZeRO 3
     splits_pipeline_sends: bool = False  # each tp rank sends a slice, and the receivers gather them
     dp_nics_per_domain: int | None = None  # the most that a data-parallel ring uses
 
@@ -61,8 +77,8 @@ class Traffic(Facts, frozen=True, kw_only=True):
 class State(Facts, frozen=True, kw_only=True):
     """One tensor that is kept for every parameter, between steps."""
 
-    part: Literal["weights", "gradients", "optimizer"]
-    bytes: float | None = None  # None is the job's gradient type
+    part: Literal["weights", "gradients", "master", "moments"]
+    bytes: float | None = None  # None takes the job's type for that part
     sharded_from: int = 4  # the first ZeRO stage that shards it
     only_zero: tuple[int, ...] | None = None  # if set, it exists only at these stages, with replicas
 
@@ -78,6 +94,7 @@ class Memory(Facts, frozen=True, kw_only=True):
 class Launch(Facts, frozen=True, kw_only=True):
     """The plans that the stack can start."""
 
+    precisions: tuple[str, ...] = ()  # beyond bf16 and fp16
     axes: tuple[Literal["tp", "pp", "cp"], ...] = ()
     zero: tuple[int, ...] = (0,)
     zero_with_pipeline: tuple[int, ...] = (0,)
@@ -99,6 +116,7 @@ class Evidence(Facts, frozen=True, kw_only=True):
     """What the profile has been held against."""
 
     architectures: tuple[str, ...]
+    features: tuple[str, ...]  # as forecast/evidence.py names them
     step_time_error: float  # four in five measured runs lie within this share, with their model left out of the fit
     caveat: str = ""
 
@@ -113,6 +131,11 @@ class Stack(Facts, frozen=True, kw_only=True):
     memory: Memory
     launch: Launch
     evidence: Evidence
+
+    @property
+    def library(self) -> Library:
+        library = load_library(self.kernels.library)
+        return structs.replace(library, attention=self.kernels.attention or library.attention)
 
 
 def stack_names() -> list[str]:

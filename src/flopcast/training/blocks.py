@@ -7,8 +7,8 @@ from flopcast.cost.block import PARTS, BlockCost, Pricer
 from flopcast.cost.sizes import Sizes
 from flopcast.lower.lowering import lower
 from flopcast.lower.placement import Layout
-from flopcast.num import Array, Num
-from flopcast.training.plans import CHOICES, Plans, code, distinct_rows
+from flopcast.num import Array
+from flopcast.training.plans import CHOICES, Plans, code, distinct_rows, numbers
 from flopcast.training.workload import Workload
 
 _FIELDS = BlockCost.__struct_fields__
@@ -39,23 +39,19 @@ def price_blocks(work: Workload, plans: Plans) -> BlockTable:
         members = np.flatnonzero(layouts[rows] == layout_code)
         group = distinct.take(members)
         layout = _layout(work, layout_code // 2, bool(layout_code % 2))
-        dims = {**work.model.sizes, "seq": work.seq_len, "batch": _numbers(group.micro_batch)}
-        degrees = {"dp": 1.0, "tp": _numbers(group.tp), "cp": _numbers(group.cp)}
-        pricer = Pricer(work.machine, Sizes(dims, degrees), _numbers(group.tp_overlap))
+        at_ends = structs.replace(layout, recipe=None)
+        dims = {**work.model.sizes, "seq": work.seq_len, "batch": numbers(group.micro_batch)}
+        degrees = {"dp": 1.0, "tp": numbers(group.tp), "cp": numbers(group.cp)}
+        pricer = Pricer(work.machine, Sizes(dims, degrees), numbers(group.tp_overlap))
         chosen = {mode: group.uses("recompute", mode) for mode in CHOICES["recompute"] if mode != "none"}
-        recompute = {mode: _numbers(mask) for mode, mask in chosen.items() if mask.any()}
+        recompute = {mode: numbers(mask) for mode, mask in chosen.items() if mask.any()}
         for index, block in enumerate(blocks):
             is_layer = 0 < index < len(blocks) - 1
-            cost, parts = pricer.price(lower(block, layout), recompute if is_layer else {})
+            cost, parts = pricer.price(lower(block, layout if is_layer else at_ends), recompute if is_layer else {})
             for table, values in ((costs, structs.astuple(cost)), (parts_s, parts.values())):
                 for row, value in zip(table, values, strict=True):
                     row[index, members] = value
     return BlockTable(costs, parts_s, combination)
-
-
-def _numbers(column: Array) -> Num:
-    """One plan is priced on floats, which is several times faster than on arrays of one element."""
-    return float(column[0]) if len(column) == 1 else column.astype(np.float64)
 
 
 def _layout(work: Workload, cp_style: int, sequence_parallel: bool) -> Layout:
@@ -69,4 +65,7 @@ def _layout(work: Workload, cp_style: int, sequence_parallel: bool) -> Layout:
         keeps_gathered_inputs=kernels.keeps_gathered_inputs,
         selective=kernels.selective,
         full=kernels.full,
+        recipe=work.recipe if work.recipe.weight else None,
+        fuses_casts=work.compiled and work.machine.runtime.library.fuses_casts,
+        gathers_low=work.gathers_low,
     )

@@ -8,11 +8,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from flopcast.cost.collectives import collective_s, group_of
-from flopcast.lower.placement import CollectiveKind
+from flopcast.cost.collectives import collective_s
+from flopcast.cost.groups import group_of
+from flopcast.job.kernels import CollectiveKind
 from flopcast.num import Array
 from flopcast.training.batch import PlanBatch
-from flopcast.training.workload import WEIGHT_BYTES
+from flopcast.training.plans import distinct_rows, numbers
 
 Moment = Literal["step start", "each forward", "each backward", "step end"]
 
@@ -40,23 +41,23 @@ def replica_traffic_s(batch: PlanBatch) -> dict[Moment, Array]:
     """The time of each block's collectives at each moment, before any overlap, as arrays [block, plan]."""
     work, plans = batch.work, batch.plans
     cluster, habits = work.machine.cluster, work.machine.stack.traffic
-    inside = group_of(cluster, plans.shard_group, plans.tp, habits.dp_nics_per_domain)
-    across = group_of(
-        cluster, plans.replicas // plans.shard_group, plans.tp * plans.shard_group, habits.dp_nics_per_domain
-    )
-    gradient_bytes = batch.parameters * work.gradient_bytes
-    scatter: CollectiveKind = "all_reduce" if habits.all_reduces_sharded_gradients else "reduce_scatter"
+    rows, row_of = distinct_rows(plans.tp, plans.shard_group, plans.replicas)
+    tp, shards, replicas = (numbers(each[rows]) for each in (plans.tp, plans.shard_group, plans.replicas))
+    inside = group_of(cluster, shards, tp, habits.dp_nics_per_domain)
+    across = group_of(cluster, replicas / shards, tp * shards, habits.dp_nics_per_domain)
+    parameters = batch.parameters[:, rows]
     payloads = {
-        "weights": (batch.parameters * WEIGHT_BYTES, inside),
-        "gradients": (gradient_bytes, inside),
-        "gradient shards": (gradient_bytes / plans.shard_group, across),
+        "weights": (parameters * work.gathered_weight_bytes, inside),
+        "gradients": (parameters * work.gradient_bytes, inside),
+        "gradient shards": (parameters * work.gradient_bytes / shards, across),
     }
+    scatter: CollectiveKind = "all_reduce" if habits.all_reduces_sharded_gradients else "reduce_scatter"
     times_s = {
-        (kind, payload): collective_s(cluster, scatter if kind == "reduce_scatter" else kind, *payloads[payload])
+        (kind, payload): collective_s(scatter if kind == "reduce_scatter" else kind, *payloads[payload])
         for kind, payload in {(each.kind, each.payload) for each in TRANSFERS}
     }
     traffic_s: dict[Moment, Array] = {}
     for moment, kind, payload, stages in TRANSFERS:
         happens = np.array([stage in stages for stage in range(4)])[batch.traffic_zero]
-        traffic_s[moment] = traffic_s.get(moment, 0.0) + times_s[kind, payload] * happens
+        traffic_s[moment] = traffic_s.get(moment, 0.0) + np.take(times_s[kind, payload], row_of, axis=1) * happens
     return traffic_s

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flopcast.cost.collectives import together
+from flopcast.cost.groups import together
 from flopcast.num import Array
 from flopcast.training.plans import Plans
 from flopcast.training.workload import Workload
@@ -103,13 +103,15 @@ def _pipeline_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | 
             f"plan.stage_layers: sums to {sum(stage_layers)}, but the model has {work.layers} layers; correct it.",
         )
     yield Rule(
-        plans.recompute_layers > most_layers_per_gpu(work, plans.pp, stage_layers),
+        plans.recompute_layers > most_layers_per_gpu(work, plans.pp, plans.head_layers, stage_layers),
         "plan.recompute_layers: no GPU holds {recompute_layers} layers at pp {pp}; lower it, or leave it out for all.",
     )
 
 
-def most_layers_per_gpu(work: Workload, pp: Array, stage_layers: Sequence[int] | None) -> Array:
-    return np.full(len(pp), max(stage_layers)) if stage_layers else -(-work.layers // pp)
+def most_layers_per_gpu(work: Workload, pp: Array, head_layers: Array, stage_layers: Sequence[int] | None) -> Array:
+    if stage_layers:
+        return np.full(len(pp), max(stage_layers))
+    return np.asarray(np.minimum(-(-(work.layers + head_layers) // pp), -(-work.layers // np.maximum(1, pp - 1))))
 
 
 def launch_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | None) -> Iterator[Rule]:
@@ -130,7 +132,7 @@ def launch_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | Non
     )
     yield Rule(~plans.uses("recompute", *can.recompute), "it has no {recompute} recompute")
     partial = (plans.recompute_layers > 0) & (
-        plans.recompute_layers < most_layers_per_gpu(work, plans.pp, stage_layers)
+        plans.recompute_layers < most_layers_per_gpu(work, plans.pp, plans.head_layers, stage_layers)
     )
     if can.partial_recompute:
         yield Rule(partial & plans.uses("recompute", "selective"), "its selective recompute covers every layer")
@@ -190,7 +192,7 @@ def _pp_launch_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] |
         ~plans.uses("schedule", *can.schedules), f"it has no {{schedule}} schedule, only {_listed(can.schedules)}"
     )
     yield Rule(
-        (plans.replicas > 1) & ~plans.uses("zero", *can.zero_with_pipeline),
+        ((plans.replicas > 1) | (plans.zero > 0)) & ~plans.uses("zero", *can.zero_with_pipeline),
         "it has no zero {zero} under a pipeline",
     )
     yield Rule(

@@ -24,18 +24,20 @@ class Memory(Struct, frozen=True, eq=False):
 def capacity_bytes(work: Workload) -> float:
     """What the framework's allocator may reserve."""
     machine = work.machine
-    return machine.cluster.chip.process_memory_bytes - machine.stack.memory.non_framework_gib * GIB
+    return (
+        machine.cluster.chip.process_memory_bytes - machine.stack.memory.non_framework_gib * GIB - work.headroom_bytes
+    )
 
 
 def state_bytes_per_parameter(batch: PlanBatch) -> dict[str, Array]:
     plans = batch.plans
     parts = {part: np.zeros(len(plans)) for part in STATE_PARTS}
     for state in batch.work.machine.stack.memory.state:
-        size = (state.bytes or batch.work.gradient_bytes) / np.where(
+        size = (state.bytes or batch.work.state_bytes[state.part]) / np.where(
             plans.zero >= state.sharded_from, plans.shard_group, 1
         )
         exists = True if state.only_zero is None else plans.uses("zero", *state.only_zero) & (plans.replicas > 1)
-        parts[state.part] += size * exists
+        parts[state.part if state.part in parts else "optimizer"] += size * exists
     return parts
 
 
@@ -76,7 +78,7 @@ def _weight_buffers(batch: PlanBatch, counts: Array, parameters: Array) -> dict[
     unreduced = np.where(stays_whole, parameters, np.minimum(parameters, layer + np.maximum(layer, head)))
     scratch = (layer + head) * WEIGHT_BYTES * work.machine.stack.memory.weight_gradient_scratch
     return {
-        "gathered_weights": (zero == 3) * gathered * WEIGHT_BYTES,
+        "gathered_weights": (zero == 3) * gathered * work.gathered_weight_bytes,
         "gradient_buffers": (zero >= 2) * unreduced * work.gradient_bytes + scratch,
     }
 

@@ -1,7 +1,8 @@
 """Which blocks each rank of a pipeline holds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -44,24 +45,30 @@ class Pipeline(Struct, frozen=True, eq=False):
         return np.array(list(first.values())), np.array(sorted({0, *last.values()}))
 
 
-def even_split(layers: int, pp: int) -> tuple[int, ...]:
+def even_split(layers: int, pp: int, head_layers: int = 0) -> tuple[int, ...]:
     """Spare layers go to the middle: the last rank has the head, and the first the embedding and most activations."""
-    each, spare = divmod(layers, pp)
+    each, spare = divmod(layers + head_layers, pp)
+    if each < head_layers:
+        return (*even_split(layers, pp - 1), 0)
     first_heavy = 1 if spare < pp - 1 else 0
-    return tuple(each + (first_heavy <= rank < first_heavy + spare) for rank in range(pp))
+    return (*(each + (first_heavy <= rank < first_heavy + spare) for rank in range(pp - 1)), each - head_layers)
 
 
-def pipeline_of(
-    layers: tuple[int, ...], schedule: Schedule, pp: int, chunks: int, stage_layers: Sequence[int] | None
-) -> Pipeline:
-    return _pipeline(layers, schedule, chunks, tuple(stage_layers or even_split(len(layers), pp)))
+def pipeline_of(layers: tuple[int, ...], plan: Mapping[str, Any], stage_layers: Sequence[int] | None) -> Pipeline:
+    """`plan` is one row of Plans."""
+    split = tuple(stage_layers or even_split(len(layers), plan["pp"], plan["head_layers"]))
+    # A single stage runs each micro-batch forward and backward in turn, whatever the schedule.
+    return _pipeline(layers, plan["schedule"] if len(split) > 1 else "1f1b", plan["virtual_stages"], split)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=512)
 def _pipeline(layers: tuple[int, ...], schedule: Schedule, chunks: int, stage_layers: tuple[int, ...]) -> Pipeline:
     each, spare = np.divmod(stage_layers, chunks)
     counts = each + (np.arange(chunks)[:, None] < spare)
-    counts[:, 0] = counts[::-1, 0]  # the lighter chunks are those beside the embedding and the head
+    # The lighter chunks are those beside the embedding and the head. The last gives up all that its rank is short of.
+    counts[:, 0] = counts[::-1, 0]
+    before_head = np.minimum(np.cumsum(counts.max(axis=1)), stage_layers[-1])
+    counts[:, -1] = np.diff(before_head, prepend=0)
     blocks = np.zeros((counts.size, max(layers) + 2))
     np.add.at(blocks, (np.repeat(np.arange(counts.size), counts.ravel()), np.array(layers)), 1)
     blocks[0, 0] = blocks[-1, -1] = 1

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from flopcast.job.schema import CpStyle, Recompute, Schedule
-from flopcast.num import Array
+from flopcast.num import Array, Num
 
 # A column of one of these fields holds positions in its tuple.
 CHOICES: dict[str, tuple[Any, ...]] = {
@@ -34,6 +34,7 @@ class Plans(Struct, frozen=True, kw_only=True, eq=False):
     micro_batch: Array
     schedule: Array
     virtual_stages: Array
+    head_layers: Array  # the layers that the head counts as when they are split over the stages; not a job's field
     zero: Array
     shard_group: Array  # 1 under ZeRO 0
     recompute: Array
@@ -45,7 +46,12 @@ class Plans(Struct, frozen=True, kw_only=True, eq=False):
 
     @classmethod
     def single(cls, fields: Mapping[str, Any]) -> "Plans":
+        fields = {"head_layers": 0, **fields}
         return cls(**{name: np.array([code(name, fields[name])]) for name in cls.__struct_fields__})
+
+    @classmethod
+    def joined(cls, parts: Sequence["Plans"]) -> "Plans":
+        return cls(**{name: np.concatenate([getattr(each, name) for each in parts]) for name in cls.__struct_fields__})
 
     def __len__(self) -> int:
         return len(self.dp)
@@ -75,8 +81,15 @@ class Plans(Struct, frozen=True, kw_only=True, eq=False):
         return np.asarray(global_batch / (self.dp * self.micro_batch))
 
 
+def numbers(column: Array) -> Num:
+    """One plan is priced on floats, which is several times faster than on arrays of one element."""
+    return float(column[0]) if len(column) == 1 else column.astype(np.float64)
+
+
 def distinct_rows(*columns: Array) -> tuple[Array, Array]:
     """One row that stands for each distinct combination, and for every row the position of its combination."""
+    if len(columns[0]) == 1:
+        return np.zeros(1, np.int64), np.zeros(1, np.int64)
     # One integer per row: sorting rows as tuples would cost more than pricing them all.
     key: Array = np.zeros(len(columns[0]), np.int64)
     for column in columns:

@@ -5,17 +5,17 @@ import math
 import numpy as np
 
 from flopcast.cost.block import PARTS
-from flopcast.cost.collectives import Group, collective_s, group_of
-from flopcast.cost.kernels import streaming_s
+from flopcast.cost.collectives import collective_s
+from flopcast.cost.device import streaming
+from flopcast.cost.groups import Group, group_of
 from flopcast.num import Array
 from flopcast.training.bound import timeline_bound
 from flopcast.training.memory import state_bytes_per_parameter
+from flopcast.training.plans import numbers
 from flopcast.training.simulate import simulate
 from flopcast.training.tasks import Tasks, Timeline
-from flopcast.training.workload import WEIGHT_BYTES
 
 INPUT_BYTES_PER_TOKEN = 20.0  # a 64-bit id and label, and a 32-bit loss mask
-ADAM_BYTES = 2 * 12 + 4 + WEIGHT_BYTES  # fp32 weight and moments in and out, the gradient in, the 16-bit weight out
 CLIPPING_BYTES = 3 * 4.0  # the gradient is read for its norm, then read and written to scale it
 
 
@@ -63,17 +63,18 @@ def _phases_s(tasks: Tasks, timeline: Timeline, ranks: Array) -> dict[str, Array
     cluster, counts = work.machine.cluster, pipeline.rank_blocks[ranks]
 
     # Gradients are reduced chunk by chunk, each from the start of its last backward task.
-    reduce_s = counts @ tasks.reduce_s
-    all_chunks_s = timeline.first_gradients_s + tasks.dp_hidden * reduce_s
-    last_chunk_s = timeline.last_gradients_s + tasks.dp_hidden * (pipeline.blocks[0, ranks] @ tasks.reduce_s)
-    reduced_s = np.maximum(timeline.end_s, np.maximum(all_chunks_s, last_chunk_s)) + (1 - tasks.dp_hidden) * reduce_s
-    gather_s = (1 - tasks.dp_hidden) * (counts @ tasks.gather_s).max(axis=0)
+    all_chunks_s = timeline.first_gradients_s + counts @ tasks.reduce.behind_s
+    last_chunk_s = timeline.last_gradients_s + pipeline.blocks[0, ranks] @ tasks.reduce.behind_s
+    reduced_s = np.maximum(timeline.end_s, np.maximum(all_chunks_s, last_chunk_s)) + counts @ tasks.reduce.open_s
+    gather_s = (counts @ tasks.gather.open_s).max(axis=0)
     pipeline_s = timeline.end_s.max(axis=0)
 
     def summed_s(parameters: Array, group: Group) -> Array:
-        return np.asarray(collective_s(cluster, "all_reduce", parameters * work.gradient_bytes, group))
+        if not parameters.any():
+            return parameters
+        return np.asarray(collective_s("all_reduce", parameters * work.gradient_bytes, group))
 
-    usual, pp_stride = cluster.chip.architecture, plans.tp * plans.replicas
+    usual, pp_stride = cluster.chip.architecture, cluster.gpus // pipeline.pp
     computing_s = batch.micro_batches * (counts @ (batch.blocks.forward_s + batch.blocks.backward_s)).max(axis=0)
     tied = batch.blocks.tied_parameters[-1]
     tokens = work.global_batch * work.seq_len / plans.dp
@@ -81,9 +82,12 @@ def _phases_s(tasks: Tasks, timeline: Timeline, ranks: Array) -> dict[str, Array
         "pipeline": pipeline_s,
         "stragglers": computing_s * usual.straggler_share * max(0.0, math.log2(cluster.gpus / usual.gpus_per_node)),
         "data_parallel": gather_s + reduced_s.max(axis=0) - pipeline_s,
-        "tensor_parallel": summed_s((counts @ batch.blocks.tp_copied_parameters).max(axis=0), tasks.tp_group),
+        "tensor_parallel": summed_s(
+            (counts @ batch.blocks.tp_copied_parameters).max(axis=0), group_of(cluster, numbers(plans.tp), 1)
+        ),
         "pipeline_sends": summed_s(tied, group_of(cluster, min(2, pipeline.pp), pp_stride * max(1, pipeline.pp - 1))),
         "optimizer": _optimizer_s(tasks, (counts @ batch.parameters).max(axis=0)),
+        "casts": (counts @ batch.blocks.once_a_step_s).max(axis=0),
         "input_copy": tokens * INPUT_BYTES_PER_TOKEN / cluster.chip.host_link_bytes_s,
     }
 
@@ -92,7 +96,9 @@ def _optimizer_s(tasks: Tasks, parameters: Array) -> Array:
     """Clipping, Adam on the GPU's share of the parameters, and clearing the gradients."""
     work = tasks.batch.work
     cluster = work.machine.cluster
-    update_bytes = (ADAM_BYTES + CLIPPING_BYTES * work.clip_gradients) / tasks.batch.plans.shard_group
+    # Adam reads and writes its own state and the weights, and reads the gradient in fp32.
+    adam_bytes = 2 * (work.state_bytes["master"] + work.state_bytes["moments"] + work.state_bytes["weights"]) + 4
+    update_bytes = (adam_bytes + CLIPPING_BYTES * work.clip_gradients) / tasks.batch.plans.shard_group
     moved_bytes = parameters * (update_bytes + state_bytes_per_parameter(tasks.batch)["gradients"])
-    norm_s = collective_s(cluster, "all_reduce", 4.0 * work.clip_gradients, group_of(cluster, cluster.gpus, 1))
-    return np.asarray(streaming_s(work.machine.device, moved_bytes) + norm_s)
+    norm_s = collective_s("all_reduce", 4.0 * work.clip_gradients, group_of(cluster, cluster.gpus, 1))
+    return np.asarray(streaming(work.machine.runtime.device, moved_bytes).time_s + norm_s)

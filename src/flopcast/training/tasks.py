@@ -1,10 +1,13 @@
 """How long a pipeline's tasks and transfers take. The bound and the simulator both read these."""
 
+from typing import NamedTuple
+
 import numpy as np
 from msgspec import Struct
 
-from flopcast.cost.collectives import collective_s, group_of, send_s
-from flopcast.num import Array, exposed
+from flopcast.cost.collectives import collective_s
+from flopcast.cost.groups import group_of, together
+from flopcast.num import Array
 from flopcast.training.batch import PlanBatch
 from flopcast.training.data_parallel import replica_traffic_s
 
@@ -17,37 +20,44 @@ class Timeline(Struct, frozen=True, eq=False):
     end_s: Array
 
 
+class Overlapped(NamedTuple):
+    """A transfer for each block, as arrays [block, plan]."""
+
+    open_s: Array  # the part that computation always waits for
+    behind_s: Array  # how long the links are busy beside the computation
+
+
 class Tasks:
     """A task is one micro-batch going forward or backward through one chunk of a rank."""
 
     def __init__(self, batch: PlanBatch) -> None:
         self.batch = batch
         blocks, plans, machine = batch.blocks, batch.plans, batch.work.machine
-        cluster, stack = machine.cluster, machine.stack
-        traffic_s = replica_traffic_s(batch)
-        self.gather_s, self.reduce_s = traffic_s["step start"], traffic_s["step end"]
-        self.dp_hidden: Array = plans.dp_overlap * stack.overlap.dp
+        traffic_s, hidden = replica_traffic_s(batch), plans.dp_overlap * machine.stack.overlap.dp
+        # Replicas' traffic takes turns with a pass's own collectives where both need the same links.
+        leaves = together(machine.cluster, plans.replicas, plans.tp) < plans.replicas
+        forward_taken_s = np.where(leaves, blocks.forward_beyond_s, blocks.forward_inside_s)
+        backward_taken_s = np.where(leaves, blocks.backward_beyond_s, blocks.backward_inside_s)
 
-        def with_prefetch(compute_s: Array, transfer_s: Array) -> Array:
-            return np.asarray(compute_s + exposed(transfer_s, self.dp_hidden * transfer_s, compute_s))
+        def split(transfer_s: Array, taken_s: Array) -> Overlapped:
+            return Overlapped((1 - hidden) * transfer_s, hidden * transfer_s + taken_s * (hidden * transfer_s > 0))
 
-        # Per block, with the part of ZeRO's traffic that each pass waits for.
-        self.forward_s = with_prefetch(blocks.forward_s, traffic_s["each forward"])
-        self.backward_s = with_prefetch(blocks.backward_s, traffic_s["each backward"])
-        self.recompute_s = (
-            with_prefetch(blocks.backward_s + blocks.recompute_s, traffic_s["each backward"]) - self.backward_s
+        def with_prefetch(compute_s: Array, transfer: Overlapped) -> Array:
+            return np.asarray(transfer.open_s + np.maximum(compute_s, transfer.behind_s))
+
+        self.gather, self.reduce = (
+            split(traffic_s["step start"], forward_taken_s),
+            split(traffic_s["step end"], backward_taken_s),
         )
+        # Per block, with the part of ZeRO's traffic that each pass waits for.
+        backward = split(traffic_s["each backward"], backward_taken_s)
+        self.forward_s = with_prefetch(blocks.forward_s, split(traffic_s["each forward"], forward_taken_s))
+        self.backward_s = with_prefetch(blocks.backward_s, backward)
+        self.recompute_s = with_prefetch(blocks.backward_s + blocks.recompute_s, backward) - self.backward_s
 
-        self.tp_group = group_of(cluster, plans.tp, 1)
-        self.pp_group = group_of(cluster, plans.pp, plans.tp * plans.replicas)
-        message_bytes = blocks.output_bytes[0]
-        link_s = send_s(cluster, message_bytes, self.pp_group)
-        if stack.traffic.splits_pipeline_sends and batch.pipeline.pp > 1:
-            sliced_s = send_s(cluster, message_bytes / plans.tp, self.pp_group)
-            sliced_s = sliced_s + collective_s(cluster, "all_gather", message_bytes, self.tp_group)
-            link_s = np.where(plans.sequence_parallel, link_s, sliced_s)
+        link_s = _send_s(batch) if batch.pipeline.pp > 1 else np.zeros(len(plans))
         # Part of a send holds up the sender. The rest only delays the receiver.
-        self.delay_s: Array = np.asarray(link_s * stack.overlap.pipeline_sends)
+        self.delay_s: Array = np.asarray(link_s * machine.stack.overlap.pipeline_sends)
         self.blocking_s: Array = link_s - self.delay_s
 
     def passes_s(self, counts: Array, recomputed: Array, sends: Array | float = 1.0) -> tuple[Array, Array]:
@@ -58,4 +68,17 @@ class Tasks:
 
     def hidden_gather_s(self, counts: Array) -> Array:
         """How long the step's first forward pass must wait in all for these blocks' weights."""
-        return np.asarray(self.dp_hidden * (counts @ self.gather_s))
+        return np.asarray(counts @ self.gather.behind_s)
+
+
+def _send_s(batch: PlanBatch) -> Array:
+    """One micro-batch's stream, over the slowest link between any two neighbours."""
+    plans, machine, message_bytes = batch.plans, batch.work.machine, batch.blocks.output_bytes[0]
+    neighbours = group_of(machine.cluster, batch.pipeline.pp, machine.cluster.gpus // batch.pipeline.pp)
+    whole_s = collective_s("send_recv", message_bytes, neighbours)
+    if not machine.stack.traffic.splits_pipeline_sends:
+        return np.asarray(whole_s)
+    gather_s = collective_s("all_gather", message_bytes, group_of(machine.cluster, plans.tp, 1))
+    return np.where(
+        plans.sequence_parallel, whole_s, collective_s("send_recv", message_bytes / plans.tp, neighbours) + gather_s
+    )

@@ -1,0 +1,123 @@
+"""Measurements, in batches that one call of the cost code can price."""
+
+import json
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from constants import Constant, lineage
+from msgspec import structs
+
+import flopcast
+from flopcast.bundled import bundled
+from flopcast.forecast.evidence import features
+from flopcast.forecast.kernel import set_up_kernel
+from flopcast.forecast.resolve import set_up
+from flopcast.job.validate import checked_job
+from flopcast.notes import Notes
+from flopcast.num import Array
+from flopcast.operations.formats import layout_of
+
+SIZES = (
+    *("m", "k", "n", "tokens", "hidden", "expert_hidden", "experts", "top_k"),
+    *("batch", "seq_len", "kv_len", "heads", "kv_heads", "bytes"),
+)
+MOST_RUNS_PER_SUITE = 50
+Case = dict[str, Any]
+
+
+@dataclass
+class Batch:
+    """Cases that differ only in their sizes."""
+
+    cases: list[Case]
+    metric: str
+
+    def __post_init__(self) -> None:
+        self.suite = self.cases[0]["suite"] + ("" if self.metric.endswith("time_s") else ", speed-up")
+        self.job = checked_job(self.cases[0]["job"])
+        self.measured = np.array([case["measured"][self.metric] for case in self.cases])
+        self.homes: set[str] = set()
+
+    def depends_on(self, constant: Constant) -> bool:
+        return constant.home in self.homes
+
+    def log_errors(self) -> Array:
+        raise NotImplementedError
+
+
+class KernelBatch(Batch):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        kernels, setup = [case["job"]["kernel"] for case in self.cases], set_up_kernel(self.job, Notes())
+        self.sizes = {key: np.array([each[key] for each in kernels], float) for key in SIZES if key in kernels[0]}
+        self.homes, self.tables = {setup.runtime.library.name}, set()
+        if setup.cluster:
+            tiers = setup.cluster.tiers[: 1 + (setup.cluster.gpus > setup.cluster.domain)]
+            self.homes = self.homes.union(*(lineage("hardware/fabrics.toml", each.fabric.name) for each in tiers))
+            return
+        self.homes |= lineage("hardware/architectures.toml", setup.runtime.device.chip.architecture.name)
+        if self.job.kernel.op == "attention":
+            self.tables = {"attention"}
+        else:
+            recipe = layout_of(setup.job.kernel, setup.runtime).recipe
+            self.tables = _gemm_tables(recipe.gemm if recipe else "half")
+
+    def depends_on(self, constant: Constant) -> bool:
+        if "libraries" in constant.file and ("collective" in constant.path[-1]) != ("bytes" in self.sizes):
+            return False
+        return super().depends_on(constant) and (len(constant.path) == 2 or bool(self.tables & set(constant.path)))
+
+    def log_errors(self) -> Array:
+        setup = set_up_kernel(self.job, Notes())
+        time_s = setup.time_s(**self.sizes)
+        return np.log((time_s if self.metric == "time_s" else setup.half_time_s(**self.sizes) / time_s) / self.measured)
+
+
+class TrainingRun(Batch):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.job = flopcast.predict(self.job).job
+        work = set_up(self.job, self.job.system.gpus, Notes()).work
+        self.features = features(work, structs.asdict(self.job.plan))
+        self.architecture = work.machine.cluster.chip.architecture.name
+        self.homes = {
+            self.job.software,
+            self.job.system.scale_out,
+            *lineage("hardware/architectures.toml", self.architecture),
+        }
+        self.tables = {*_gemm_tables(work.recipe.gemm), work.machine.runtime.library.attention}
+
+    def depends_on(self, constant: Constant) -> bool:
+        return super().depends_on(constant) and (len(constant.path) == 2 or constant.path[-2] in self.tables)
+
+    def log_errors(self) -> Array:
+        return np.array([math.log(flopcast.predict(self.job).step_time_s / self.measured[0])])
+
+
+def _gemm_tables(kind: str) -> set[str]:
+    like = bundled("hardware/architectures.toml")["generic"]["gemm"][kind].get("like")
+    return {kind} | (_gemm_tables(like) if like else set())
+
+
+def kernel_batches(cases: list[Case]) -> list[Batch]:
+    groups = defaultdict(list)
+    for case in cases:
+        shape = {key: None if key in SIZES else value for key, value in case["job"]["kernel"].items()}
+        for metric in case["measured"]:
+            groups[metric, json.dumps([case["suite"], case["job"] | {"kernel": shape}], sort_keys=True)].append(case)
+    return [KernelBatch(members, metric) for (metric, _), members in groups.items()]
+
+
+def training_runs(cases: list[Case]) -> list[Batch]:
+    suites = defaultdict(list)
+    for case in cases:
+        try:
+            if "step_time_s" in case["measured"]:
+                suites[case["suite"]].append(TrainingRun([case], "step_time_s"))
+        except flopcast.InputError:
+            continue  # a model that flopcast does not cover
+    random = np.random.default_rng(0)
+    return [runs[i] for runs in suites.values() for i in random.permutation(len(runs))[:MOST_RUNS_PER_SUITE]]

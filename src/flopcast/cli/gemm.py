@@ -1,0 +1,88 @@
+"""The `gemm` command."""
+
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import click
+
+import flopcast as api
+from flopcast.cli.options import output_options, set_option, settings_of
+from flopcast.cli.output import emit, warn
+from flopcast.errors import InputError
+from flopcast.job.edit import with_fields
+from flopcast.job.kernels import Extent
+from flopcast.job.validate import checked_value
+from flopcast.report.machine import csv_text, json_line
+
+MAX_SHAPES = 1000
+
+
+@click.command()
+@click.argument("m")
+@click.argument("k", required=False)
+@click.argument("n", required=False)
+@click.option("--gpu", metavar="NAME|FILE", help="h100-sxm by default.")
+@click.option("--model", metavar="MODEL", help="Take K and N from this model's linear layers.")
+@click.option("--tp", metavar="N", help="Split the model's layers this many ways.")
+@click.option("--recipe", "recipes", multiple=True, metavar="NAME", help="Compare only this recipe; may be repeated.")
+@click.option("--pass", "passes", metavar="NAME", help="forward (inference, the default) or forward+backward.")
+@click.option("--before", metavar="OP", help="An op before the layer, such as relu or rms_norm, which casts may join.")
+@click.option("--after", metavar="OP", help="An op after it.")
+@click.option("--sustained", is_flag=True, default=None, help="Back to back, not in a short burst.")
+@click.option("--software", metavar="NAME", help="Whose kernels; torch by default.")
+@click.option("--formula", is_flag=True, help="Print closed forms in M, K and N.")
+@set_option
+@output_options
+def gemm(recipes: tuple[str, ...], formula: bool, form: str, output: Path | None, **flags: Any) -> None:
+    """One linear layer: its time, limit and traffic, and every recipe against bf16.
+
+    The input has M rows and K columns, and the output N columns. Each may be a range that doubles, as in 1k..32k.
+    """
+    from flopcast.report.kernel import comparison_text, shapes_text
+
+    shapes = _shapes(flags)
+    if formula and len(shapes) > 1 and form == "table":
+        raise InputError("--formula: a table of several shapes has no room for it; give one shape, or --format json.")
+    fields = {"system.gpu": flags["gpu"] or "h100-sxm", "software": flags["software"], "kernel.op": "gemm"}
+    fields |= {f"kernel.{key}": flags[key] for key in ("before", "after", "sustained")} | {
+        "kernel.pass": flags["passes"]
+    }
+    results: list[dict[str, Any]] = []
+    for layer, shape in shapes:
+        job = with_fields({"kernel": shape}, fields | settings_of(flags["settings"]))
+        result = api.compare_recipes(job, recipes, break_even=len(shapes) == 1 or bool(layer), formula=formula)
+        result["assumed"] += ["system.gpu: h100-sxm"] * (flags["gpu"] is None)
+        results.append({**layer, **result})
+    if form == "table":
+        emit(comparison_text(results[0]) if len(results) == 1 else shapes_text(results), output)
+    else:
+        by_name = ({**each, "recipes": {row["recipe"]: row for row in each["recipes"]}} for each in results)
+        emit(csv_text(by_name) if form == "csv" else "\n".join(map(json_line, results)), output)
+    weight_only = [each for row in results[0]["recipes"] for each in row.get("warnings", ())] * (len(results) > 1)
+    warn(results[0]["warnings"] + weight_only)
+
+
+def _shapes(flags: dict[str, Any]) -> list[tuple[dict[str, str], dict[str, int]]]:
+    """Each shape, with the name of its layer if it comes from a model."""
+    if flags["model"] and flags["k"] is None:
+        layers = [
+            ({"layer": each["name"]}, each["k"], each["n"])
+            for each in api.linear_layers(flags["model"], flags["tp"] or 1)
+        ]
+    elif flags["n"] is not None and not flags["model"] and not flags["tp"]:
+        layers = [({}, k, n) for k, n in product(_sizes(flags["k"], "K"), _sizes(flags["n"], "N"))]
+    else:
+        raise InputError("gemm: give M, K and N, or only M with --model and, if you like, --tp.")
+    shapes = [(layer, {"m": m, "k": k, "n": n}) for m in _sizes(flags["m"], "M") for layer, k, n in layers]
+    if len(shapes) > MAX_SHAPES:
+        raise InputError(f"gemm: {len(shapes):,} shapes are past the limit of {MAX_SHAPES:,}; narrow a range.")
+    return shapes
+
+
+def _sizes(text: str, field: str) -> list[int]:
+    first, is_range, last = text.partition("..")
+    low, high = (checked_value(each, Extent, field) for each in (first, last if is_range else first))
+    if high < low:
+        raise InputError(f"{field}: the range ends at {high}, below its start {low}; swap them.")
+    return [low << doublings for doublings in range(32) if low << doublings <= high]

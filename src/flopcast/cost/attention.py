@@ -1,0 +1,129 @@
+"""Fused attention. Scores never leave the SM: each tile of queries sweeps the keys that its mask leaves."""
+
+import math
+
+import numpy as np
+from msgspec import Struct
+
+from flopcast.cost.device import Cost, Device, streaming
+from flopcast.cost.gemm import USABLE_SHARE
+from flopcast.graph.core import Mask
+from flopcast.num import Num, ceil_div, maximum, minimum, smooth_max
+
+BACKWARD_RATIO = 2.5  # five products against two: the scores are computed again (Dao 2023)
+MOST_ROWS, FEWEST_ROWS = 128.0, 16.0  # queries in a tile
+ROPE_HEAD_ELEMENTS = 64.0  # finding a head's position and its page costs about as much as rotating this many
+DECODE_TILE_KEYS = 64.0
+DECODE_SPLIT_KEYS = 256.0  # the fewest keys worth an SM of their own
+
+
+class Attending(Struct, frozen=True, kw_only=True):
+    batch: Num
+    heads: Num
+    kv_heads: Num
+    queries: Num  # of each sequence, on this GPU
+    keys: Num
+    visible: Num  # the keys that the mask leaves a query, on average
+    key_dim: float
+    value_dim: float
+    mask: Mask
+    unit: str = "bf16"  # the format of the products
+    kv_width: float = 2.0  # bytes per element of the keys and values
+    latent: bool = False  # the values are the leading part of the keys, as in absorbed MLA
+
+    @property
+    def key_bytes(self) -> float:
+        return (self.key_dim if self.latent else self.key_dim + self.value_dim) * self.kv_width
+
+    @property
+    def query_bytes(self) -> Num:
+        """All the queries, and their results."""
+        return self.batch * self.heads * self.queries * (self.key_dim + self.value_dim) * 2
+
+
+def flash(device: Device, kind: str, work: Attending, *, backward: bool = False, calls: Num = 1.0) -> Cost:
+    """Training and prefill. A ring cuts the keys into `calls` pieces."""
+    chip, constants = device.chip, device.chip.architecture.attention
+    kernel, widths, passes = constants.kernels[kind], work.key_dim + work.value_dim, BACKWARD_RATIO if backward else 1.0
+    # Shared memory holds a tile of queries, and two tiles each of keys and values.
+    room = chip.shared_bytes / (2 * work.key_dim + 2 * work.key_bytes)
+    most_rows = min(MOST_ROWS, max(FEWEST_ROWS, 2.0 ** math.floor(math.log2(room))))
+    rows = minimum(most_rows, ceil_div(work.queries, MOST_ROWS / 2) * MOST_ROWS / 2)
+    tiles = work.batch * work.heads * ceil_div(work.queries, rows)
+    # A tile that a mask's edge crosses is computed whole.
+    edges = work.mask.causal + (work.keys > (work.mask.window or math.inf))
+    swept = minimum(work.visible + edges * kernel.edge_keys, ceil_div(work.keys, rows) * rows)
+    longest = minimum(work.keys, work.mask.window or math.inf)
+
+    efficiency = kernel.efficiency * (kernel.fp8_share if work.unit == "fp8" else 1.0)
+    softmax_s = kernel.softmax_flops / (chip.vector_flops_s * constants.exponent_rate)
+    score_s = 2 * widths / (chip.peak_flops_s[work.unit] * efficiency) + softmax_s
+    score_s *= passes / (kernel.backward_share if backward else 1.0)
+    key_s, start_s = chip.sm_count * rows * score_s, calls * passes * kernel.tile_start_s
+    # SMs take tiles in turn. The last to finish is half a tile behind, and never done before the longest tile.
+    compute_s = maximum((tiles / chip.sm_count + 0.5) * (swept * key_s + start_s), longest * key_s + start_s)
+
+    streamed = tiles * swept * work.key_bytes * (2 if backward else 1)
+    cache = work.batch * work.kv_heads * work.keys * work.key_bytes
+    # SMs sweep one head together, as many as L2 has two tiles of keys for. What it cannot keep is read again.
+    sharing = min(chip.sm_count, max(1.0, chip.l2_bytes * USABLE_SHARE / (2 * MOST_ROWS * work.key_bytes)))
+    missing = maximum(0.0, 1 - chip.l2_bytes * USABLE_SHARE / (longest * work.key_bytes))
+    hbm_bytes = (work.query_bytes + cache) * (2 if backward else 1) + missing * maximum(0.0, streamed / sharing - cache)
+    traffic = {"shared": streamed * passes, "l2": streamed + work.query_bytes, "hbm": hbm_bytes}
+    limits_s = {
+        "compute": compute_s,
+        "shared": traffic["shared"] / chip.shared_bytes_s,
+        "l2": traffic["l2"] / chip.l2_bytes_s,
+        "hbm": device.hbm_s(hbm_bytes),
+    }
+    floor_s = calls * chip.architecture.kernel_floor_s
+    flops = passes * 2 * work.batch * work.heads * work.queries * work.visible * widths
+    time_s = device.throttled_s(
+        floor_s + smooth_max(*limits_s.values()), tiles * rows * swept * score_s, limits_s["hbm"]
+    )
+    return Cost(time_s, flops, traffic, limits_s | {"launch": floor_s})
+
+
+def rope_and_cache_write(device: Device, work: Attending) -> Cost:
+    """What a serving engine does before a prefill: rotate Q and K in place, and store K and V in the cache."""
+    constants, tokens = device.chip.architecture.attention, work.batch * work.queries
+    elements = tokens * (work.heads * work.key_dim + work.kv_heads * work.key_bytes / work.kv_width)
+    moved_bytes = 4 * elements + tokens * work.kv_heads * work.key_bytes
+    heads = tokens * (work.heads + 2 * work.kv_heads)
+    return streaming(
+        device,
+        moved_bytes,
+        (elements + heads * ROPE_HEAD_ELEMENTS) * constants.rope_flops,
+        floor_s=constants.serving_floor_s,
+    )
+
+
+def decode(device: Device, work: Attending) -> Cost:
+    """One new token for each request. The query heads of one KV head share a pass over its cache."""
+    chip, constants = device.chip, device.chip.architecture.attention
+    visible = minimum(work.keys, work.mask.window or math.inf)
+    keys, items = ceil_div(visible, DECODE_TILE_KEYS) * DECODE_TILE_KEYS, work.batch * work.kv_heads
+    rows = ceil_div(work.heads / work.kv_heads, FEWEST_ROWS) * FEWEST_ROWS
+    widths = work.key_dim + work.value_dim
+    hbm_bytes = items * visible * work.key_bytes + work.query_bytes
+    # With fewer items than SMs, each cache is cut into pieces.
+    keys_in_turn = maximum(keys * minimum(1.0, items / chip.sm_count), minimum(keys, DECODE_SPLIT_KEYS))
+    limits_s = {
+        "hbm": device.hbm_s(
+            hbm_bytes, constants.decode_fp8_efficiency if work.kv_width == 1 else constants.decode_efficiency
+        ),
+        "compute": 2
+        * items
+        * rows
+        * keys
+        * widths
+        / (chip.peak_flops_s[work.unit] * constants.decode_compute_efficiency),
+        "l2": hbm_bytes / chip.l2_bytes_s,
+        "latency": keys_in_turn * constants.decode_key_s,
+    }
+    flops = 2 * work.batch * work.heads * visible * widths
+    floor_s: Num = constants.decode_floor_s * (constants.decode_fp8_floor_share if work.kv_width == 1 else 1.0)
+    floor_s += constants.decode_split_s * np.log2(keys / keys_in_turn)
+    taking_up_s = items / chip.sm_count * constants.decode_item_s * rows * work.key_dim / (FEWEST_ROWS * 128)
+    time_s = floor_s + taking_up_s + smooth_max(*limits_s.values())
+    return Cost(time_s, flops, {"l2": hbm_bytes, "hbm": hbm_bytes}, limits_s | {"launch": floor_s + taking_up_s})

@@ -1,0 +1,172 @@
+"""One matrix product through the memory hierarchy, under each tiling that fits the chip.
+
+An SM holds one tile of the output in registers and streams its operands through shared memory, from L2. L2 in turn
+holds a block of one of the three matrices while the other two stream from HBM. The levels follow DeepFlow (Ardalani
+et al. 2022), with the loop orders solved in closed form.
+"""
+
+from collections.abc import Sequence
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+from msgspec import Struct, structs
+
+from flopcast.cost.device import Cost, Device
+from flopcast.hardware.architecture import GemmKernels
+from flopcast.num import Array, Num, ceil_div, maximum, minimum, smooth_max
+
+# Rows and columns of the output that one SM works on at a time.
+TILES = (
+    *((16, 16), (16, 64), (64, 16), (32, 128), (64, 64), (64, 128), (128, 64), (128, 128)),
+    *((128, 192), (192, 128), (128, 256), (256, 128), (256, 256), (512, 512)),
+)
+ACCUMULATOR_BYTES = 4.0
+STAGED_BYTES = 3 * 128  # of each row and column of a tile in shared memory: three slabs along k, two of them loading
+USABLE_SHARE = 0.5  # of the registers for accumulators, and of L2 for the resident block
+SPLIT_DEPTH = 256.0  # the least k worth a piece of its own
+# Which matrix stays put, and so which loop is innermost.
+LOOPS = {"weight": "m", "activation": "n", "output": "k"}
+
+
+class Product(Struct, frozen=True, kw_only=True):
+    """`batch` products of an m x k activation and a k x n weight. Bytes are of the whole batch, with scales."""
+
+    m: Num
+    k: Num
+    n: Num
+    batch: Num = 1.0
+    activation_bytes: Num
+    weight_bytes: Num
+    output_bytes: Num
+    widths: tuple[float, float]  # bytes per element of the two operands
+
+
+class Engine(Struct, frozen=True):
+    """The matrix units in one number format."""
+
+    peak_flops_s: float
+    kernels: GemmKernels
+
+
+def gemm_s(device: Device, engine: Engine, products: Sequence[Product]) -> Array:
+    """The time of each product under its best tile. They must have the same widths, and may hold arrays."""
+    names = [name for name in Product.__struct_fields__ if name != "widths"]
+    values = [getattr(product, name) for name in names for product in products]
+    stacked = np.array(values if all(map(np.isscalar, values)) else np.broadcast_arrays(*values), np.float64)
+    columns = stacked.reshape(len(names), len(products), *stacked.shape[1:], 1)
+    together = structs.replace(products[0], **dict(zip(names, columns, strict=True)))
+    return np.asarray(np.min(tiled(device, engine, together, *fitting_tiles(device)).time_s, axis=-1))
+
+
+def best_tile(device: Device, engine: Engine, product: Product) -> tuple[float, float]:
+    rows, columns = fitting_tiles(device)
+    best = int(np.argmin(tiled(device, engine, product, rows, columns).time_s))
+    return float(rows[best]), float(columns[best])
+
+
+def fitting_tiles(device: Device) -> tuple[Array, Array]:
+    return _fitting_tiles(device.chip.register_bytes, device.chip.shared_bytes)
+
+
+@cache
+def _fitting_tiles(register_bytes: float, shared_bytes: float) -> tuple[Array, Array]:
+    rows, columns = np.array(TILES, np.float64).T
+    fits = (rows * columns * ACCUMULATOR_BYTES <= register_bytes * USABLE_SHARE) & (
+        (rows + columns) * STAGED_BYTES <= shared_bytes
+    )
+    fits[0] = True
+    return rows[fits], columns[fits]
+
+
+def tiled(device: Device, engine: Engine, product: Product, rows: Num, columns: Num) -> Cost:
+    chip, architecture, kernels = device.chip, device.chip.architecture, engine.kernels
+    m, k, n, sms, (activation_width, weight_width) = product.m, product.k, product.n, chip.sm_count, product.widths
+    tiles = product.batch * ceil_div(m, rows) * ceil_div(n, columns)
+    # Too few tiles to go round are cut along k. SMs then run the pieces in waves, of which the last is not full.
+    splits = maximum(1.0, np.floor(minimum(sms / tiles, minimum(kernels.most_splits, k / SPLIT_DEPTH))))
+    filled = tiles * splits / sms
+    waves = maximum(1.0, filled + architecture.last_wave_share * (np.ceil(filled) - filled))
+    depth = k / splits
+
+    # What one SM moves for each step along k. Its two groups of warps both read the tile's longer side.
+    loaded = minimum(rows, m) * activation_width + minimum(columns, n) * weight_width
+    staged = (
+        rows * activation_width
+        + columns * weight_width
+        + maximum(rows * activation_width, columns * weight_width) * (rows * columns > 128 * 64)
+    )
+    held = 2 * rows * columns * _register_elements_per_flop(device, product) * max(product.widths)
+    steps, output = sms * waves * depth, product.output_bytes * splits
+    on_chip_s = {
+        "compute": 2
+        * rows
+        * columns
+        * sms
+        * waves
+        * (depth + kernels.fill_depth)
+        / (engine.peak_flops_s * kernels.efficiency),
+        "shared": steps * staged / chip.shared_bytes_s,
+        "registers": steps * held / chip.register_bytes_s,
+    }
+    by_dataflow = hbm_bytes_by_dataflow(device, product)
+    hbm_bytes = reduce(minimum, by_dataflow.values())
+    other_s = {
+        "l2": (steps * loaded + output) / chip.l2_bytes_s,
+        "hbm": device.hbm_s(hbm_bytes),
+        "latency": depth * kernels.depth_s,
+    }
+    floor_s = architecture.gemm_floor_s + architecture.split_s * (splits > 1)
+    traffic = {
+        "registers": tiles * k * held,
+        "shared": tiles * k * staged,
+        "l2": tiles * k * loaded + output,
+        "hbm": hbm_bytes,
+    }
+    flops = 2 * product.batch * m * k * n
+    full_clock_s = floor_s + smooth_max(reduce(maximum, on_chip_s.values()), *other_s.values())
+    time_s = device.throttled_s(
+        full_clock_s, flops / (engine.peak_flops_s * kernels.efficiency), other_s["hbm"], kernels.power_ratio
+    )
+
+    def tiling() -> dict[str, Any]:
+        stays = min(by_dataflow, key=lambda name: float(by_dataflow[name]))
+        tile = {"rows": int(rows), "columns": int(columns), "splits": int(splits), "waves": float(filled)}
+        return tile | {"stationary": stays, "innermost_loop": LOOPS[stays]}
+
+    return Cost(time_s, flops, traffic, on_chip_s | other_s | {"launch": floor_s}, tiling)
+
+
+def hbm_bytes_by_dataflow(device: Device, product: Product) -> dict[str, Num]:
+    """For each matrix that the chip may keep in L2. The other two are read, or summed into, once for each block."""
+    m, k, n, room = product.m, product.k, product.n, device.chip.l2_bytes * USABLE_SHARE
+    activations, weights, output = product.activation_bytes, product.weight_bytes, product.output_bytes
+
+    def blocks(first: Num, second: Num, width: float) -> tuple[Num, Num]:
+        """Along each side of the resident matrix. A block is square, unless one side is too short for that."""
+        side = (room / width) ** 0.5
+        return maximum(1.0, first * minimum(second, side) / side**2), maximum(
+            1.0, second * minimum(first, side) / side**2
+        )
+
+    def operand_stays(resident: Num, streamed: Num, length: Num, width: float) -> Num:
+        whole_depth = resident + streamed * maximum(1.0, length * k * width / room) + output
+        across, deep = blocks(length, k, width)
+        return minimum(whole_depth, resident + streamed * across + output * (2 * deep - 1))
+
+    along_m, along_n = blocks(m, n, ACCUMULATOR_BYTES)
+    options = {
+        "output": activations * along_n + weights * along_m + output,
+        "weight": operand_stays(weights, activations, n, product.widths[1]),
+        "activation": operand_stays(activations, weights, m, product.widths[0]),
+    }
+    dataflow = device.chip.dataflow
+    return {name: size for name, size in options.items() if dataflow in ("best", name)}
+
+
+def _register_elements_per_flop(device: Device, product: Product) -> Any:
+    """An x by y array streams two operands. The third stays in it for as many steps as the dataflow lets it."""
+    x, y = device.chip.architecture.matrix_unit
+    reuses = {"weight": ceil_div(product.m, x), "activation": ceil_div(product.n, x), "output": ceil_div(product.k, y)}
+    reuse = reduce(maximum, (each for name, each in reuses.items() if device.chip.dataflow in ("best", name)))
+    return (2 * y / x + 1 / reuse) / (2 * y - 1)

@@ -1,0 +1,75 @@
+"""Where a group's ranks sit in the network, and so which links it gets.
+
+Ranks are numbered with tp innermost, then cp, dp and pp, as in Megatron, torchtitan and nanotron. Consecutive
+ranks fill one unit of a tier after another. Every GPU is in some such group, and all run at once, so a group has
+the links of its own members and no more.
+"""
+
+import numpy as np
+from msgspec import Struct
+
+from flopcast.hardware.cluster import Cluster
+from flopcast.hardware.network import Fabric, Tier
+from flopcast.num import Array, Num, maximum, minimum
+
+
+class Span(Struct, frozen=True):
+    """A group at one tier of the network."""
+
+    fabric: Fabric
+    below: Num  # its members in each unit of the tier below
+    units: Num  # how many of those units this tier joins for it
+    used: Num  # 1 if that is more than one, else 0
+    gpu_bytes_s: Num  # the line rate of each member at this tier
+    link_bytes_s: Num  # that of the one link to a neighbour
+    ring_hops: Num  # to pass once through all the units, a dimension at a time on a torus
+    distance: Num  # links between two of the units, on average
+
+
+class Group(Struct, frozen=True):
+    size: Num
+    spans: tuple[Span, ...]
+    rails: bool
+
+    @property
+    def leaves_domain(self) -> Num:
+        return 1.0 * (self.spans[0].units < self.size)
+
+
+def together(cluster: Cluster, size: Num, stride: Num, tier: int = 0) -> Array:
+    """How many of `size` ranks that lie `stride` apart share a unit of the tier. Where that varies, the fewest."""
+    members, gpus = np.asarray(size, np.int64), cluster.tiers[tier].gpus
+    if cluster.gpus <= gpus:
+        return members
+    return np.asarray(np.gcd(members, np.maximum(1, int(gpus) // np.asarray(stride, np.int64))))
+
+
+def group_of(cluster: Cluster, size: Num, stride: Num, most_nics: int | None = None) -> Group:
+    """The group of `size` ranks that lie `stride` apart."""
+    spans: list[Span] = []
+    below: Num = 1.0
+    units_below = 1.0
+    for index, tier in enumerate(cluster.tiers):
+        members = maximum(below, together(cluster, size, stride, index))
+        share = minimum(1.0, most_nics / below) if most_nics and index else 1.0
+        spans.append(_span(tier, below, members / below, share, min(tier.gpus, cluster.gpus) / units_below))
+        below, units_below = members, tier.gpus
+        if cluster.gpus <= tier.gpus:
+            break
+    return Group(size * 1.0, tuple(spans), cluster.rails)
+
+
+def _span(tier: Tier, below: Num, units: Num, share: Num, all_units: float) -> Span:
+    used, rate = 1.0 * (units > 1), tier.bytes_s * share
+    match tier.fabric.topology:
+        case "switch":
+            return Span(tier.fabric, below, units, used, rate, rate, units - 1, 1.0)
+        case "mesh":  # only the links to fellow members carry the group's traffic
+            link = rate / tier.peers
+            return Span(tier.fabric, below, units, used, link * np.clip(units - 1, 1, tier.peers), link, units - 1, 1.0)
+    # The axes of a job share out a torus's dimensions. Each dimension is a ring that runs both ways.
+    most = tier.dimensions if tier.fabric.topology == "torus" else 1
+    dimensions = maximum(1.0, np.log2(units) * min(1.0, most / max(1.0, np.log2(all_units))))
+    side = units ** (1 / dimensions)
+    distance = maximum(1.0, dimensions * side / 4)
+    return Span(tier.fabric, below, units, used, 2 * dimensions * rate, rate, dimensions * (side - 1), distance)

@@ -1,0 +1,128 @@
+"""From a kernel of a program, at some sizes, to its cost. Whole runs and single kernels are both priced here."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec import Struct, structs
+
+from flopcast.cost.attention import Attending, flash
+from flopcast.cost.device import Cost, Device, streaming
+from flopcast.cost.gemm import Engine, Product, best_tile, gemm_s, tiled
+from flopcast.cost.sizes import Sizes
+from flopcast.lower.placement import Tensor
+from flopcast.lower.program import Cast, FlashAttention, Kernel, Loss, Matmul, Pointwise
+from flopcast.num import Num
+from flopcast.software.library import Library
+
+
+class Runtime(Struct, frozen=True, kw_only=True, eq=False):
+    """A device, and how some software uses it."""
+
+    device: Device
+    library: Library
+    half_unit: str  # the 16-bit format of whatever no recipe covers
+    pointwise_traffic_ratio: float = 1.0
+    loss_traffic_bytes: float = 0.0  # per logit, both passes
+
+
+class KernelPricer:
+    def __init__(self, runtime: Runtime, sizes: Sizes) -> None:
+        self._runtime, self._sizes = runtime, sizes
+        self.times_s: dict[Kernel, Num] = {}
+
+    def price(self, kernels: Iterable[Kernel]) -> None:
+        """Work out these kernels' times, for one set of sizes or for many. Like products share one pass over tiles."""
+        alike: dict[tuple[Engine, tuple[float, float]], dict[Kernel, Product]] = defaultdict(dict)
+        for kernel in kernels:
+            if isinstance(kernel, Matmul):
+                engine, product = self.product(kernel)
+                alike[engine, product.widths][kernel] = product
+            else:
+                self.times_s[kernel] = self.cost(kernel).time_s
+        for (engine, _), products in alike.items():
+            self.times_s.update(zip(products, gemm_s(self._runtime.device, engine, [*products.values()]), strict=True))
+
+    def launches(self, kernel: Kernel) -> Num:
+        match kernel:
+            case FlashAttention():
+                return self._sizes.degree(kernel.ring)
+            case Cast():
+                return self._runtime.library.launches_per_cast * (not kernel.fused)
+        return 1.0
+
+    def cost(self, kernel: Kernel, tile: tuple[float, float] | None = None) -> Cost:
+        """In detail. For a product that takes one set of sizes, or a given tile."""
+        runtime, sizes, device = self._runtime, self._sizes, self._runtime.device
+        match kernel:
+            case Matmul():
+                engine, product = self.product(kernel)
+                return tiled(device, engine, product, *(tile or best_tile(device, engine, product)))
+            case FlashAttention():
+                work, calls = self._attending(kernel), self.launches(kernel)
+                return flash(device, runtime.library.attention, work, backward=kernel.backward, calls=calls)
+            case Pointwise():
+                ratio = runtime.pointwise_traffic_ratio if kernel.part == "pointwise" else 1.0
+                flops = kernel.flops_per_element * sizes.elements(kernel.over)
+                efficiency = self._cast_efficiency(kernel.hosts_cast) if kernel.hosts_cast else 1.0
+                return streaming(device, ratio * sizes.bytes(kernel.moves), flops, efficiency=efficiency)
+            case Cast():
+                floor_s = device.chip.architecture.gemm[kernel.gemm].cast_floor_s * max(
+                    0.0, self._cast_ratio(kernel.gemm) - kernel.fused
+                )
+                return streaming(
+                    device, sizes.bytes(kernel.moves), efficiency=self._cast_efficiency(kernel.gemm), floor_s=floor_s
+                )
+            case Loss():
+                return streaming(device, sizes.elements(kernel.logits.shape) * runtime.loss_traffic_bytes / 2)
+        raise NotImplementedError(f"no cost rule for {type(kernel).__name__}")
+
+    def product(self, kernel: Matmul) -> tuple[Engine, Product]:
+        sizes, chip, recipe = self._sizes, self._runtime.device.chip, kernel.recipe
+        kernels = chip.architecture.gemm[recipe.gemm if recipe else "half"]
+        if kernel.grouped:
+            grouped = {
+                "efficiency": kernels.grouped_efficiency,
+                "fill_depth": kernels.grouped_fill_depth,
+                "most_splits": 1,
+            }
+            kernels = structs.replace(kernels, **grouped)
+        left, right, result = kernel.operands
+        product = Product(
+            m=sizes.extent(kernel.m),
+            k=sizes.extent(kernel.k),
+            n=sizes.extent(kernel.n),
+            batch=sizes.elements(kernel.batch),
+            activation_bytes=sizes.bytes(left),
+            weight_bytes=sizes.bytes(right),
+            output_bytes=sizes.bytes(result),
+            widths=(_width(left[0]), _width(right[0])),
+        )
+        return Engine(chip.peak_flops_s[recipe.unit if recipe else self._runtime.half_unit], kernels), product
+
+    def _cast_efficiency(self, gemm: str) -> float:
+        tuned = self._runtime.device.chip.architecture.gemm[gemm].cast_efficiency
+        return min(1.0, tuned / self._cast_ratio(gemm))
+
+    def _cast_ratio(self, gemm: str) -> float:
+        return self._runtime.library.cast_ratio.get(gemm, 1.0)
+
+    def _attending(self, kernel: FlashAttention) -> Attending:
+        batch, queries, heads, _ = (self._sizes.elements((each,)) for each in kernel.query.shape)
+        _, keys, kv_heads, _ = (self._sizes.elements((each,)) for each in kernel.value.shape)
+        key_dim, value_dim = (float(self._sizes.dims[each.value.dims[-1]]) for each in (kernel.query, kernel.value))
+        return Attending(
+            batch=batch,
+            heads=heads,
+            kv_heads=kv_heads,
+            queries=queries,
+            keys=keys,
+            visible=kernel.mask.visible_keys(keys),
+            key_dim=key_dim,
+            value_dim=value_dim,
+            mask=kernel.mask,
+            unit=self._runtime.half_unit,
+        )
+
+
+def _width(tensor: Tensor) -> float:
+    return tensor.format.bits / 8 if tensor.format else 2.0

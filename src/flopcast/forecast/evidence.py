@@ -1,0 +1,39 @@
+"""How far a step time can be trusted, given what its stack has been measured on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flopcast.notes import Notes
+from flopcast.training.workload import Workload
+
+# Both are judgements, since there is no measurement to take them from.
+UNMEASURED_CHIP_ERROR = 0.3
+UNMEASURED_FEATURE_FACTOR = 2.0
+
+
+def features(work: Workload, plan: Mapping[str, Any]) -> list[str]:
+    """The choices of a job that bring a mechanism of their own into play."""
+    used = {
+        work.recipe.name: work.recipe.weight is not None,
+        f"zero {plan['zero']}": plan["zero"] > 0 and plan["dp"] * plan["cp"] > 1,
+        "tp": plan["tp"] > 1,
+        f"{plan['cp_style']} cp": plan["cp"] > 1,
+        f"{plan['schedule']} pipelines": plan["pp"] > 1,
+    }
+    return [name for name, is_used in used.items() if is_used]
+
+
+def step_time_error(work: Workload, plan: Mapping[str, Any], notes: Notes) -> float:
+    stack, chip = work.machine.stack, work.machine.cluster.chip
+    evidence = stack.evidence
+    if evidence.caveat:
+        notes.warn(evidence.caveat)
+    error, uncovered = evidence.step_time_error, ""
+    if new := [each for each in features(work, plan) if each not in evidence.features]:
+        error, uncovered = UNMEASURED_FEATURE_FACTOR * error, f" with {' or '.join(new)}"
+    if not chip.is_listed or chip.architecture.name not in evidence.architectures:
+        error = max(UNMEASURED_CHIP_ERROR, error)
+        uncovered = f" on {f'{chip.architecture.name} chips' if chip.is_listed else chip.name}"
+    if uncovered:
+        notes.warn(f"No measured run covers {stack.name}{uncovered}, so the step time has a wider range.")
+    return error

@@ -1,0 +1,98 @@
+"""The constants that chips of one architecture share. A chip known only by its datasheet inherits them."""
+
+import msgspec
+from msgspec import Struct
+
+from flopcast.bundled import Table, bundled, entry
+from flopcast.errors import unknown
+from flopcast.job.schema import Dataflow
+
+
+class Constants(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class GemmKernels(Constants, frozen=True, kw_only=True):
+    """The kernels for one kind of number format."""
+
+    efficiency: float  # share of the peak rate inside the main loop, at the full clock
+    fill_depth: float  # loading a tile's first operands and storing its result take as long as this much more k
+    depth_s: float  # the least time for each step along k, however small the tile
+    most_splits: int  # pieces that k may be cut into, to occupy idle SMs
+    power_ratio: float  # their draw at the full clock, over that of 16-bit products
+    cast_efficiency: float  # share of the streaming bandwidth that a cast gets
+    cast_floor_s: float
+    grouped_efficiency: float  # as `efficiency` and `fill_depth`, for the grouped products of experts
+    grouped_fill_depth: float
+    routing_floor_s: float  # the small kernels that choose experts and sort tokens
+    expert_s: float  # what those take for each expert, busy or not
+    permute_efficiency: float  # share of the streaming bandwidth in moving tokens to and from experts
+
+
+class FlashKernel(Constants, frozen=True, kw_only=True):
+    efficiency: float  # share of the peak rate in its products
+    backward_share: float  # of that efficiency
+    softmax_flops: float  # vector work per score that the products do not hide
+    tile_start_s: float  # an SM's time to take up a tile of queries and store its result
+    fp8_share: float  # of the 16-bit efficiency
+    edge_keys: float  # masked keys that it computes all the same, at each edge of the mask
+
+
+class AttentionKernels(Constants, frozen=True, kw_only=True):
+    exponent_rate: float  # of its special-function units, where that is above the usual share of the vector rate
+    rope_flops: float  # vector work per element to rotate Q and K and fill the cache
+    serving_floor_s: float  # the small kernels around a prefill
+    decode_floor_s: float
+    decode_fp8_floor_share: float  # of that floor, for the kernel that reads an fp8 cache
+    decode_split_s: float  # each round of joining the pieces of a cache that was cut to occupy idle SMs
+    decode_efficiency: float  # share of the memory bandwidth at which the cache is read
+    decode_fp8_efficiency: float  # the same for an fp8 cache, which must be widened
+    decode_item_s: float  # an SM's time to take up one KV head of one request, for each 16 x 128 query elements
+    decode_key_s: float  # the least time for each key on one SM
+    decode_compute_efficiency: float
+    kernels: dict[str, FlashKernel]
+
+
+class Architecture(Constants, frozen=True, kw_only=True):
+    name: str
+    memory_efficiency: float  # share of the memory bandwidth that a streaming kernel gets
+    memory_ramp_s: float  # a short stream gets less: it loses the geometric mean of this and its own time
+    kernel_floor_s: float  # GPU time of a kernel that does nothing
+    gemm_floor_s: float
+    split_s: float  # summing the pieces of a product that was split along k
+    last_wave_share: float  # of the last wave's idle time that no other tile shape or schedule recovers
+    w_per_tflops: float  # the power that 16-bit products draw at the full clock, per TFLOP/s of the peak
+    hbm_power_share: float  # what the whole memory system draws at full HBM bandwidth, as a share of that
+    hot_power_ratio: float  # a node that has trained for minutes is hot, and its GPUs leak this much more
+    burst_s: float  # a kernel much shorter than this ends before the clock falls
+    straggler_share: float  # how much longer a step waits for its slowest GPU, for each doubling beyond a node
+    matrix_unit: tuple[int, int]  # the array of multipliers
+    gemm: dict[str, GemmKernels]
+    attention: AttentionKernels
+    lacks: tuple[str, ...] = ()  # recipes that its chips cannot run, although they have the rate
+    # The usual values, for a chip or a job that does not give its own. Bandwidths keep pace with the peak rate.
+    dataflow: Dataflow
+    register_bytes_per_flop: float
+    shared_bytes_per_flop: float
+    l2_bytes_per_flop: float
+    register_kib_per_sm: float
+    l1_plus_shared_kib_per_sm: float
+    l2_mb: float
+    sm_count: int
+    host_link_gb_s: float
+    link: str
+    torus_dimensions: int = 2
+    gpus_per_node: int
+    scale_out_gbps_per_gpu: float
+
+
+def load_architecture(name: str, usual: Table) -> Architecture:
+    tables = bundled("hardware/architectures.toml")
+    if name not in tables:
+        raise unknown("system.gpu.architecture", "architecture", name, tables)
+    table = entry(tables, name)
+    gemm, flash = (
+        {kind: entry(each, kind) for kind in each} for each in (table["gemm"], table["attention"]["kernels"])
+    )
+    own = {"name": name, "gemm": gemm, "attention": table["attention"] | {"kernels": flash}}
+    return msgspec.convert(table | usual | own, Architecture)

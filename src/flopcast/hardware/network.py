@@ -1,0 +1,97 @@
+"""Networks as tiers. Each tier joins several units of the tier below."""
+
+import math
+
+import msgspec
+from msgspec import Struct, structs
+
+from flopcast.bundled import bundled, entry
+from flopcast.errors import InputError, unknown
+from flopcast.job.schema import TierSpec, Topology
+from flopcast.notes import Notes
+
+
+class Fabric(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One kind of link. NCCL has a protocol for small messages and one for large, with constants for each."""
+
+    name: str
+    topology: Topology = "switch"
+    between_domains: bool = False
+    efficiency: float  # share of the line rate that large messages get
+    small_efficiency: float  # share of that under the protocol for small ones
+    all_to_all_efficiency: float  # share of the line rate from GPU to GPU, without a ring
+    in_switch_efficiency: float = 0.0  # share of the line rate when switches do the sums; 0 if they cannot
+    floor_s: float  # an empty collective
+    small_hop_s: float  # the delay of one link
+    large_hop_s: float  # one step of a ring or a tree, with its handshake
+    large_start_s: float  # filling the pipeline of a large message
+    ramp_s: float  # smaller messages go in smaller slices, which cost the geometric mean of this and their transfer
+    own_copy_share: float = 0.0  # a rank's own piece takes this share of the time of one that travels
+    tree_crowding: float = 0.0  # a tree's far edges collide: its load grows by this share with each level
+    host_link_share: float = math.inf  # where NICs hang off the CPU, the share of the host link that they get
+
+
+class Tier(Struct, frozen=True, kw_only=True):
+    gpus: float  # the job's GPUs in one unit of this tier; infinite for the last
+    bytes_s: float  # per GPU and direction; on a ring or a torus, per link
+    fabric: Fabric
+    dimensions: int = 1  # of a torus
+    peers: int = 1  # of a mesh: the units that each has a link to
+
+
+def load_fabric(name: str, field: str, *, between_domains: bool | None = None) -> Fabric:
+    tables = bundled("hardware/fabrics.toml")
+    if name in tables:
+        fabric = msgspec.convert(entry(tables, name) | {"name": name}, Fabric)
+        if between_domains in (None, fabric.between_domains):
+            return fabric
+    known = [each for each in tables if between_domains in (None, load_fabric(each, field).between_domains)]
+    raise unknown(field, "network", name, known)
+
+
+def tiers_of(specs: list[TierSpec], gpus: int, usual_link: str, notes: Notes) -> tuple[list[Tier], list[TierSpec]]:
+    """The user's own tiers, and the same with their defaults filled in."""
+    tiers, resolved, below = [], [], 1
+    for index, spec in enumerate(specs):
+        field, is_last = f"system.tiers[{index}]", index == len(specs) - 1
+        size = spec.gpus or (max(1, math.ceil(gpus / below)) * below if is_last else None)
+        if size is None:
+            raise InputError(f"{field}.gpus: missing; only the last tier may leave it out.")
+        if size % below:
+            raise InputError(f"{field}.gpus: {size} is not a multiple of the {below} in the tier below; make it one.")
+        if is_last and size < gpus:
+            raise InputError(f"{field}.gpus: the last tier joins {size} GPUs, but the job has {gpus}; add a tier.")
+        link = notes.default(f"{field}.link", spec.link, "infiniband" if index else usual_link).lower()
+        fabric = load_fabric(link, f"{field}.link")
+        topology = notes.default(f"{field}.topology", spec.topology, fabric.topology)
+        sums = notes.default(
+            f"{field}.in_switch_sums", spec.in_switch_sums, topology == "switch" and fabric.in_switch_efficiency > 0
+        )
+        if topology != "switch" and (sums or spec.oversubscription):
+            raise InputError(f"{field}: a {topology} has no switch to sum in or to oversubscribe; leave those out.")
+        if topology != "torus" and spec.dimensions:
+            raise InputError(f"{field}.dimensions: only a torus has them, not a {topology}; leave them out.")
+        dimensions = notes.default(f"{field}.dimensions", spec.dimensions, 2) if topology == "torus" else None
+        latency_us = notes.default(f"{field}.latency_us", spec.latency_us, round(fabric.small_hop_s * 1e6, 6))
+        fabric = structs.replace(
+            fabric,
+            topology=topology,
+            in_switch_efficiency=(fabric.in_switch_efficiency or fabric.efficiency) * sums,
+            small_hop_s=latency_us / 1e6,
+            large_hop_s=max(0.0, fabric.large_hop_s - fabric.small_hop_s) + latency_us / 1e6,
+        )
+        bytes_s = spec.gb_s_per_gpu * 1e9 / (spec.oversubscription or 1)
+        peers = max(1, size // below - 1)
+        tiers.append(
+            Tier(
+                gpus=math.inf if is_last else size,
+                bytes_s=bytes_s,
+                fabric=fabric,
+                dimensions=dimensions or 1,
+                peers=peers,
+            )
+        )
+        filled = {"topology": topology, "in_switch_sums": sums, "dimensions": dimensions, "latency_us": latency_us}
+        resolved.append(structs.replace(spec, link=link, **filled))
+        below = size
+    return tiers, resolved

@@ -1,0 +1,1 @@
+"""Single operations: a linear layer, attention, experts, a collective. They use the costs that runs use."""

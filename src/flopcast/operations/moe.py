@@ -1,0 +1,53 @@
+"""A layer of gated experts on one GPU, from the router's logits to the combined output, evenly routed."""
+
+from functools import cache
+
+from msgspec.structs import replace
+
+from flopcast.cost.experts import permutation, routing
+from flopcast.cost.pricing import KernelPricer, Runtime
+from flopcast.cost.sizes import ONE_GPU, Sizes
+from flopcast.errors import InputError
+from flopcast.graph.core import Graph, Op, Value, graph_of
+from flopcast.job.kernels import Moe
+from flopcast.lower.lowering import lower
+from flopcast.models.decoder import Style, mlp
+from flopcast.notes import Notes
+from flopcast.num import minimum
+from flopcast.operations.formats import layout_of, with_format
+from flopcast.operations.timing import Item, Timing, kernels_in, timing_of
+
+_DISPATCH = "dispatch"
+
+
+def resolve_moe(section: Moe, runtime: Runtime, notes: Notes) -> Moe:
+    if section.top_k > section.experts:
+        raise InputError(f"kernel.top_k: {section.top_k} exceeds the {section.experts} experts; lower it.")
+    notes.assume("experts", "gated, and evenly loaded")
+    return with_format(section, runtime, notes)
+
+
+def time_moe(section: Moe, runtime: Runtime) -> Timing:
+    # Libraries cast inside the kernels that dispatch and activate.
+    device, layout = runtime.device, replace(layout_of(section, runtime), fuses_casts=True)
+    copies = 1.0 * section.tokens * section.top_k
+    busy = minimum(section.experts, copies)
+    dims = {"expert": busy, "seq": copies / busy, "embed": 1.0 * section.hidden, "ffn": 1.0 * section.expert_hidden}
+    kernels = [
+        each for each in kernels_in(lower(_experts(), layout), section.has_backward) if _DISPATCH not in each.name
+    ]
+    products = timing_of(kernels, KernelPricer(runtime, Sizes(dims, ONE_GPU)), 0.0)
+
+    constants = device.chip.architecture.gemm[layout.recipe.gemm if layout.recipe else "half"]
+    choice = Item.of("routing", routing(device, constants, 1.0 * section.tokens, section.experts, section.top_k))
+    move = permutation(device, constants, 2.0 * section.tokens * section.hidden, 2 * copies * section.hidden)
+    moves = [Item.of(_DISPATCH, move), *products.items, Item.of("combine", move)]
+    gradients = [Item.of(f"{name}, gradient", move) for name in ("combine", _DISPATCH)] * section.has_backward
+    return Timing([choice, *moves, *gradients])
+
+
+@cache
+def _experts() -> Graph:
+    dims = ("expert", "seq", "embed")
+    routed = Value(_DISPATCH, dims, op=Op("pointwise", _DISPATCH, (Value("tokens", dims),)))
+    return graph_of(mlp(routed, Style()))

@@ -1,0 +1,1 @@
+"""Number formats, and the recipes that put them to work in linear layers."""
