@@ -5,6 +5,7 @@ python benchmarks/speed.py
 Needs Linux, to pin the process to a core. Exits 1 if a target is missed.
 """
 
+import compileall
 import json
 import os
 import statistics
@@ -12,6 +13,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+import flopcast
 
 FLOPCAST = [sys.executable, "-m", "flopcast"]
 SINGLE_JOB = Path(__file__).parents[1] / "examples/llama-70b.yaml"
@@ -48,7 +51,6 @@ def vectorised_pass(job: dict[str, object]) -> tuple[int, float]:
 
 
 def warm_forecast_s() -> float:
-    import flopcast
     from flopcast.job.files import read_mapping
 
     job, times_s = read_mapping(str(SINGLE_JOB)), []
@@ -61,6 +63,7 @@ def warm_forecast_s() -> float:
 
 def main() -> int:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    compileall.compile_dir(Path(flopcast.__file__).parent, quiet=1)  # as an install does, and has done for NumPy
     commands = {
         "numpy": [sys.executable, "-c", "import numpy"],
         "single": [*FLOPCAST, "run", str(SINGLE_JOB)],

@@ -70,6 +70,8 @@ def test_json_keys():
         "gemm 16 8k 8k --software vllm --formula",
         "gemm 1k..4k 16k 16k..64k --gpu gb300",
         "gemm 8k --model llama-3.1-405b --tp 8 --gpu a100",
+        "gemm 1k..2k 4k 4k --gpu b200 --recipe mxfp8-32x32-weight --recipe mxfp8-32x32-flexible --recipe nvfp4-static",
+        "gemm 16k --model llama-3.1-405b --gpu b200 --pass forward+backward",
         "run examples/kernels.yaml",
     ],
 )
@@ -156,6 +158,7 @@ def test_output_file(tmp_path):
         (f"{SMALL} --top 0", "top: "),
         (f"{SMALL} -o no/such/folder/out.txt", "cannot write"),
         (f"{SMALL} --set tp=8", "nearest: plan.tp"),
+        ("gemm 1k..2k 4k 4k --recipe mxfp8", "has no fp4 rate"),
         ("gemm 8k 8k", "give M, K and N"),
         ("gemm 8k..1k 8k 8k", "swap them"),
         ("gemm 1..1M 1..1M 1..1M", "past the limit"),

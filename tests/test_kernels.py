@@ -106,13 +106,51 @@ def test_twice_the_peak_is_nearly_twice_the_speed():
 
 @pytest.mark.parametrize(
     "figures",
-    [{"l2_mb": 0.5}, {"l2_gb_s": 1000}, {"l1_plus_shared_kib_per_sm": 32}, {"shared_gb_s": 3000}],
+    [
+        {"l2_mb": 0.5},
+        {"l2_gb_s": 1000},
+        {"l1_plus_shared_kib_per_sm": 32},
+        {"shared_gb_s": 3000},
+        {"register_gb_s": 20000},
+    ],
     ids=str,
 )
 def test_caches_affect_products_and_attention(figures):
     assert gemm(gpu=h100(**figures)).time_s > 1.1 * gemm().time_s
     long = {"seq_len": "128k", "kv_heads": 8}
     assert attention(gpu=h100(**figures), **long).time_s > 1.1 * attention(**long).time_s
+
+
+def test_a_slow_l2_holds_back_a_streaming_kernel():
+    result = predict(kernel_job("pointwise", h100(l2_gb_s=100), ops=["gelu"], m=8192, n=8192))
+    assert result.time_s > result.traffic_bytes["l2"] / 100e9 and result.bound == "l2"
+
+
+@pytest.mark.parametrize("figures", [{"sm_count": 66}, {"boost_mhz": 990}], ids=str)
+def test_the_peak_follows_the_sms_and_their_clock(figures):
+    assert gemm(gpu=h100(**figures)).time_s / gemm().time_s == pytest.approx(2, rel=0.1)
+
+
+def test_mi300x_lands_near_its_best_measured_product():
+    result = gemm(gpu="mi300x")
+    assert result.flops / result.time_s == pytest.approx(668e12, rel=0.1)  # ml-engineering
+
+
+def test_odd_shapes_are_warned_about():
+    assert "n 50257, not a multiple of 8" in gemm(n=50257).warnings[0]
+    assert gemm(m=50257).warnings == []
+
+
+def test_a_windowed_prefill_reads_only_its_window():
+    fields = {"batch": 64, "seq_len": 16, "kv_heads": 8, "window": 128}
+    near, far = (attention("prefill", kv_len=length, **fields) for length in (1024, 131072))
+    assert far.time_s == near.time_s
+    assert attention("prefill", kv_len=1024, kv_cache="fp8", **fields).hbm_bytes < near.hbm_bytes
+
+
+@pytest.mark.parametrize(("tokens", "touched"), [(1, 8), (16, 82), (64, 126)])
+def test_random_routing_touches_fewer_experts(tokens, touched):
+    assert moe(tokens=tokens, routing="random").hbm_bytes / (6 * 4096 * 1536) == pytest.approx(touched, rel=0.025)
 
 
 def test_registers_limit_the_tile_and_the_rate():
@@ -231,6 +269,8 @@ def test_the_resolved_job_gives_the_same_result(raw):
     ("raw", "message"),
     [
         (kernel_job("gem"), "nearest: gemm"),
+        (kernel_job("gemm", m=8, k=8, n=8, sustained=True, repeats=1), "contradicts repeats 1"),
+        (kernel_job("gemm", m=8, k=8, n=8, system={"scale_out": "nonsense"}), "unknown network"),
         (kernel_job("gemm", m=8, k=8), "kernel.n: missing"),
         (kernel_job("gemm", m=8, k=8, n=8, heads=2), "unknown key 'heads'"),
         (kernel_job("gemm", m=8, k=8, n=8, software="tourch"), "nearest: torch"),

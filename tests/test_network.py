@@ -72,6 +72,24 @@ def test_a_lone_gpu_has_a_shared_nic_to_itself():
     )
 
 
+def test_fewer_nics_of_the_usual_kind_carry_less():
+    eight, two = (collective("all_to_all", 64, system={"nics_per_node": nics}).time_s for nics in (8, 2))
+    assert two / eight == pytest.approx(4, rel=0.002)
+
+
+def test_a_missing_gpu_costs_one_nic_and_not_seven():
+    assert passes(collective("all_gather", 63, system=SLOW)) == pytest.approx(62 / 63 / 7, rel=0.002)
+
+
+def test_rails_keep_32_nodes_below_the_oversubscribed_spine():
+    def slowdown(gpus, rails):
+        thin, full = (collective("all_to_all", gpus, system={"rails": rails, "oversubscription": n}) for n in (4, 1))
+        return thin.time_s / full.time_s
+
+    assert (slowdown(256, False), slowdown(256, True)) == pytest.approx((4, 1), rel=0.002)
+    assert slowdown(512, True) == pytest.approx(4 * 256 / 504, rel=0.002)
+
+
 def test_two_nodes_exchange_only_half_as_much_as_a_ring_would():
     assert passes(collective("all_reduce", 16, system=SLOW)) == pytest.approx(1 / 8, rel=0.005)
 
@@ -180,6 +198,8 @@ def test_every_algorithm_has_a_rule():
     ("fields", "message"),
     [
         ({"gpu": "a100", "algorithm": "in-switch"}, "in-switch cannot run this all_reduce"),
+        ({"system": {"tiers": []}}, "has 0 entries"),
+        ({"system": {"rails": True, "nvlink_domain": 1}}, "a domain has one GPU"),
         ({"gpus_per_node_used": 9}, "a node has only 8"),
         ({"system": {"gpus": 8}}, "exceeds system.gpus 8"),
         ({"system": {"scale_out": "nvlink-4"}}, "unknown network"),

@@ -193,7 +193,7 @@ def test_a_job_object_works_like_a_dict():
         (job(system={"scale_out": "infinband"}), "nearest: infiniband"),
         (job(train={"precision": "fp8-tensorwize"}), "nearest: fp8-tensorwise"),
         (job(gpu="a100", train={"precision": "fp8-tensorwise"}), "no fp8 rate is known for a100"),
-        (job(train={"precision": "mxfp8"}), "no hardware for the scales of mxfp8"),
+        (job(train={"precision": "mxfp8"}), "mxfp8: its scales need"),
         (job(train={"precision": "int4"}), "for inference only"),
         (job(train={"weight_dtype": "fp8"}), "need an fp8 precision"),
         (job(train={"batch_tokens": "1M"}), "1048576 is not global_batch 64 x seq_len 4096"),

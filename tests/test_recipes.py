@@ -128,11 +128,13 @@ def test_tensorwise_fp8_on_llama_70b_shapes(outputs, speedup):
 @pytest.mark.parametrize(
     ("recipe", "gpu", "fields", "message"),
     [
-        ("mxfp8", "h100", {"software": "vllm"}, "no hardware for the scales"),
+        ("mxfp8", "h100", {"software": "vllm"}, "came with fp4, and h100-sxm has no fp4 rate"),
         ("nvfp4", "h100", {}, "no fp4 rate is known for h100-sxm.* run it weight-only"),
         ("nvfp4", "h100", {"software": "vllm", "passes": BOTH}, "no fp4 rate"),
-        ("nvfp4", "mi355x", {}, "no hardware for the scales of nvfp4"),
+        ("nvfp4", "mi355x", {}, "nvfp4: mi355x has no hardware for its scales"),
         ("nvfp4-static", "b200", {"passes": BOTH}, "inference only"),
+        ("bf16", "b200", {"dtype": "fp8"}, "fp8 is not the format of bf16"),
+        ("mxfp4", "b200", {"dtype": "nvfp4"}, "nvfp4 is not the format of mxfp4"),
         ("fp8-rowwise", "b200", {"dtype": "nvfp4"}, "nvfp4 is not the format of fp8-rowwise"),
     ],
 )
@@ -155,6 +157,11 @@ def test_every_training_recipe_works_for_any_model(recipe, model_type):
         job(llama(model_type=model_type), "b200", train={"precision": recipe}, tp=2, sequence_parallel=True)
     )
     assert (result.step_breakdown_s["casts"] > 0) == (recipe not in ("bf16", "fp16"))
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100", "b200", "mi300x"])
+def test_weight_only_loses_on_a_large_product(gpu):
+    assert linear("int4", gpu).speedup_over_bf16 < 1
 
 
 def test_break_even_sizes():

@@ -16,6 +16,7 @@ from flopcast.job.validate import checked_value
 from flopcast.report.machine import csv_text, json_line
 
 MAX_SHAPES = 1000
+USUAL_GPU = "h100-sxm"
 
 
 @click.command()
@@ -39,28 +40,29 @@ def gemm(recipes: tuple[str, ...], formula: bool, form: str, output: Path | None
 
     The input has M rows and K columns, and the output N columns. Each may be a range that doubles, as in 1k..32k.
     """
-    from flopcast.report.kernel import comparison_text, shapes_text
+    from flopcast.report.recipes import comparison_text, shapes_text
 
     shapes = _shapes(flags)
     if formula and len(shapes) > 1 and form == "table":
         raise InputError("--formula: a table of several shapes has no room for it; give one shape, or --format json.")
-    fields = {"system.gpu": flags["gpu"] or "h100-sxm", "software": flags["software"], "kernel.op": "gemm"}
-    fields |= {f"kernel.{key}": flags[key] for key in ("before", "after", "sustained")} | {
-        "kernel.pass": flags["passes"]
-    }
+    given = {"system.gpu": flags["gpu"], "software": flags["software"], "kernel.pass": flags["passes"]}
+    given |= {f"kernel.{key}": flags[key] for key in ("before", "after", "sustained")}
+    fields = {field: value for field, value in given.items() if value is not None} | settings_of(flags["settings"])
     results: list[dict[str, Any]] = []
     for layer, shape in shapes:
-        job = with_fields({"kernel": shape}, fields | settings_of(flags["settings"]))
+        job = with_fields({"system": {"gpu": USUAL_GPU}, "kernel": {"op": "gemm", **shape}}, fields)
         result = api.compare_recipes(job, recipes, break_even=len(shapes) == 1 or bool(layer), formula=formula)
-        result["assumed"] += ["system.gpu: h100-sxm"] * (flags["gpu"] is None)
+        result["assumed"] += [f"system.gpu: {USUAL_GPU}"] * fields.keys().isdisjoint({"system.gpu", "system.gpu.base"})
         results.append({**layer, **result})
     if form == "table":
         emit(comparison_text(results[0]) if len(results) == 1 else shapes_text(results), output)
     else:
         by_name = ({**each, "recipes": {row["recipe"]: row for row in each["recipes"]}} for each in results)
         emit(csv_text(by_name) if form == "csv" else "\n".join(map(json_line, results)), output)
-    weight_only = [each for row in results[0]["recipes"] for each in row.get("warnings", ())] * (len(results) > 1)
-    warn(results[0]["warnings"] + weight_only)
+    # One shape's table marks its weight-only rows itself.
+    rows = results[0]["recipes"] if len(results) > 1 else []
+    weight_only = [each for row in rows for each in row.get("warnings", ()) if "weight-only" in each]
+    warn([*(each for result in results for each in result["warnings"]), *weight_only])
 
 
 def _shapes(flags: dict[str, Any]) -> list[tuple[dict[str, str], dict[str, int]]]:

@@ -97,7 +97,10 @@ def _hierarchical(kind: CollectiveKind, group: Group) -> Iterator[Route]:
     """A ring in each tier in turn, each on the piece that the one before leaves."""
     passes = _passes(kind)
     loads = [1.0 if kind in ("broadcast", "reduce") else passes * (1 - 1 / span.units) for span in group.spans]
-    stages = [(passes * span.ring_hops, load) for span, load in zip(group.spans, loads, strict=True)]
+    stages = [
+        (passes * span.ring_hops, load + span.fabric.own_copy_share / span.units)
+        for span, load in zip(group.spans, loads, strict=True)
+    ]
     yield from _staged(kind, group, stages, in_turn=True)
 
 

@@ -55,6 +55,7 @@ def streaming(
     floor_s = device.chip.architecture.kernel_floor_s if floor_s is None else floor_s
     limits_s = {
         "hbm": device.hbm_s(moved_bytes / efficiency),
+        "l2": moved_bytes / device.chip.l2_bytes_s,
         "compute": flops / device.chip.vector_flops_s,
     }
     time_s = floor_s + reduce(maximum, limits_s.values())

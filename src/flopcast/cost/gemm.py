@@ -21,8 +21,8 @@ TILES = (
     *((16, 16), (16, 64), (64, 16), (32, 128), (64, 64), (64, 128), (128, 64), (128, 128)),
     *((128, 192), (192, 128), (128, 256), (256, 128), (256, 256), (512, 512)),
 )
+ONE_GROUP_TILE = 128 * 64  # the most outputs that a single group of warps takes
 ACCUMULATOR_BYTES = 4.0
-STAGED_BYTES = 3 * 128  # of each row and column of a tile in shared memory: three slabs along k, two of them loading
 USABLE_SHARE = 0.5  # of the registers for accumulators, and of L2 for the resident block
 SPLIT_DEPTH = 256.0  # the least k worth a piece of its own
 # Which matrix stays put, and so which loop is innermost.
@@ -66,15 +66,13 @@ def best_tile(device: Device, engine: Engine, product: Product) -> tuple[float, 
 
 
 def fitting_tiles(device: Device) -> tuple[Array, Array]:
-    return _fitting_tiles(device.chip.register_bytes, device.chip.shared_bytes)
+    return _fitting_tiles(device.chip.register_bytes, device.chip.shared_bytes / device.chip.architecture.staged_bytes)
 
 
 @cache
-def _fitting_tiles(register_bytes: float, shared_bytes: float) -> tuple[Array, Array]:
+def _fitting_tiles(register_bytes: float, most_sides: float) -> tuple[Array, Array]:
     rows, columns = np.array(TILES, np.float64).T
-    fits = (rows * columns * ACCUMULATOR_BYTES <= register_bytes * USABLE_SHARE) & (
-        (rows + columns) * STAGED_BYTES <= shared_bytes
-    )
+    fits = (rows * columns * ACCUMULATOR_BYTES <= register_bytes * USABLE_SHARE) & (rows + columns <= most_sides)
     fits[0] = True
     return rows[fits], columns[fits]
 
@@ -89,23 +87,15 @@ def tiled(device: Device, engine: Engine, product: Product, rows: Num, columns: 
     waves = maximum(1.0, filled + architecture.last_wave_share * (np.ceil(filled) - filled))
     depth = k / splits
 
-    # What one SM moves for each step along k. Its two groups of warps both read the tile's longer side.
+    # What one SM moves for each step along k. In a large tile, two groups of warps both read the longer side.
     loaded = minimum(rows, m) * activation_width + minimum(columns, n) * weight_width
-    staged = (
-        rows * activation_width
-        + columns * weight_width
-        + maximum(rows * activation_width, columns * weight_width) * (rows * columns > 128 * 64)
-    )
-    held = 2 * rows * columns * _register_elements_per_flop(device, product) * max(product.widths)
+    sides = rows * activation_width, columns * weight_width
+    staged = sides[0] + sides[1] + maximum(*sides) * (rows * columns > ONE_GROUP_TILE)
+    held = 2 * rows * columns * register_elements_per_flop(device, m, k, n) * max(product.widths)
     steps, output = sms * waves * depth, product.output_bytes * splits
+    flops_s = engine.peak_flops_s * kernels.efficiency
     on_chip_s = {
-        "compute": 2
-        * rows
-        * columns
-        * sms
-        * waves
-        * (depth + kernels.fill_depth)
-        / (engine.peak_flops_s * kernels.efficiency),
+        "compute": 2 * rows * columns * sms * waves * (depth + kernels.fill_depth) / flops_s,
         "shared": steps * staged / chip.shared_bytes_s,
         "registers": steps * held / chip.register_bytes_s,
     }
@@ -125,9 +115,7 @@ def tiled(device: Device, engine: Engine, product: Product, rows: Num, columns: 
     }
     flops = 2 * product.batch * m * k * n
     full_clock_s = floor_s + smooth_max(reduce(maximum, on_chip_s.values()), *other_s.values())
-    time_s = device.throttled_s(
-        full_clock_s, flops / (engine.peak_flops_s * kernels.efficiency), other_s["hbm"], kernels.power_ratio
-    )
+    time_s = device.throttled_s(full_clock_s, flops / flops_s, other_s["hbm"], kernels.power_ratio)
 
     def tiling() -> dict[str, Any]:
         stays = min(by_dataflow, key=lambda name: float(by_dataflow[name]))
@@ -145,9 +133,8 @@ def hbm_bytes_by_dataflow(device: Device, product: Product) -> dict[str, Num]:
     def blocks(first: Num, second: Num, width: float) -> tuple[Num, Num]:
         """Along each side of the resident matrix. A block is square, unless one side is too short for that."""
         side = (room / width) ** 0.5
-        return maximum(1.0, first * minimum(second, side) / side**2), maximum(
-            1.0, second * minimum(first, side) / side**2
-        )
+        area = side * side
+        return maximum(1.0, first * minimum(second, side) / area), maximum(1.0, second * minimum(first, side) / area)
 
     def operand_stays(resident: Num, streamed: Num, length: Num, width: float) -> Num:
         whole_depth = resident + streamed * maximum(1.0, length * k * width / room) + output
@@ -164,9 +151,9 @@ def hbm_bytes_by_dataflow(device: Device, product: Product) -> dict[str, Num]:
     return {name: size for name, size in options.items() if dataflow in ("best", name)}
 
 
-def _register_elements_per_flop(device: Device, product: Product) -> Any:
+def register_elements_per_flop(device: Device, m: Num, k: Num, n: Num) -> Num:
     """An x by y array streams two operands. The third stays in it for as many steps as the dataflow lets it."""
     x, y = device.chip.architecture.matrix_unit
-    reuses = {"weight": ceil_div(product.m, x), "activation": ceil_div(product.n, x), "output": ceil_div(product.k, y)}
+    reuses = {"weight": ceil_div(m, x), "activation": ceil_div(n, x), "output": ceil_div(k, y)}
     reuse = reduce(maximum, (each for name, each in reuses.items() if device.chip.dataflow in ("best", name)))
     return (2 * y / x + 1 / reuse) / (2 * y - 1)

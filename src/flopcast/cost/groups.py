@@ -41,7 +41,9 @@ def together(cluster: Cluster, size: Num, stride: Num, tier: int = 0) -> Array:
     members, gpus = np.asarray(size, np.int64), cluster.tiers[tier].gpus
     if cluster.gpus <= gpus:
         return members
-    return np.asarray(np.gcd(members, np.maximum(1, int(gpus) // np.asarray(stride, np.int64))))
+    room = np.maximum(1, int(gpus) // np.asarray(stride, np.int64))
+    # A group that reaches from end to end of the job is spread evenly. Any other may start anywhere in a unit.
+    return np.where(members * stride >= cluster.gpus, members // -(-members // room), np.gcd(members, room))
 
 
 def group_of(cluster: Cluster, size: Num, stride: Num, most_nics: int | None = None) -> Group:

@@ -86,6 +86,8 @@ class KernelPricer:
                 "most_splits": 1,
             }
             kernels = structs.replace(kernels, **grouped)
+        if recipe and recipe.gemm == "weight-only":
+            kernels = structs.replace(kernels, efficiency=kernels.efficiency * chip.architecture.weight_only_share)
         left, right, result = kernel.operands
         product = Product(
             m=sizes.extent(kernel.m),

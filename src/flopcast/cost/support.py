@@ -11,7 +11,7 @@ from flopcast.software.library import Library
 def runnable(recipe: Recipe, chip: Chip, library: Library, field: str, notes: Notes, *, training: bool) -> Recipe:
     """The recipe as this chip runs it: itself, or its weights alone where real software does that."""
     if training and not recipe.trains:
-        raise InputError(f"{field}: {recipe.name} is for inference only; choose another format to train in.")
+        raise InputError(f"{field}: {recipe.name}: for inference only; choose another format to train in.")
     if recipe.gemm == "weight-only":
         return recipe.weight_only(chip.half_unit)
     if (lack := _lack(recipe, chip)) is None:
@@ -21,7 +21,7 @@ def runnable(recipe: Recipe, chip: Chip, library: Library, field: str, notes: No
             notes.warn(f"{lack[0]}, so {recipe.name} runs weight-only: 16-bit products that read smaller weights.")
             return recipe.weight_only(chip.half_unit)
         lack = lack[0], f"{lack[1]}, or name vllm, sglang or trtllm, which run it weight-only"
-    raise InputError(f"{field}: {lack[0]}; {lack[1]}.")
+    raise InputError(f"{field}: {recipe.name}: {lack[0]}; {lack[1]}.")
 
 
 def _lack(recipe: Recipe, chip: Chip) -> tuple[str, str] | None:
@@ -31,6 +31,9 @@ def _lack(recipe: Recipe, chip: Chip) -> tuple[str, str] | None:
             f"no {recipe.unit} rate is known for {chip.name}",
             f"use {chip.half_unit}, or give system.gpu.{RATES[recipe.unit]}",
         )
-    if recipe.name in chip.architecture.lacks or (recipe.scales_in_hardware and "fp4" not in chip.peak_flops_s):
-        return f"{chip.name} has no hardware for the scales of {recipe.name}", "choose another format"
+    if recipe.name in chip.architecture.lacks:
+        return f"{chip.name} has no hardware for its scales", "choose another format"
+    if recipe.scales_in_hardware and "fp4" not in chip.peak_flops_s:
+        way_out = "choose another format, or give system.gpu.fp4_flops"
+        return f"its scales need the matrix units that came with fp4, and {chip.name} has no fp4 rate", way_out
     return None

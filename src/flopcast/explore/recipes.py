@@ -34,7 +34,8 @@ def compare_recipes(
 ) -> dict[str, Any]:
     """The result of a `gemm` job as plain data, with the same layer under each recipe in its `recipes` key.
 
-    `formula` adds each time as a closed form in M, K and N, which needs the `formulas` extra.
+    `formula` adds each time as a closed form in M, K and N, which needs the `formulas` extra. A recipe that
+    cannot run is listed with the reason; one that `recipes` asks for raises InputError.
     """
     job = checked_job(job)
     if not isinstance(job.kernel, Gemm):
@@ -47,7 +48,9 @@ def compare_recipes(
         try:
             low, setup = predict_kernel(variant), set_up_kernel(variant, Notes())
         except InputError as refusal:
-            rows.append({"recipe": name, "refused": str(refusal).partition(": ")[2]})
+            if recipes:
+                raise
+            rows.append({"recipe": name, "refused": str(refusal).split(": ", 2)[2]})
             continue
         row: dict[str, Any] = {"recipe": name}
         row |= {key: getattr(low, key) for key in ("time_s", "speedup_over_bf16", "bound", "hbm_bytes", "warnings")}

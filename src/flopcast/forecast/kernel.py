@@ -13,18 +13,17 @@ from flopcast.forecast.result import KernelPart, KernelPrediction
 from flopcast.hardware.catalogue import load_chip
 from flopcast.hardware.cluster import Cluster, load_cluster
 from flopcast.job.kernels import Exchange, KernelSection, Products
-from flopcast.job.schema import Job
+from flopcast.job.schema import Job, System
 from flopcast.notes import Notes
 from flopcast.num import Num
 from flopcast.operations import attention, exchange, linear, moe
-from flopcast.operations.formats import with_format
 from flopcast.operations.timing import Item, Timing
 from flopcast.software.library import Library, libraries, load_library
 from flopcast.software.profile import load_stack, stack_names
 
 # For each op on one GPU: how to fill its defaults, and how to time it.
 OPS: dict[str, tuple[Callable[[Any, Runtime, Notes], Any], Callable[[Any, Runtime], Timing]]] = {
-    "gemm": (with_format, linear.time_gemm),
+    "gemm": (linear.resolve_gemm, linear.time_gemm),
     "conv": (linear.resolve_conv, linear.time_conv),
     "pointwise": (linear.resolve_pointwise, linear.time_pointwise),
     "moe": (moe.resolve_moe, moe.time_moe),
@@ -62,12 +61,14 @@ def set_up_kernel(job: Job, notes: Notes) -> KernelSetup:
         gpus = _exchanging_gpus(section, system.gpus, notes)
         section = structs.replace(section, gpus=gpus)
         cluster, system = load_cluster(system, gpus, notes, section.gpus_per_node_used)
-        chip = cluster.chip
+        chip, repeats = cluster.chip, 1
     else:
         chip, gpu_field = load_chip(system.gpu, notes)
-        system, section = structs.replace(system, gpu=gpu_field), _with_load(section, notes)
+        if system != System(gpu=system.gpu):
+            load_cluster(system, 1, Notes())  # one GPU uses no network, but a slip in it is still a slip
+        system, repeats = structs.replace(system, gpu=gpu_field), _repeats(section, notes)
     half = "fp16" if "fp16" in (getattr(section, "dtype", None), getattr(section, "recipe", None)) else chip.half_unit
-    runtime = Runtime(device=Device(chip, getattr(section, "repeats", 1)), library=_library(software), half_unit=half)
+    runtime = Runtime(device=Device(chip, repeats), library=_library(software), half_unit=half)
     if cluster is None:
         section = OPS[section.op][0](section, runtime, notes)
         if chip.architecture.name not in _FITTED_ARCHITECTURES:
@@ -75,13 +76,14 @@ def set_up_kernel(job: Job, notes: Notes) -> KernelSetup:
     return KernelSetup(structs.replace(job, system=system, software=software, kernel=section), runtime, cluster)
 
 
-def _with_load(section: KernelSection, notes: Notes) -> KernelSection:
+def _repeats(section: KernelSection, notes: Notes) -> int:
     if section.repeats is not None:
-        return section
-    sustained = notes.default("kernel.sustained", section.sustained, False)
-    if sustained:
-        notes.assume("kernel.repeats", SUSTAINED_REPEATS, "calls back to back; more let a short kernel's clock settle")
-    return structs.replace(section, sustained=sustained, repeats=SUSTAINED_REPEATS if sustained else 1)
+        if section.sustained not in (None, section.repeats > 1):
+            raise InputError(f"kernel.sustained: contradicts repeats {section.repeats}; give one of them.")
+        return section.repeats
+    if not notes.default("kernel.sustained", section.sustained, False):
+        return 1
+    return notes.default("kernel.repeats", None, SUSTAINED_REPEATS, "more let a short kernel's clock settle")
 
 
 def _exchanging_gpus(section: Exchange, system_gpus: int | None, notes: Notes) -> int:

@@ -48,7 +48,7 @@ class AttentionKernels(Constants, frozen=True, kw_only=True):
     decode_efficiency: float  # share of the memory bandwidth at which the cache is read
     decode_fp8_efficiency: float  # the same for an fp8 cache, which must be widened
     decode_item_s: float  # an SM's time to take up one KV head of one request, for each 16 x 128 query elements
-    decode_key_s: float  # the least time for each key on one SM
+    decode_key_s: float  # the time for each key while an SM's pipeline of loads is filling
     decode_compute_efficiency: float
     kernels: dict[str, FlashKernel]
 
@@ -66,6 +66,8 @@ class Architecture(Constants, frozen=True, kw_only=True):
     hot_power_ratio: float  # a node that has trained for minutes is hot, and its GPUs leak this much more
     burst_s: float  # a kernel much shorter than this ends before the clock falls
     straggler_share: float  # how much longer a step waits for its slowest GPU, for each doubling beyond a node
+    staged_bytes: float  # of shared memory for each row and column of a tile: the slabs along k in use and loading
+    weight_only_share: float  # of the 16-bit efficiency, when weights must be widened on their way in
     matrix_unit: tuple[int, int]  # the array of multipliers
     gemm: dict[str, GemmKernels]
     attention: AttentionKernels

@@ -1,6 +1,7 @@
 """From `system.gpu` to a Chip: a catalogue name, overrides on one, or the user's own file."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from flopcast.num import GIB
 _FIELD = "system.gpu"
 RATES = {"bf16": "bf16_flops", "fp16": "fp16_flops", "fp8": "fp8_flops", "fp4": "fp4_flops", "int8": "int8_ops"}
 USUAL_MATRIX_TO_VECTOR = 16  # as on A100; H100 has 15
+LEAST_POWER_SHARE = 0.4  # of the rated limit: about where a GPU starts to lower its memory clock
 _USUAL = ("sm_count", "l2_mb", "l1_plus_shared_kib_per_sm", "register_kib_per_sm", "dataflow", "host_link_gb_s")
 _LEVELS = ("l2", "shared", "register")
 
@@ -70,12 +72,30 @@ def _catalogue_name(text: str) -> str | None:
 
 def _following(own: Table, listed: Table, notes: Notes) -> Table:
     """Figures of the base that must move when the user changes another."""
-    moved = {}
-    for changed, follower in (("memory_gb", "usable_gib"), *(("bf16_flops", rate) for rate in RATES.values())):
-        if changed in own and follower not in own and changed in listed and follower in listed:
-            moved[follower] = listed[follower] * own[changed] / listed[changed]
-            notes.assume(f"{_FIELD}.{follower}", f"{moved[follower]:.4g}", f"scaled with {changed}")
+    moved: Table = {}
+
+    def scale(followers: Iterable[str], factor: float, why: str) -> None:
+        if scaled := {key: listed[key] * factor for key in followers if key in listed and key not in own}:
+            moved.update(scaled)
+            notes.assume(f"{_FIELD}.{', '.join(scaled)}", f"{factor:.3g} times the base's", why)
+
+    if "memory_gb" in own and listed:
+        scale(["usable_gib"], own["memory_gb"] / listed["memory_gb"], "with memory_gb")
+    if (units := _unit_factor(own, listed)) != 1:
+        scale([*RATES.values(), "vector_fp32_flops"], units, "with sm_count and boost_mhz")
+    if half := next((key for key in ("bf16_flops", "fp16_flops") if key in own and key in listed), None):
+        scale(RATES.values(), own[half] / listed[half], f"with {half}")
+        notes.assume("power", "the new peak rate draws what the base's does")
+    if "boost_mhz" in own and "boost_mhz" not in listed:
+        notes.warn(f"{_FIELD}.boost_mhz has no effect: it scales the rates of a base whose own clock is known.")
+    if own.get("power_w", math.inf) < LEAST_POWER_SHARE * listed.get("power_w", 0):
+        notes.warn(f"{_FIELD}.power_w slows only the matrix units; so low a limit would slow memory as well.")
     return moved
+
+
+def _unit_factor(own: Table, listed: Table) -> float:
+    """How many times the base's work the SMs do, by their number and clock."""
+    return float(math.prod(own[key] / listed[key] for key in ("sm_count", "boost_mhz") if key in own and key in listed))
 
 
 def _chip(name: str, figures: Table, listed: Table, base: str | None, notes: Notes) -> Chip:
@@ -94,6 +114,8 @@ def _chip(name: str, figures: Table, listed: Table, base: str | None, notes: Not
         notes.assume(_FIELD, f"{', '.join(left_out)} as usual for {architecture.name}")
     figures = usual | figures
     power_w = figures.get("power_w")
+    # More SMs or a faster clock draw more power. A peak rate that is simply given stands for better technology.
+    drawing_flops_s = _half_peak(listed) * _unit_factor(figures, listed) if listed else peak
     if power_w is None:
         notes.assume(f"{_FIELD}.power_w", "not known, so it does not slow the clock")
     return Chip(
@@ -116,8 +138,7 @@ def _chip(name: str, figures: Table, listed: Table, base: str | None, notes: Not
         host_link_bytes_s=figures["host_link_gb_s"] * 1e9,
         domain_size=figures.get("domain_size"),
         power_w=power_w,
-        # A base that is given a higher peak is taken to reach it with the same power.
-        limit_w_per_tflops=(power_w or math.inf) / (_half_peak(listed or figures) / 1e12),
+        limit_w_per_tflops=(power_w or math.inf) / (drawing_flops_s / 1e12),
     )
 
 

@@ -31,6 +31,7 @@ class Figures(Section, frozen=True, kw_only=True):
     usable_gib: Amount | None = None
     memory_gb_s: Amount | None = None
     sm_count: Degree | None = None
+    boost_mhz: Amount | None = None
     l2_mb: Amount | None = None
     l1_plus_shared_kib_per_sm: Amount | None = None
     register_kib_per_sm: Amount | None = None

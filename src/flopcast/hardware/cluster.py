@@ -12,6 +12,7 @@ from flopcast.job.schema import System
 from flopcast.notes import Notes
 from flopcast.num import divisors
 
+RAIL_SWITCH_PORTS = 32  # that face the nodes: half of a 64-port switch
 _TWO_TIER_FIELDS = ("nvlink_domain", "scale_out", "scale_out_gbps_per_gpu", "nics_per_node", "oversubscription")
 
 
@@ -34,17 +35,26 @@ def load_cluster(system: System, gpus: int, notes: Notes, used_per_node: int | N
     if used_per_node and (system.tiers or used_per_node > per_node):
         cause = "system.tiers says where the GPUs sit" if system.tiers else f"a node has only {per_node}"
         raise InputError(f"kernel.gpus_per_node_used: is {used_per_node}, but {cause}; change one of them.")
-    if not system.tiers:
-        tiers, system = _two_tiers(system, chip, gpus, per_node, used_per_node or per_node, notes)
+    if system.tiers is None:
+        tiers, system = _usual_tiers(system, chip, gpus, per_node, used_per_node or per_node, notes)
     elif given := [name for name in _TWO_TIER_FIELDS if getattr(system, name) is not None]:
         raise InputError(f"system.{given[0]}: system.tiers already describes the network; give one or the other.")
     else:
         tiers, specs = tiers_of(system.tiers, gpus, chip.architecture.link, notes)
-        system = structs.replace(system, tiers=specs)
-    return Cluster(chip=chip, gpus=gpus, tiers=tuple(tiers), rails=bool(system.rails)), system
+        system, domain = structs.replace(system, tiers=specs), int(min(tiers[0].gpus, gpus))
+        occupied = _occupied(domain, per_node, gpus, notes)
+        tiers = [structs.replace(each, gpus=each.gpus / domain * occupied) for each in tiers]
+    cluster = Cluster(chip=chip, gpus=gpus, tiers=tuple(tiers), rails=bool(system.rails))
+    if cluster.rails and gpus > 1 and tiers[0].gpus < min(2, per_node):
+        raise InputError(
+            "system.rails: traffic changes rails inside a domain, but a domain has one GPU; turn them off."
+        )
+    if gpus > 1 and not tiers[0].fabric.is_measured:
+        notes.warn(f"No timing covers collectives over {tiers[0].fabric.name}: its constants are guesses.")
+    return cluster, system
 
 
-def _two_tiers(
+def _usual_tiers(
     system: System, chip: Chip, gpus: int, per_node: int, used: int, notes: Notes
 ) -> tuple[list[Tier], System]:
     usual = chip.architecture
@@ -52,17 +62,14 @@ def _two_tiers(
     usual_domain = per_node if chip.domain_size in (None, usual.gpus_per_node) else chip.domain_size or per_node
     domain = notes.default("system.nvlink_domain", system.nvlink_domain, usual_domain)
     name = notes.default("system.scale_out", system.scale_out, "infiniband").lower()
-    gbps = notes.default(
-        "system.scale_out_gbps_per_gpu", system.scale_out_gbps_per_gpu, int(usual.scale_out_gbps_per_gpu)
-    )
-    fabric = load_fabric(name, "system.scale_out", between_domains=True)
-    if gpus > domain and (system.nics_per_node, system.oversubscription) == (None, None):
-        notes.assume("system.nics_per_node", per_node, "on switches without oversubscription")
+    fabric, nics = load_fabric(name, "system.scale_out", between_domains=True), system.nics_per_node or per_node
+    if (gbps := system.scale_out_gbps_per_gpu) is None:
+        gbps = usual.scale_out_gbps_per_gpu * nics / per_node
+        notes.assume("system.scale_out_gbps_per_gpu", f"{gbps:g}")
+    if gpus > domain:
+        layout = f"{'on' if system.rails else 'no'} rails, oversubscription {system.oversubscription or 1:g}"
+        notes.assume("NICs", f"{nics} a node of {gbps * per_node / nics:g} Gb/s, {layout}")
 
-    # GPUs that share a NIC share its rate, but a GPU whose neighbours are idle has it all.
-    nics = system.nics_per_node or per_node
-    nic_bytes_s = gbps * 1e9 / 8 * per_node / nics * math.ceil(used * nics / per_node) / used
-    through_host_bytes_s = chip.host_link_bytes_s * fabric.host_link_share / fabric.efficiency
     scale_up = Tier(
         gpus=max(1, _occupied(domain, per_node, gpus, notes) * used // per_node),
         bytes_s=chip.scale_up_bytes_s,
@@ -70,9 +77,14 @@ def _two_tiers(
         dimensions=usual.torus_dimensions,
         peers=max(1, (chip.domain_size or usual.gpus_per_node) - 1),
     )
-    bytes_s = min(nic_bytes_s / (system.oversubscription or 1), through_host_bytes_s)
+    # GPUs that share a NIC share its rate, but a GPU whose neighbours are idle has it all.
+    nic_bytes_s = gbps * 1e9 / 8 * per_node / nics * math.ceil(used * nics / per_node) / used
+    bytes_s = min(nic_bytes_s, chip.host_link_bytes_s * fabric.host_link_share / fabric.efficiency)
+    spine = Tier(gpus=math.inf, bytes_s=min(bytes_s, nic_bytes_s / (system.oversubscription or 1)), fabric=fabric)
+    # On rails, a row of domains shares one switch for each NIC position, below the oversubscribed spine.
+    rails = [Tier(gpus=scale_up.gpus * RAIL_SWITCH_PORTS, bytes_s=bytes_s, fabric=fabric)]
     resolved = structs.replace(system, nvlink_domain=domain, scale_out=name, scale_out_gbps_per_gpu=float(gbps))
-    return [scale_up, Tier(gpus=math.inf, bytes_s=bytes_s, fabric=fabric)], resolved
+    return [scale_up, *(rails if system.rails and system.oversubscription else []), spine], resolved
 
 
 def _occupied(domain: int, per_node: int, gpus: int, notes: Notes) -> int:

@@ -10,6 +10,8 @@ from flopcast.errors import InputError, unknown
 from flopcast.job.schema import TierSpec, Topology
 from flopcast.notes import Notes
 
+MAX_TIERS = 16
+
 
 class Fabric(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One kind of link. NCCL has a protocol for small messages and one for large, with constants for each."""
@@ -17,6 +19,7 @@ class Fabric(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: str
     topology: Topology = "switch"
     between_domains: bool = False
+    is_measured: bool = True
     efficiency: float  # share of the line rate that large messages get
     small_efficiency: float  # share of that under the protocol for small ones
     all_to_all_efficiency: float  # share of the line rate from GPU to GPU, without a ring
@@ -51,6 +54,8 @@ def load_fabric(name: str, field: str, *, between_domains: bool | None = None) -
 
 def tiers_of(specs: list[TierSpec], gpus: int, usual_link: str, notes: Notes) -> tuple[list[Tier], list[TierSpec]]:
     """The user's own tiers, and the same with their defaults filled in."""
+    if not 1 <= len(specs) <= MAX_TIERS:
+        raise InputError(f"system.tiers: has {len(specs)} entries; give 1 to {MAX_TIERS}, or leave it out.")
     tiers, resolved, below = [], [], 1
     for index, spec in enumerate(specs):
         field, is_last = f"system.tiers[{index}]", index == len(specs) - 1

@@ -60,6 +60,7 @@ class Moe(Products, frozen=True, kw_only=True):
     expert_hidden: Length
     experts: Degree
     top_k: Degree
+    routing: Literal["even", "random"] | None = None
 
 
 class Attend(KernelSection, frozen=True, kw_only=True):

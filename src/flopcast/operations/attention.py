@@ -38,6 +38,7 @@ def resolve_attention(section: Attend, runtime: Runtime, notes: Notes) -> Attend
         (section.latent and value_dim > section.head_dim, "latent: v_head_dim exceeds head_dim, of which it is a part"),
         (section.phase == "decode" and queries > 1, "seq_len: decode has one new token; use prefill with kv_len"),
         (section.causal and keys < queries, f"kv_len: {keys} is less than seq_len {queries}, which it includes"),
+        (section.phase == "train" and section.kv_cache != dtype, "kv_cache: training has no cache; leave it out"),
         (section.phase != "train" and section.has_backward, "pass: only the train phase has a backward pass"),
     ):
         if broken:
@@ -62,7 +63,7 @@ def time_attention(section: Attend, runtime: Runtime) -> Timing:
         value_dim=section.v_head_dim or section.head_dim,
         mask=mask,
         unit=str(section.dtype),
-        kv_width=1.0 if (section.kv_cache if section.phase == "decode" else section.dtype) == "fp8" else 2.0,
+        kv_width=1.0 if section.kv_cache == "fp8" else 2.0,
         latent=bool(section.latent),
     )
     if section.phase == "decode":

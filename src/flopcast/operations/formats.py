@@ -23,7 +23,7 @@ def with_format(section: P, runtime: Runtime, notes: Notes) -> P:
             notes.assume("kernel.recipe", "none", f"the operands are in {section.dtype} already, and no cast is timed")
     else:
         recipe = load_recipe(section.recipe, "kernel.recipe")
-        if section.dtype not in (None, "bf16", "fp16") and recipe.weight and _bits(section.dtype) != recipe.weight.bits:
+        if section.dtype not in (None, "bf16", "fp16", *_dtypes_of(recipe)):
             raise InputError(f"kernel.dtype: {section.dtype} is not the format of {recipe.name}; leave dtype out.")
         section = replace(section, recipe=recipe.name)
     section = replace(section, passes=passes)
@@ -41,8 +41,10 @@ def layout_of(section: Products, runtime: Runtime, notes: Notes | None = None) -
     return Layout(training=training, recipe=recipe if recipe.weight else None, fuses_casts=runtime.library.fuses_casts)
 
 
-def _bits(dtype: str | None) -> int:
-    return 4 if str(dtype).endswith("4") else 8
+def _dtypes_of(recipe: Recipe) -> tuple[str, ...]:
+    """The format that its name starts with. mxfp8 is fp8, too."""
+    own = recipe.name.split("-")[0]
+    return (own, "fp8") if own == "mxfp8" else (own,)
 
 
 def _without_casts(dtype: str) -> Recipe:

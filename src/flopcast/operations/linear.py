@@ -19,6 +19,19 @@ from flopcast.num import Num
 from flopcast.operations.formats import layout_of, with_format
 from flopcast.operations.timing import Timing, kernels_in, timing_of
 
+ALIGNED_BITS = 128  # the fast kernels load rows in pieces of this size
+
+
+def resolve_gemm(section: Gemm, runtime: Runtime, notes: Notes) -> Gemm:
+    section = with_format(section, runtime, notes)
+    recipe = layout_of(section, runtime).recipe
+    multiple = ALIGNED_BITS // (recipe.weight.bits if recipe and recipe.weight else 16)
+    if odd := [f"{name} {size}" for name, size in (("k", section.k), ("n", section.n)) if size % multiple]:
+        notes.warn(
+            f"Libraries pad, slow down or refuse {' and '.join(odd)}, not a multiple of {multiple}: that is not timed."
+        )
+    return section
+
 
 def time_gemm(section: Gemm, runtime: Runtime) -> Timing:
     return _timed(linear_kernels(section, runtime), gemm_sizes(section.m, section.k, section.n), section, runtime)

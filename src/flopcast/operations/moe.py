@@ -1,4 +1,4 @@
-"""A layer of gated experts on one GPU, from the router's logits to the combined output, evenly routed."""
+"""A layer of gated experts on one GPU, from the router's logits to the combined output."""
 
 from functools import cache
 
@@ -23,8 +23,10 @@ _DISPATCH = "dispatch"
 def resolve_moe(section: Moe, runtime: Runtime, notes: Notes) -> Moe:
     if section.top_k > section.experts:
         raise InputError(f"kernel.top_k: {section.top_k} exceeds the {section.experts} experts; lower it.")
-    notes.assume("experts", "gated, and evenly loaded")
-    return with_format(section, runtime, notes)
+    notes.assume("experts", "gated, and run by kernels like TensorRT-LLM's")
+    return with_format(
+        replace(section, routing=notes.default("kernel.routing", section.routing, "even")), runtime, notes
+    )
 
 
 def time_moe(section: Moe, runtime: Runtime) -> Timing:
@@ -32,6 +34,8 @@ def time_moe(section: Moe, runtime: Runtime) -> Timing:
     device, layout = runtime.device, replace(layout_of(section, runtime), fuses_casts=True)
     copies = 1.0 * section.tokens * section.top_k
     busy = minimum(section.experts, copies)
+    if section.routing == "random":  # an expert rests if every token passes it over
+        busy = section.experts * (1 - (1 - section.top_k / section.experts) ** section.tokens)
     dims = {"expert": busy, "seq": copies / busy, "embed": 1.0 * section.hidden, "ffn": 1.0 * section.expert_hidden}
     kernels = [
         each for each in kernels_in(lower(_experts(), layout), section.has_backward) if _DISPATCH not in each.name

@@ -11,7 +11,18 @@ from flopcast.errors import InputError, unknown
 from flopcast.num import Num, ceil_div
 
 GemmKind = Literal["half", "fp8", "fp8-rowwise", "fp8-blockwise", "mxfp8", "fp4", "weight-only"]
-_OTHER_NAMES = {"int8": "int8-weight-only", "int4": "int4-weight-only", "fp8-rowwise-with-gw-hp": "fp8-rowwise-gw-hp"}
+_OTHER_NAMES = {
+    "int8": "int8-weight-only",
+    "int4": "int4-weight-only",
+    # torchao's
+    "tensorwise": "fp8-tensorwise",
+    "rowwise": "fp8-rowwise",
+    **dict.fromkeys(("rowwise-with-gw-hp", "fp8-rowwise-with-gw-hp"), "fp8-rowwise-gw-hp"),
+    **dict.fromkeys(("mxfp8-cublas", "mxfp8-cublas-rceil"), "mxfp8"),
+    "mxfp8-32x32-flexible-gemm-layout": "mxfp8-32x32-flexible",
+    "mxfp4-cutlass": "mxfp4",
+    "nvfp4-no-global-scale": "nvfp4-static",
+}
 
 
 class Format(Struct, frozen=True, forbid_unknown_fields=True):

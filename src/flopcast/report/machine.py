@@ -31,7 +31,7 @@ def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         yield from _flattened({key: [each[key] for each in value] for key in value[0]}, path)
     elif isinstance(value, list | tuple):
-        yield from _flattened(" | ".join(map(str, value)), path)
+        yield from _flattened(" | ".join("" if each is None else str(each) for each in value), path)
     else:
         # A leading apostrophe keeps a spreadsheet from running users' text as a formula.
         is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)

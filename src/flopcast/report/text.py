@@ -12,6 +12,10 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else "?" for each in text)
 
 
+def joined(*sections: str) -> str:
+    return "\n\n".join(filter(None, sections))
+
+
 def paragraph(text: str, label: str = "", indent: int = 0) -> str:
     """Wrapped text, hanging from an optional label."""
     return _filled(printable(text), label, indent)
@@ -57,3 +61,15 @@ def _filled(text: str, label: str, indent: int) -> str:
     return textwrap.fill(
         text, WIDTH, initial_indent=label.ljust(indent), subsequent_indent=" " * indent, break_on_hyphens=False
     )
+
+
+def duration(time_s: float) -> str:
+    unit, scale = ("us", 1e6) if time_s < 0.9995e-3 else ("ms", 1e3) if time_s < 0.9995 else ("s", 1)
+    return f"{figure(time_s * scale)} {unit}"
+
+
+def byte_size(size_bytes: float) -> str:
+    unit, scale = next(
+        (each for each in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if size_bytes >= each[1]), ("kB", 1e3)
+    )
+    return f"{figure(size_bytes / scale)} {unit}"

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from flopcast.forecast.result import Prediction
 from flopcast.job.schema import Plan, Train
-from flopcast.report.text import assumed_text, figure, listing, paragraph, short, table
+from flopcast.report.text import assumed_text, figure, joined, listing, paragraph, short, table
 
 if TYPE_CHECKING:
     from flopcast.explore.search import SearchResult
@@ -38,7 +38,7 @@ _BAR_WIDTH, _LEAST_SHOWN = 28, 0.0005
 
 
 def prediction_text(result: Prediction) -> str:
-    return _joined(_heading(result), _answer(result, "Plan"), *_details(result))
+    return joined(_heading(result), _answer(result, "Plan"), *_details(result))
 
 
 def search_text(found: SearchResult) -> str:
@@ -47,16 +47,12 @@ def search_text(found: SearchResult) -> str:
             f"No layout fits in memory ({found.layouts:,} tried). More GPUs, GPUs with more memory, a shorter "
             "sequence or fewer fixed plan fields would help."
         )
-        return _joined(
+        return joined(
             _heading(found.closest), paragraph(advice), _answer(found.closest, "Closest"), *_details(found.closest)
         )
     best = found.plans[0]
     counts = f"Best of {found.layouts:,} layouts, of which {found.fitting:,} fit (searched in {found.seconds:.1f} s)"
-    return _joined(_heading(best), f"{counts}\n{_ranking(found.plans)}", _answer(best, "Winner"), *_details(best))
-
-
-def _joined(*sections: str) -> str:
-    return "\n\n".join(filter(None, sections))
+    return joined(_heading(best), f"{counts}\n{_ranking(found.plans)}", _answer(best, "Winner"), *_details(best))
 
 
 def _train(result: Prediction) -> Train:
