@@ -8,8 +8,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from flopcast.errors import InputError
+    from flopcast.explore.fixes import Fix
+    from flopcast.explore.gpus import fewest_gpus
+    from flopcast.explore.largest import largest_batch, longest_sequence
     from flopcast.explore.recipes import compare_recipes, linear_layers
+    from flopcast.explore.scaling import Scaling, strong_scaling
     from flopcast.explore.search import SearchResult, search
+    from flopcast.explore.sizing import Sizing
     from flopcast.forecast.describe import describe_model, list_builtins
     from flopcast.forecast.predict import predict
     from flopcast.forecast.result import KernelPrediction, Prediction
@@ -17,17 +22,24 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Fix",
     "InputError",
     "Job",
     "KernelPrediction",
     "Prediction",
+    "Scaling",
     "SearchResult",
+    "Sizing",
     "compare_recipes",
     "describe_model",
+    "fewest_gpus",
+    "largest_batch",
     "linear_layers",
     "list_builtins",
+    "longest_sequence",
     "predict",
     "search",
+    "strong_scaling",
 ]
 
 _HOMES = {
@@ -42,6 +54,13 @@ _HOMES = {
     "list_builtins": "forecast.describe",
     "predict": "forecast.predict",
     "search": "explore.search",
+    "Fix": "explore.fixes",
+    "Scaling": "explore.scaling",
+    "strong_scaling": "explore.scaling",
+    "Sizing": "explore.sizing",
+    "fewest_gpus": "explore.gpus",
+    "largest_batch": "explore.largest",
+    "longest_sequence": "explore.largest",
 }
 
 if not TYPE_CHECKING:

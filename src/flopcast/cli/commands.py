@@ -8,11 +8,12 @@ import click
 
 import flopcast as api
 from flopcast.cli.gemm import gemm
-from flopcast.cli.options import job_options, model_option, output_options, overrides, top_option
-from flopcast.cli.output import complain, emit, show, warn
+from flopcast.cli.options import job_from, job_options, model_option, output_options, overrides, top_option
+from flopcast.cli.output import complain, emit, merged_warnings, show, warn
+from flopcast.cli.sizing import fewest_gpus, largest_batch, longest_sequence, scaling
 from flopcast.errors import InputError
 from flopcast.job.edit import with_fields, with_paths_from
-from flopcast.job.files import Document, read_documents, read_mapping
+from flopcast.job.files import Document, read_documents
 from flopcast.report.machine import csv_text, json_line
 from flopcast.report.text import paragraph
 
@@ -40,7 +41,8 @@ def flopcast() -> None:
     """
 
 
-flopcast.add_command(gemm)
+for command in (gemm, fewest_gpus, largest_batch, longest_sequence, scaling):
+    flopcast.add_command(command)
 
 
 @flopcast.command()
@@ -54,7 +56,7 @@ def train(top: Any, form: str, output: Path | None, **flags: Any) -> None:
     MODEL is a preset, a config.json or its folder, or a Hugging Face id. --gpu, --gpus, --seq-len and a batch are
     needed. Plan flags that you give, such as --tp 8, are fixed; the rest are searched.
     """
-    _search(with_fields({}, overrides(flags)), top, form, output)
+    _search(job_from(None, flags), top, form, output)
 
 
 @flopcast.command()
@@ -68,16 +70,19 @@ def search(file: str, top: Any, form: str, output: Path | None, **flags: Any) ->
 
     Plan fields that the job leaves out are searched. Flags override the file; - is standard input.
     """
-    _search(with_fields(with_paths_from(read_mapping(file), Path(file).parent), overrides(flags)), top, form, output)
+    _search(job_from(file, flags), top, form, output)
 
 
 def _search(job: Any, top: Any, form: str, output: Path | None) -> None:
     from flopcast.report.training import search_text
 
     found = api.search(job, top)
-    results = [found.closest] if found.closest else found.plans
+    fixes = found.fixes or []
+    results = [found.closest, *fixes] if found.closest else found.plans
     show(found, results, lambda: search_text(found), form, output)
     warn([*found.warnings, *results[0].warnings])
+    new = ([each for each in fix.warnings if each not in results[0].warnings] for fix in fixes)
+    warn(merged_warnings({f"fix {rank}": warnings for rank, warnings in enumerate(new, 1)}))
 
 
 @flopcast.command()

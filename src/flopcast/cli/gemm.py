@@ -7,12 +7,11 @@ from typing import Any
 import click
 
 import flopcast as api
-from flopcast.cli.options import output_options, set_option, settings_of
+from flopcast.cli.options import doubling_range, output_options, set_option, settings_of
 from flopcast.cli.output import emit, warn
 from flopcast.errors import InputError
 from flopcast.job.edit import with_fields
 from flopcast.job.kernels import Extent
-from flopcast.job.validate import checked_value
 from flopcast.report.machine import csv_text, json_line
 
 MAX_SHAPES = 1000
@@ -73,18 +72,15 @@ def _shapes(flags: dict[str, Any]) -> list[tuple[dict[str, str], dict[str, int]]
             for each in api.linear_layers(flags["model"], flags["tp"] or 1)
         ]
     elif flags["n"] is not None and not flags["model"] and not flags["tp"]:
-        layers = [({}, k, n) for k, n in product(_sizes(flags["k"], "K"), _sizes(flags["n"], "N"))]
+        layers = [
+            ({}, k, n)
+            for k, n in product(doubling_range(flags["k"], Extent, "K"), doubling_range(flags["n"], Extent, "N"))
+        ]
     else:
         raise InputError("gemm: give M, K and N, or only M with --model and, if you like, --tp.")
-    shapes = [(layer, {"m": m, "k": k, "n": n}) for m in _sizes(flags["m"], "M") for layer, k, n in layers]
+    shapes = [
+        (layer, {"m": m, "k": k, "n": n}) for m in doubling_range(flags["m"], Extent, "M") for layer, k, n in layers
+    ]
     if len(shapes) > MAX_SHAPES:
         raise InputError(f"gemm: {len(shapes):,} shapes are past the limit of {MAX_SHAPES:,}; narrow a range.")
     return shapes
-
-
-def _sizes(text: str, field: str) -> list[int]:
-    first, is_range, last = text.partition("..")
-    low, high = (checked_value(each, Extent, field) for each in (first, last if is_range else first))
-    if high < low:
-        raise InputError(f"{field}: the range ends at {high}, below its start {low}; swap them.")
-    return [low << doublings for doublings in range(32) if low << doublings <= high]

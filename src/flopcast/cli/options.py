@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 import click
 
 from flopcast.errors import InputError, quoted
-from flopcast.job.files import parse_value
+from flopcast.job.edit import with_fields, with_paths_from
+from flopcast.job.files import parse_value, read_mapping
+from flopcast.job.validate import checked_value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -70,6 +72,12 @@ def output_options(command: F) -> F:
     return click.option("--format", "form", type=formats, default="table", help="table by default.")(command)
 
 
+def job_from(file: str | None, flags: dict[str, Any]) -> Any:
+    """The job in the file, if there is one, under the flags."""
+    job = {} if file is None else with_paths_from(read_mapping(file), Path(file).parent)
+    return with_fields(job, overrides(flags))
+
+
 def overrides(flags: dict[str, Any]) -> dict[str, Any]:
     """The job's fields that the flags set, by dotted name. `--set` comes last, so it wins."""
     fields = {"model": flags["model"]} | {
@@ -86,3 +94,12 @@ def settings_of(settings: tuple[str, ...]) -> dict[str, Any]:
             raise InputError(f"--set: {quoted(setting)} is not FIELD=VALUE; write one like train.seq_len=32k.")
         given[field] = parse_value(value, field)
     return given
+
+
+def doubling_range(text: str, annotation: Any, field: str) -> list[int]:
+    """One size, or those of a range such as 1k..32k."""
+    first, is_range, last = text.partition("..")
+    low, high = (checked_value(each, annotation, field) for each in (first, last if is_range else first))
+    if high < low:
+        raise InputError(f"{field}: the range ends at {high}, below its start {low}; swap them.")
+    return [low << doublings for doublings in range(32) if low << doublings <= high]

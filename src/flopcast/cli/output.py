@@ -1,6 +1,7 @@
 """Where results, warnings and errors go."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import click
@@ -30,6 +31,19 @@ def emit(text: str, output: Path | None) -> None:
 def warn(warnings: Iterable[str]) -> None:
     for warning in dict.fromkeys(warnings):
         click.echo(paragraph(warning, "warning:", 9), err=True)
+
+
+def merged_warnings(by_label: Mapping[str, Iterable[str]]) -> list[str]:
+    """The warnings of several results. One that recurs with other figures is given once, with where it recurs."""
+    alike: dict[str, dict[str, str]] = {}
+    for label, warnings in by_label.items():
+        for warning in warnings:
+            alike.setdefault(re.sub(r"\d+\.\d+", "", warning), {})[label] = warning
+    texts = []
+    for (label, warning), *others in (list(each.items()) for each in alike.values()):
+        likewise = f" Likewise for {', '.join(other for other, _ in others)}." if others else ""
+        texts.append(f"{label}: {warning}{likewise}")
+    return texts
 
 
 def complain(error: object) -> None:

@@ -5,16 +5,18 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from flopcast.errors import InputError
+from flopcast.explore.fixes import Fix, fixes_for
 from flopcast.explore.screen import Screened, screen
 from flopcast.explore.space import legal_plans
+from flopcast.explore.variants import training_job
 from flopcast.forecast.resolve import set_up
 from flopcast.forecast.result import Prediction, Result
 from flopcast.forecast.training import batch_of, prediction_of
 from flopcast.job.schema import Degree, Job, Plan
-from flopcast.job.validate import checked_job, checked_value
+from flopcast.job.validate import checked_value
 from flopcast.notes import Notes
 from flopcast.training.plans import distinct_rows
 from flopcast.training.step import step_time_s
@@ -28,6 +30,7 @@ _ROUNDING = 1 + 1e-9  # an exact bound may differ from its simulation in the las
 class SearchResult(Result, frozen=True, kw_only=True):
     plans: list[Prediction]  # best first; empty when nothing fits
     closest: Prediction | None = None  # when nothing fits, the plan that needs the least memory
+    fixes: list[Fix] | None = None  # when nothing fits, nearby jobs that do, cheapest first
     layouts: int
     fitting: int
     simulated: int
@@ -43,11 +46,23 @@ def search(job: Job | Mapping[str, Any], top: int = 5) -> SearchResult:
     Raises InputError for bad input, and when the software can launch no plan at all.
     """
     started_s = time.perf_counter()
-    job, top = checked_job(job), checked_value(top, Annotated[int, Meta(ge=1, le=1000)], "top")
-    if job.kernel is not None:
-        raise InputError("kernel: a kernel job has no plan to search; use `run`.")
+    job, top = training_job(job), checked_value(top, Annotated[int, Meta(ge=1, le=1000)], "top")
+    found = _search(job, top)
+    fixes = fixes_for(job, found.closest, fastest_plan) if found.closest else None
+    return structs.replace(found, fixes=fixes, seconds=time.perf_counter() - started_s)
+
+
+def fastest_plan(job: Job) -> Prediction:
+    """The best plan, with the search's warnings, or the closest if none fits. It looks for no fixes."""
+    found = _search(job, top=1)
+    result = found.closest or found.plans[0]
+    return structs.replace(result, warnings=result.warnings + found.warnings)
+
+
+def _search(job: Job, top: int) -> SearchResult:
+    started_s = time.perf_counter()
     fixed, notes = job.plan, Notes()
-    setup = set_up(job, _gpus(job, notes), notes)
+    setup = set_up(job, gpus_of(job, notes), notes)
     screened = screen(setup.work, legal_plans(setup.work, fixed), fixed)
     winners, simulated, gap = _fastest(setup.work, screened, fixed, top)
 
@@ -66,7 +81,7 @@ def search(job: Job | Mapping[str, Any], top: int = 5) -> SearchResult:
     )
 
 
-def _gpus(job: Job, notes: Notes) -> int:
+def gpus_of(job: Job, notes: Notes) -> int:
     plan = job.plan
     if job.system.gpus is None and plan.dp is None:
         raise InputError("system.gpus: missing; a search needs the number of GPUs (--gpus 512).")

@@ -29,7 +29,8 @@ def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         for key, inner in value.items():
             yield from _flattened(inner, f"{path}.{key}" if path else key)
     elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
-        yield from _flattened({key: [each[key] for each in value] for key in value[0]}, path)
+        keys = dict.fromkeys(key for each in value for key in each)
+        yield from _flattened({key: [each.get(key) for each in value] for key in keys}, path)
     elif isinstance(value, list | tuple):
         yield from _flattened(" | ".join("" if each is None else str(each) for each in value), path)
     else:

@@ -12,6 +12,7 @@ from flopcast.job.schema import Plan, Train
 from flopcast.report.text import assumed_text, figure, joined, listing, paragraph, short, table
 
 if TYPE_CHECKING:
+    from flopcast.explore.fixes import Fix
     from flopcast.explore.search import SearchResult
 
 # Each part of the step: its name, and what would shrink it.
@@ -34,25 +35,39 @@ _TIME_PARTS = {
 }
 _USEFUL_PARTS = ("matmul", "attention")
 _MEMORY_PARTS = {"optimizer": "optimizer state", "activations": "activations in flight"}
+LAYOUT_HEADER, LAYOUT_ALIGN = ("dp", "tp", "pp", "cp", "mb", "schedule", "zero", "recompute"), ">>>>><<<"
 _BAR_WIDTH, _LEAST_SHOWN = 28, 0.0005
 
 
-def prediction_text(result: Prediction) -> str:
-    return joined(_heading(result), _answer(result, "Plan"), *_details(result))
+def prediction_text(result: Prediction, title: str = "Plan", *lead: str) -> str:
+    """`lead` are sections that come between the heading and the plan."""
+    return joined(heading(result), *lead, _answer(result, title), *_details(result))
 
 
 def search_text(found: SearchResult) -> str:
     if found.closest:
-        advice = (
-            f"No layout fits in memory ({found.layouts:,} tried). More GPUs, GPUs with more memory, a shorter "
-            "sequence or fewer fixed plan fields would help."
-        )
-        return joined(
-            _heading(found.closest), paragraph(advice), _answer(found.closest, "Closest"), *_details(found.closest)
-        )
+        verdict = paragraph(f"No layout fits in memory ({found.layouts:,} tried).")
+        return prediction_text(found.closest, "Closest", verdict, _fixes(found.fixes or []))
     best = found.plans[0]
     counts = f"Best of {found.layouts:,} layouts, of which {found.fitting:,} fit (searched in {found.seconds:.1f} s)"
-    return joined(_heading(best), f"{counts}\n{_ranking(found.plans)}", _answer(best, "Winner"), *_details(best))
+    return prediction_text(best, "Winner", f"{counts}\n{_ranking(found.plans)}")
+
+
+def _fixes(fixes: Sequence[Fix]) -> str:
+    if not fixes:
+        return paragraph("Nor does a nearby job. Try another stack (--software), or a smaller model.")
+    lines = ["Changes that fit, cheapest first (--set FIELD=VALUE makes one)"]
+    for rank, fix in enumerate(fixes, 1):
+        cost = [
+            f"{fix.relative_cost:.2f}x the GPU time: {figure(fix.gpu_s_per_token * 1e3)} GPU-ms a token",
+            f"{figure(fix.step_time_s)} s a step",
+            *([] if fix.days is None else [f"{figure(fix.days)} days"]),
+            *([] if fix.cost_usd is None else [f"${short(fix.cost_usd)}"]),
+        ]
+        lines += [paragraph(fix.change, f"{rank:>3}", 5), listing(cost, ", ", indent=5)]
+    if len({fix.gpu_name for fix in fixes}) > 1:
+        lines.append(paragraph("A second of one kind of GPU does not cost what a second of another does."))
+    return "\n".join(lines)
 
 
 def _train(result: Prediction) -> Train:
@@ -60,37 +75,35 @@ def _train(result: Prediction) -> Train:
     return result.job.train
 
 
-def _heading(result: Prediction) -> str:
+def heading(result: Prediction, gpus: str | None = None) -> str:
+    """`gpus` stands in for the job's own number."""
     job, train = result.job, _train(result)
-    what = f"{result.model_name} ({short(result.parameters)} parameters) on {job.system.gpus:,} x {result.gpu_name}"
+    gpus = gpus or f"{job.system.gpus:,}"
+    what = f"{result.model_name} ({short(result.parameters)} parameters) on {gpus} x {result.gpu_name}"
     how = f"{job.software}, {train.precision}, {train.global_batch:,} sequences of {train.seq_len:,} tokens a step"
     return f"{paragraph(what)}\n{paragraph(how)}"
 
 
+def layout_cells(result: Prediction) -> list[str]:
+    """Under LAYOUT_HEADER."""
+    plan = result.job.plan
+    schedule = f"{plan.virtual_stages} virtual" if plan.schedule == "interleaved" else plan.schedule
+    zero = f"{plan.zero}/{plan.shard_group}" if _is_hybrid(plan) else plan.zero
+    recompute = f"{plan.recompute_layers} layers" if _is_partial(result) else plan.recompute
+    cells = (plan.dp, plan.tp, plan.pp, plan.cp, plan.micro_batch, "-" if plan.pp == 1 else schedule, zero, recompute)
+    return [str(cell) for cell in cells]
+
+
 def _ranking(results: Sequence[Prediction]) -> str:
-    header = ["#", "dp", "tp", "pp", "cp", "mb", "schedule", "zero", "recompute", "step s", "MFU", "GiB"]
+    header = ["#", *LAYOUT_HEADER, "step s", "MFU", "GiB"]
     rows = [header]
     for rank, result in enumerate(results, 1):
-        plan = result.job.plan
-        schedule = f"{plan.virtual_stages} virtual" if plan.schedule == "interleaved" else plan.schedule
-        zero = f"{plan.zero}/{plan.shard_group}" if _is_hybrid(plan) else plan.zero
-        recompute = f"{plan.recompute_layers} layers" if _is_partial(result) else plan.recompute
-        layout = (
-            plan.dp,
-            plan.tp,
-            plan.pp,
-            plan.cp,
-            plan.micro_batch,
-            "-" if plan.pp == 1 else schedule,
-            zero,
-            recompute,
-        )
         outcome = (figure(result.step_time_s), f"{result.mfu:.0%}", f"{_needed_gib(result):.0f}")
-        rows.append([str(cell) for cell in (rank, *layout, *outcome)])
+        rows.append([str(rank), *layout_cells(result), *outcome])
     if results[0].days is not None:
         for row, days in zip(rows, ["days", *(figure(each.days or 0) for each in results)], strict=True):
             row.append(days)
-    return table(rows, ">>>>>><<<>>>>"[: len(header)])
+    return table(rows, f">{LAYOUT_ALIGN}".ljust(len(header), ">"))
 
 
 def _needed_gib(result: Prediction) -> float:

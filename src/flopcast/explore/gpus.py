@@ -1,0 +1,81 @@
+"""The fewest GPUs on which a job fits, or meets a deadline."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from flopcast.errors import InputError
+from flopcast.explore.ladders import RUNGS_PER_DOUBLING, fixed_gpus, gpu_counts
+from flopcast.explore.search import fastest_plan
+from flopcast.explore.sizing import Sizing, is_late, sizing_of
+from flopcast.explore.variants import Attempt, Variants, training_job
+from flopcast.forecast.result import Prediction
+from flopcast.hardware.catalogue import load_chip
+from flopcast.job.schema import Degree, Job
+from flopcast.job.validate import checked_value
+from flopcast.notes import Notes
+from flopcast.precision.recipe import load_recipe
+
+USUAL_MAX_GPUS = 65_536
+_FIELD = "system.gpus"
+_Days = Annotated[float, Meta(ge=1e-6, le=1e6)]
+
+
+def fewest_gpus(
+    job: Job | Mapping[str, Any], *, deadline_days: float | str | None = None, max_gpus: int | str | None = None
+) -> Sizing:
+    """The fewest GPUs on which a plan fits and, given a deadline, trains on `train.tokens` in time.
+
+    Counts are tried in rising order: 1, 2, 4, then whole nodes, at most an eighth apart beyond 16 of them.
+    If none will do, `value` is None and `closest` has the best that was reached.
+    """
+    started_s, notes, job = time.perf_counter(), Notes(), training_job(job)
+    deadline = checked_value(deadline_days, _Days | None, "deadline_days")
+    most = notes.default("max_gpus", checked_value(max_gpus, Degree | None, "max_gpus"), USUAL_MAX_GPUS)
+    if deadline is not None and job.train and job.train.tokens is None:
+        raise InputError("train.tokens: missing; a deadline needs the tokens of the whole run (--tokens 15T).")
+    if job.system.gpus is not None:
+        notes.warn(f"{_FIELD} is ignored, since it is what is asked for; max_gpus (--max-gpus) sets a limit.")
+    variants = Variants(job, fastest_plan)
+    counts, least_gpu_days = _counts(variants, most, notes), _least_gpu_days(variants.unsplit)
+    in_time = [gpus for gpus in counts if deadline is None or least_gpu_days / gpus <= deadline]
+    if len(in_time) < len(counts):
+        needed = f"{math.ceil(least_gpu_days / deadline):,}"
+        notes.assume("too few for the deadline", f"under {needed} GPUs", "even at their peak rate")
+
+    attempts: dict[int, Attempt] = {}
+    for gpus in in_time:
+        attempts[gpus] = variants.attempt({_FIELD: gpus})
+        if (best := attempts[gpus].best) and not is_late(best, deadline):
+            return sizing_of(_FIELD, gpus, attempts, notes, started_s, deadline)
+    # A count that cannot meet the deadline may still come nearest to it.
+    for gpus in sorted(set(counts) - set(in_time), reverse=True):
+        if any(each.best and not is_late(each.best, least_gpu_days / gpus) for each in attempts.values()):
+            break
+        attempts[gpus] = variants.attempt({_FIELD: gpus})
+    variants.require_a_layout()
+    return sizing_of(_FIELD, None, attempts, notes, started_s, deadline)
+
+
+def _counts(variants: Variants, most: int, notes: Notes) -> list[int]:
+    plan, per_node = variants.job.plan, variants.unsplit.job.system.gpus_per_node or 1
+    if not (counts := gpu_counts(plan, per_node, most)):
+        problem = f"{most} is under the {fixed_gpus(plan)} GPUs that the plan's degrees need"
+        raise InputError(f"max_gpus: {problem}; raise it, or fix fewer degrees.")
+    spacing = f"{RUNGS_PER_DOUBLING} counts to each doubling"
+    notes.assume("counts tried", f"doublings inside a node, then whole nodes of {per_node}", f"at most {spacing}")
+    if (least := variants.least_gpus({})) > counts[0]:
+        notes.assume("too few to hold the model's state", f"under {least:,} GPUs")
+    # If all are too few, searching some still shows by how much. An odd count may have no layout at all.
+    return [gpus for gpus in counts if gpus >= least] or sorted({*gpu_counts(plan, per_node, most, 1), counts[-1]})
+
+
+def _least_gpu_days(unsplit: Prediction) -> float:
+    """The whole run at the peak rate of its number format."""
+    train, peaks_flops_s = unsplit.job.train, load_chip(unsplit.job.system.gpu, Notes())[0].peak_flops_s
+    assert train and train.precision
+    peak_flops_s = max(unsplit.mfu_peak_flops, peaks_flops_s.get(load_recipe(train.precision).unit, 0))
+    return (unsplit.days or 0) * unsplit.mfu * unsplit.mfu_peak_flops / peak_flops_s

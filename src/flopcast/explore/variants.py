@@ -1,0 +1,87 @@
+"""Searches of one job with some of its fields changed. A variant without a layout is an outcome, not an error."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct, structs
+
+from flopcast.errors import InputError
+from flopcast.forecast.result import Prediction
+from flopcast.forecast.training import predict_training
+from flopcast.job.edit import with_fields
+from flopcast.job.schema import Job
+from flopcast.job.validate import checked_job, plain_key
+from flopcast.models.sources import load_model
+from flopcast.notes import Notes
+
+Fields: TypeAlias = Mapping[str, Any]  # by dotted name; None leaves a field out
+Outcome: TypeAlias = Literal["fits", "too slow", "out of memory", "no layout"]
+
+
+class Attempt(Struct, frozen=True):
+    best: Prediction | None = None
+    closest: Prediction | None = None  # when nothing fits
+    refusal: str | None = None  # when no layout is possible
+
+    @property
+    def outcome(self) -> Outcome:
+        return "fits" if self.best else "out of memory" if self.closest else "no layout"
+
+
+def edited(job: object, fields: Fields) -> Job:
+    return checked_job(with_fields(_plain(job), fields))
+
+
+def training_job(job: object, fields: Fields | None = None) -> Job:
+    """The checked job. `fields` stand in for those that a question is about, and so need not be given."""
+    if isinstance(plain := _plain(job), Mapping) and any(
+        plain_key(key) == "kernel" and section is not None for key, section in plain.items()
+    ):
+        raise InputError("kernel: a kernel job has no plan to search; use `run`.")
+    return edited(plain, fields or {})
+
+
+def _plain(value: object) -> Any:
+    fields = structs.asdict(value) if isinstance(value, Struct) else None
+    return value if fields is None else {name: _plain(each) for name, each in fields.items()}
+
+
+class Variants:
+    def __init__(self, job: Job, fastest: Callable[[Job], Prediction]) -> None:
+        """`fastest` gives a job's best plan, or else its closest. Raises InputError if the job itself is bad."""
+        assert job.model is not None
+        self._fastest, self._notes = fastest, Notes()
+        self._attempts: dict[str, Attempt] = {}
+        # Resolved once, so that a file is not read, nor the hub asked, for every variant.
+        self.job = structs.replace(job, model=load_model(job.model, self._notes).resolved)
+        self.unsplit = self._on_one_gpu({})
+
+    def attempt(self, fields: Fields) -> Attempt:
+        key = repr(sorted(fields.items()))
+        if key not in self._attempts:
+            self._attempts[key] = self._searched(fields)
+        return self._attempts[key]
+
+    def least_gpus(self, fields: Fields) -> int:
+        """Fewer cannot hold one copy of the weights, gradients and optimizer state."""
+        whole = self._on_one_gpu(fields) if fields else self.unsplit
+        return math.ceil(whole.stages[0].state_gib / max(whole.usable_memory_gib, 1e-9))
+
+    def require_a_layout(self) -> None:
+        """If every variant so far was refused, the job is at fault rather than the sizes tried."""
+        refusals = [each.refusal for each in self._attempts.values()]
+        if refusals and all(refusals):
+            raise InputError(refusals[0])
+
+    def _on_one_gpu(self, fields: Fields) -> Prediction:
+        return predict_training(edited(self.job, {**fields, "system.gpus": 1, "plan": None}))
+
+    def _searched(self, fields: Fields) -> Attempt:
+        try:
+            result = self._fastest(edited(self.job, fields))
+        except InputError as refusal:
+            return Attempt(refusal=str(refusal))
+        assumed, warnings = self._notes.assumed + result.assumed, self._notes.warnings + result.warnings
+        result = structs.replace(result, assumed=assumed, warnings=warnings)
+        return Attempt(best=result) if result.fits else Attempt(closest=result)
