@@ -14,6 +14,7 @@ from flopcast.job.schema import Job, Plan, Train
 from flopcast.notes import Notes
 
 SHORTEST_SEQ_LEN = 512
+LEAST_MEMORY_RATIO = 1.1  # parts of one nominal size differ by up to 7 % in what the driver leaves
 _OTHER_VENDORS = {"cdna": "AMD", "tpu": "Google"}  # by architecture; the rest are NVIDIA's
 
 
@@ -34,7 +35,8 @@ def described(changes: Sequence[Change]) -> str:
         f"{field}={'null' if value is None else str(value).lower()}" for field, value in fields.items()
     )
     caveat = "; alters the training" * any(change.alters_training for change in changes)
-    return f"{' and '.join(change.words for change in changes)} ({settings}){caveat}"
+    *others, last = (change.words for change in changes)
+    return f"{', '.join(others)}{' and ' * bool(others)}{last} ({settings}){caveat}"
 
 
 def freed_fields(plan: Plan) -> list[Change]:
@@ -89,7 +91,9 @@ def larger_gpus(result: Prediction) -> list[Change]:
     larger = [
         chip
         for chip in chips
-        if chip.memory_bytes > own.memory_bytes and _vendor(chip) == _vendor(own) and _is_pcie(chip) <= _is_pcie(own)
+        if chip.memory_bytes > LEAST_MEMORY_RATIO * own.memory_bytes
+        and _vendor(chip) == _vendor(own)
+        and _is_pcie(chip) <= _is_pcie(own)
     ]
     unpriced = {} if system.usd_per_gpu_hour is None else {"system.usd_per_gpu_hour": None}  # it was another GPU's
     return [

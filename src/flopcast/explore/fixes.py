@@ -40,7 +40,8 @@ class Fix(Prediction, frozen=True, kw_only=True):
 def fixes_for(job: Job, closest: Prediction, fastest: Callable[[Job], Prediction]) -> list[Fix]:
     """The least change of each kind that makes the job fit. `closest` and `fastest` are as in a search."""
     finder = _Finder(Variants(edited(job, {"system.gpus": closest.job.system.gpus}), fastest), closest)
-    found = [(changes, result) for changes in finder.candidates() if (result := finder.best(changes))]
+    candidates = list(finder.candidates()) or finder.last_resort()
+    found = [(changes, result) for changes in candidates if (result := finder.best(changes))]
     found.sort(key=lambda each: _gpu_s_per_token(each[1]))
     return [
         Fix(
@@ -80,6 +81,15 @@ class _Finder:
                 yield from ([change] for change in alone)
             elif self._settings and not self.best(self._settings):
                 yield from (self._pruned([change], self._settings) for change in kind(self._settings)[:1])
+
+    def last_resort(self) -> list[Changes]:
+        """Enough GPUs for the shortest sequences, and then the longest sequences that those hold."""
+        assert self._job.train
+        harmless = [each for each in self._settings if not each.alters_training]
+        shortest = shorter_sequences(self._job.train)[-1:]
+        if not shortest or not (gpus := self._more_gpus(shortest + harmless)[-1:]):
+            return []
+        return [self._pruned(gpus + self._shorter_sequence(gpus + harmless), harmless)]
 
     def _other_settings(self) -> list[Changes]:
         if not self._settings or not self.best(self._settings):

@@ -56,7 +56,7 @@ def fewest_gpus(
         if any(each.best and not is_late(each.best, least_gpu_days / gpus) for each in attempts.values()):
             break
         attempts[gpus] = variants.attempt({_FIELD: gpus})
-    variants.require_a_layout()
+    variants.require_a_layout(f"None of {counts[0]:,} to {counts[-1]:,} GPUs will do. On {next(iter(attempts)):,}: ")
     return sizing_of(_FIELD, None, attempts, notes, started_s, deadline)
 
 

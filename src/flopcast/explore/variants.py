@@ -68,11 +68,11 @@ class Variants:
         whole = self._on_one_gpu(fields) if fields else self.unsplit
         return math.ceil(whole.stages[0].state_gib / max(whole.usable_memory_gib, 1e-9))
 
-    def require_a_layout(self) -> None:
+    def require_a_layout(self, preface: str = "") -> None:
         """If every variant so far was refused, the job is at fault rather than the sizes tried."""
         refusals = [each.refusal for each in self._attempts.values()]
         if refusals and all(refusals):
-            raise InputError(refusals[0])
+            raise InputError(f"{preface}{refusals[0]}")
 
     def _on_one_gpu(self, fields: Fields) -> Prediction:
         return predict_training(edited(self.job, {**fields, "system.gpus": 1, "plan": None}))
