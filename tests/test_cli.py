@@ -64,6 +64,10 @@ def test_json_keys():
         "train llama-3.1-405b --gpu h100 --gpus 8 --seq-len 8k --batch-tokens 4M --tokens 15T",
         "train llama-3.1-405b --gpu h100 --gpus 4k --seq-len 8k --batch-tokens 16M --pp 64",
         "train gemma-3-27b --gpu tpu-v5p --gpus 1k --seq-len 8k --batch-tokens 8M --tokens 1T",
+        "scaling llama-3.1-405b --gpu h100 --counts 8,1000,16k --seq-len 8k --batch-tokens 64M --tokens 15T --price 2"
+        " --tp 8 --cp 1 --micro-batch 1",
+        "fewest-gpus llama-3.1-8b --gpu h100 --seq-len 8k --global-batch 8 --tokens 1T --deadline-days 1 --max-gpus 16",
+        "largest-batch llama-3.1-70b --gpu h100 --gpus 2 --seq-len 8k",
         "model gemma-3-27b",
         "list",
         "gemm 32768 51200 51200 --gpu b200 --pass forward+backward --before layer_norm --after sigmoid",
@@ -109,6 +113,26 @@ def test_run_answers_every_line_and_exits_2_if_one_is_bad():
 def test_a_job_that_does_not_fit_is_an_answer():
     done = call("run -", stdin=json.dumps(job("llama-3.1-405b")))
     assert done.exit_code == 0 and "DOES NOT FIT" in done.stdout
+
+
+def test_fixes_in_every_format():
+    command = f"{SMALL} --gpus 1 --global-batch 128"
+    fixes = json.loads(call(f"{command} --format json").stdout)["fixes"]
+    assert fixes and all(each["fits"] for each in fixes)
+    rows = csv.DictReader(io.StringIO(call(f"{command} --format csv").stdout))
+    assert [row["change"] for row in rows] == ["", *(each["change"] for each in fixes)]
+    done = call(command)
+    assert all(each["change"] in " ".join(done.stdout.split()) for each in fixes)
+    assert "warning: fix " in done.stderr
+
+
+def test_sizing_commands_read_a_job_and_write_csv():
+    raw = json.dumps(job(software="fsdp", train={"global_batch": 24}))
+    (row,) = csv.DictReader(io.StringIO(call("fewest-gpus --job - --format csv", stdin=raw).stdout))
+    assert row["value"] == row["best.job.system.gpus"] == row["tried.value"].split(" | ")[-1]
+    done = call("scaling --job - --counts 1..4,5,24 --gpu mi300x --format csv", stdin=raw)
+    assert [row["gpus"] for row in csv.DictReader(io.StringIO(done.stdout))] == ["1", "2", "4", "5", "24"]
+    assert "Likewise for" in " ".join(done.stderr.split())
 
 
 def test_flags_and_set_override_a_file():
@@ -159,6 +183,9 @@ def test_output_file(tmp_path):
         (f"{SMALL} -o no/such/folder/out.txt", "cannot write"),
         (f"{SMALL} --set tp=8", "nearest: plan.tp"),
         ("gemm 1k..2k 4k 4k --recipe mxfp8", "has no fp4 rate"),
+        ("fewest-gpus --gpu h100", "--job FILE"),
+        ("fewest-gpus gpt2 --gpu h100 --seq-len 1k --global-batch 8 --deadline-days 2w", "deadline_days: '2w'"),
+        ("scaling gpt2 --gpu h100 --seq-len 1k --global-batch 8 --counts 8,,16", "counts: "),
         ("gemm 8k 8k", "give M, K and N"),
         ("gemm 8k..1k 8k 8k", "swap them"),
         ("gemm 1..1M 1..1M 1..1M", "past the limit"),
