@@ -1,5 +1,6 @@
 """The forecast for a job with a `kernel` section."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -7,16 +8,20 @@ from typing import Any
 from msgspec import Struct, structs
 
 from flopcast.cost.device import LEVELS, Device
+from flopcast.cost.groups import group_of
 from flopcast.cost.pricing import Runtime
 from flopcast.errors import InputError, unknown
-from flopcast.forecast.result import KernelPart, KernelPrediction
+from flopcast.forecast.result import KernelCollective, KernelPart, KernelPrediction, KernelStage
 from flopcast.hardware.catalogue import load_chip
+from flopcast.hardware.chip import Chip
 from flopcast.hardware.cluster import Cluster, load_cluster
-from flopcast.job.kernels import Exchange, KernelSection, Products
+from flopcast.job.kernels import Exchange, KernelSection, Lstm, Products, ShardedGemm
 from flopcast.job.schema import Job, System
 from flopcast.notes import Notes
-from flopcast.num import Num
-from flopcast.operations import attention, exchange, linear, moe
+from flopcast.num import GIB, Num
+from flopcast.operations import attention, exchange, linear, lstm, moe, sharded
+from flopcast.operations.grid import Degrees, Grid, with_degrees
+from flopcast.operations.spread import Spread, Transfer
 from flopcast.operations.timing import Item, Timing
 from flopcast.software.library import Library, libraries, load_library
 from flopcast.software.profile import load_stack, stack_names
@@ -28,6 +33,11 @@ OPS: dict[str, tuple[Callable[[Any, Runtime, Notes], Any], Callable[[Any, Runtim
     "pointwise": (linear.resolve_pointwise, linear.time_pointwise),
     "moe": (moe.resolve_moe, moe.time_moe),
     "attention": (attention.resolve_attention, attention.time_attention),
+}
+# The same for each op that spreads over several.
+SPREAD_OPS: dict[str, tuple[Callable[[Any, Grid, Notes], Any], Callable[[Any, Grid], Spread]]] = {
+    "sharded_gemm": (sharded.resolve_sharded_gemm, sharded.time_sharded_gemm),
+    "lstm": (lstm.resolve_lstm, lstm.time_lstm),
 }
 SUSTAINED_REPEATS = 100  # as in a usual benchmark loop
 _BOUNDS = {"hbm": "memory", "shared": "shared memory"}
@@ -44,6 +54,8 @@ class KernelSetup(Struct, frozen=True):
     def time_s(self, **changes: Any) -> Num:
         """With some fields of the kernel changed. Sizes may be arrays."""
         section = structs.replace(self.job.kernel, **changes)
+        if self.cluster and section.op in SPREAD_OPS:
+            return sum(_spread(section, self.cluster, self.runtime).breakdown_s.values())
         if self.cluster:
             return exchange.exchange_s(section, self.cluster, self.runtime.library)
         return OPS[section.op][1](section, self.runtime).time_s
@@ -61,7 +73,12 @@ def set_up_kernel(job: Job, notes: Notes) -> KernelSetup:
         gpus = _exchanging_gpus(section, system.gpus, notes)
         section = structs.replace(section, gpus=gpus)
         cluster, system = load_cluster(system, gpus, notes, section.gpus_per_node_used)
-        chip, repeats = cluster.chip, 1
+        chip, repeats = cluster.chip, 1.0
+    elif isinstance(section, ShardedGemm | Lstm):
+        section = with_degrees(section, system.gpus, notes)
+        cluster, system = load_cluster(system, Degrees.of(section).gpus, notes)
+        # A training step is one of many, so its clock has settled.
+        chip, repeats = cluster.chip, math.inf if isinstance(section, Lstm) else _repeats(section, notes)
     else:
         chip, gpu_field = load_chip(system.gpu, notes)
         if system != System(gpu=system.gpu):
@@ -71,8 +88,10 @@ def set_up_kernel(job: Job, notes: Notes) -> KernelSetup:
     runtime = Runtime(device=Device(chip, repeats), library=_library(software), half_unit=half)
     if cluster is None:
         section = OPS[section.op][0](section, runtime, notes)
-        if chip.architecture.name not in _FITTED_ARCHITECTURES:
-            notes.warn(f"No kernel timing covers {chip.architecture.name} chips: their constants are guesses.")
+    elif section.op in SPREAD_OPS:
+        section = SPREAD_OPS[section.op][0](section, Grid(Degrees.of(section), cluster, runtime), notes)
+    if not isinstance(section, Exchange) and chip.architecture.name not in _FITTED_ARCHITECTURES:
+        notes.warn(f"No kernel timing covers {chip.architecture.name} chips: their constants are guesses.")
     return KernelSetup(structs.replace(job, system=system, software=software, kernel=section), runtime, cluster)
 
 
@@ -106,7 +125,10 @@ def _library(software: str) -> Library:
 def predict_kernel(job: Job) -> KernelPrediction:
     notes = Notes()
     setup = set_up_kernel(job, notes)
-    fields = _exchange_fields(setup, setup.cluster) if setup.cluster else _kernel_fields(setup)
+    if setup.cluster is None:
+        fields = _kernel_fields(setup)
+    else:
+        fields = (_spread_fields if job.kernel.op in SPREAD_OPS else _exchange_fields)(setup, setup.cluster)
     gpu_name = setup.runtime.device.chip.name
     return KernelPrediction(gpu_name=gpu_name, **fields, job=setup.job, assumed=notes.assumed, warnings=notes.warnings)
 
@@ -146,16 +168,85 @@ def _part(item: Item) -> KernelPart:
 
 def _exchange_fields(setup: KernelSetup, cluster: Cluster) -> dict[str, Any]:
     section, n = setup.job.kernel, cluster.gpus
-    best = min(exchange.options(section, cluster, setup.runtime.library), key=lambda each: float(each.time_s))
-    time_s, transfer_s = float(best.time_s), float(section.bytes * best.route.byte_s)
+    best, bound = exchange.fastest(section, group_of(cluster, n, 1), setup.runtime.library)
+    time_s = float(best.time_s)
     # The share of the buffer that crosses each GPU's links, as nccl-tests reckons it.
     share = {"all_reduce": 2 * (n - 1) / n, "broadcast": 1, "reduce": 1, "send_recv": 1}.get(section.op, (n - 1) / n)
     return {
         "time_s": time_s,
         "flops": 0.0,
         "hbm_bytes": 2.0 * section.bytes * share * (n > 1),
-        "bound": "network" if 2 * transfer_s * (section.concurrent or 1) > time_s else "latency",
+        "bound": bound,
         "algorithm": best.algorithm,
         "protocol": best.route.protocol,
         "bus_gb_s": section.bytes * share / time_s / 1e9 if time_s else None,
+    }
+
+
+def _spread(section: ShardedGemm | Lstm, cluster: Cluster, runtime: Runtime) -> Spread:
+    return SPREAD_OPS[section.op][1](section, Grid(Degrees.of(section), cluster, runtime))
+
+
+def _spread_fields(setup: KernelSetup, cluster: Cluster) -> dict[str, Any]:
+    section = setup.job.kernel
+    spread, degrees = _spread(section, cluster, setup.runtime), Degrees.of(section)
+    kernels, collectives, flops, traffic = [], [], 0.0, dict.fromkeys(LEVELS, 0.0)
+    bound_s: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for part, phase, calls in spread.runs:
+        if isinstance(part, Transfer):
+            collectives.append(_collective(part, phase, calls))
+            bound_s[part.purpose][part.bound] += calls * part.time_s
+            continue
+        kernels.append(kernel := structs.replace(_part(part), phase=phase, calls=calls))
+        bound_s["kernels"][kernel.bound] += calls * kernel.time_s
+        copies = calls * degrees.tp * degrees.dp
+        flops += copies * kernel.flops
+        for level, size in kernel.traffic_bytes.items():
+            traffic[level] += copies * size
+    time_s = sum(spread.breakdown_s.values())
+    gpu_s = {name: each for name, each in spread.breakdown_s.items() if name != "host"}
+    limits_s = bound_s.get(max(gpu_s, key=gpu_s.__getitem__), {"pipeline": 1.0})
+    return {
+        "time_s": time_s,
+        "flops": flops,
+        "hbm_bytes": traffic["hbm"],
+        "bound": "host" if spread.host_s > sum(gpu_s.values()) else max(limits_s, key=limits_s.__getitem__),
+        "traffic_bytes": traffic,
+        "kernels": kernels,
+        "collectives": collectives,
+        "breakdown_s": spread.breakdown_s,
+    } | (_lstm_fields(setup.job, cluster.chip, spread, time_s) if isinstance(section, Lstm) else {})
+
+
+def _collective(part: Transfer, phase: str, calls: int) -> KernelCollective:
+    return KernelCollective(
+        name=part.name,
+        op=part.op,
+        time_s=part.time_s,
+        bytes=part.size_bytes,
+        gpus=part.gpus,
+        bound=part.bound,
+        algorithm=part.algorithm,
+        phase=phase,
+        calls=calls,
+    )
+
+
+def _lstm_fields(job: Job, chip: Chip, spread: Spread, time_s: float) -> dict[str, Any]:
+    worst = max((stage.memory_bytes for stage in spread.stages), key=lambda parts: sum(parts.values()))
+    peak_gib, usable_gib = sum(worst.values()) / GIB, chip.process_memory_bytes / GIB
+    # A bare library needs the same context and buffers as PyTorch's own stack.
+    outside_gib = load_stack(job.software if job.software in stack_names() else "fsdp").memory.non_framework_gib
+    return {
+        "parameters": lstm.parameters(job.kernel),
+        "tokens_per_s": job.kernel.batch * job.kernel.seq_len / time_s,
+        "fits": peak_gib + outside_gib + (job.system.headroom_gib or 0) <= usable_gib,
+        "peak_memory_gib": peak_gib,
+        "non_framework_gib": outside_gib,
+        "usable_memory_gib": usable_gib,
+        "memory_breakdown_gib": {name: size / GIB for name, size in worst.items()},
+        "stages": [
+            KernelStage(layers=layers, busy_s=busy_s, peak_memory_gib=sum(parts.values()) / GIB)
+            for layers, busy_s, parts in spread.stages
+        ],
     }

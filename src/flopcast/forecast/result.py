@@ -66,6 +66,30 @@ class KernelPart(Result, frozen=True, kw_only=True):
     bound: str
     traffic_bytes: dict[str, float]
     tiling: dict[str, Any] | None = None
+    phase: str | None = None
+    calls: int | None = None
+
+
+class KernelCollective(Result, frozen=True, kw_only=True):
+    """One of the collectives that an operation on several GPUs runs."""
+
+    name: str
+    op: str
+    time_s: float
+    bytes: float
+    gpus: int
+    bound: str
+    algorithm: str
+    phase: str
+    calls: int
+
+
+class KernelStage(Result, frozen=True, kw_only=True):
+    """One GPU of an LSTM's wavefront."""
+
+    layers: int
+    busy_s: float
+    peak_memory_gib: float
 
 
 class KernelPrediction(Result, frozen=True, kw_only=True):
@@ -82,6 +106,18 @@ class KernelPrediction(Result, frozen=True, kw_only=True):
     algorithm: str | None = None
     protocol: str | None = None
     bus_gb_s: float | None = None
+
+    breakdown_s: dict[str, float] | None = None
+    collectives: list[KernelCollective] | None = None
+
+    parameters: int | None = None
+    tokens_per_s: float | None = None
+    fits: bool | None = None
+    peak_memory_gib: float | None = None
+    non_framework_gib: float | None = None
+    usable_memory_gib: float | None = None
+    memory_breakdown_gib: dict[str, float] | None = None
+    stages: list[KernelStage] | None = None
 
     job: Job
     assumed: list[str]

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, field
 
-from flopcast.job.schema import Degree, Length, Section
+from flopcast.job.schema import MAX_LAYERS, Degree, Length, Section
 
 Extent = Annotated[int, Meta(ge=1, le=2**31)]
 Dtype = Literal["bf16", "fp16", "fp8", "int8", "mxfp8", "mxfp4", "nvfp4"]
@@ -12,6 +12,7 @@ AttentionDtype = Literal["bf16", "fp16", "fp8"]
 Passes = Literal["forward", "forward+backward"]
 Neighbour = Literal["relu", "gelu", "silu", "sigmoid", "tanh", "layer_norm", "rms_norm"]
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "send_recv"]
+Sharding = Literal["cr", "rc"]
 Algorithm = Literal["ring", "tree", "in-switch", "hierarchical", "direct"]
 
 
@@ -97,11 +98,38 @@ class Exchange(Section, frozen=True, kw_only=True):
     concurrent: Degree | None = None
 
 
+class ShardedGemm(KernelSection, frozen=True, kw_only=True):
+    op: Literal["sharded_gemm"]
+    m: Extent
+    k: Extent
+    n: Extent
+    dp: Degree | None = None
+    tp: Degree
+    sharding: Sharding | None = None
+    tp_rows: Degree | None = None
+
+
+class Lstm(Section, frozen=True, kw_only=True):
+    op: Literal["lstm"]
+    batch: Length
+    seq_len: Length
+    hidden: Length
+    layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
+    vocab: Length
+    dp: Degree | None = None
+    pp: Degree | None = None
+    tp: Degree | None = None
+    sharding: Sharding | None = None
+    tp_rows: Degree | None = None
+
+
 KERNEL_RECORDS: dict[str, type[Section]] = {
     "gemm": Gemm,
     "conv": Conv,
     "moe": Moe,
     "attention": Attend,
     "pointwise": Elementwise,
+    "sharded_gemm": ShardedGemm,
+    "lstm": Lstm,
     **dict.fromkeys(get_args(CollectiveKind), Exchange),
 }

@@ -1,10 +1,10 @@
-"""One collective over all of a job's GPUs."""
+"""One collective over a group of GPUs."""
 
 from functools import reduce
 from typing import NamedTuple
 
 from flopcast.cost.collectives import ALGORITHMS, NEVER, Route, route_times_s, usual_algorithms
-from flopcast.cost.groups import group_of
+from flopcast.cost.groups import Group, group_of
 from flopcast.errors import InputError
 from flopcast.hardware.cluster import Cluster
 from flopcast.job.kernels import Algorithm, Exchange
@@ -18,15 +18,14 @@ class Option(NamedTuple):
     time_s: Num
 
 
-def options(section: Exchange, cluster: Cluster, library: Library) -> list[Option]:
+def options(section: Exchange, group: Group, library: Library) -> list[Option]:
     """Every way in which the library could run it."""
-    group = group_of(cluster, cluster.gpus, 1)
     usual = usual_algorithms(section.op, group)
     if section.op == "all_reduce" and library.direct_all_reduce and not group.leaves_domain:
         usual = (*usual, "direct")
     # Collectives that run at once take turns on the links.
     size_bytes = 1.0 * section.bytes * (section.concurrent or 1)
-    call_s = library.collective_call_s * (section.op != "send_recv" and cluster.gpus > 1)
+    call_s = library.collective_call_s * (section.op != "send_recv" and group.size > 1)
 
     def of(*algorithms: Algorithm) -> list[Option]:
         routes = route_times_s(section.op, size_bytes, group, algorithms)
@@ -43,5 +42,12 @@ def options(section: Exchange, cluster: Cluster, library: Library) -> list[Optio
     return of(section.algorithm)
 
 
+def fastest(section: Exchange, group: Group, library: Library) -> tuple[Option, str]:
+    """The library's choice for one size, and what limits it."""
+    best = min(options(section, group, library), key=lambda each: float(each.time_s))
+    transfer_s = section.bytes * best.route.byte_s * (section.concurrent or 1)
+    return best, "network" if 2 * transfer_s > best.time_s else "latency"
+
+
 def exchange_s(section: Exchange, cluster: Cluster, library: Library) -> Num:
-    return reduce(minimum, (each.time_s for each in options(section, cluster, library)))
+    return reduce(minimum, (each.time_s for each in options(section, group_of(cluster, cluster.gpus, 1), library)))

@@ -10,7 +10,7 @@ from flopcast.cost.sizes import ONE_GPU, Sizes
 from flopcast.errors import InputError
 from flopcast.graph import builders as nn
 from flopcast.graph.core import Graph, Value, graph_of
-from flopcast.job.kernels import Conv, Elementwise, Gemm, Linear
+from flopcast.job.kernels import Conv, Elementwise, Gemm, KernelSection, Linear
 from flopcast.lower.lowering import lower
 from flopcast.lower.placement import Layout
 from flopcast.lower.program import Kernel
@@ -25,12 +25,16 @@ ALIGNED_BITS = 128  # the fast kernels load rows in pieces of this size
 def resolve_gemm(section: Gemm, runtime: Runtime, notes: Notes) -> Gemm:
     section = with_format(section, runtime, notes)
     recipe = layout_of(section, runtime).recipe
-    multiple = ALIGNED_BITS // (recipe.weight.bits if recipe and recipe.weight else 16)
-    if odd := [f"{name} {size}" for name, size in (("k", section.k), ("n", section.n)) if size % multiple]:
+    warn_of_odd_sizes({"k": section.k, "n": section.n}, recipe.weight.bits if recipe and recipe.weight else 16, notes)
+    return section
+
+
+def warn_of_odd_sizes(sizes: dict[str, int], bits: int, notes: Notes) -> None:
+    multiple = ALIGNED_BITS // bits
+    if odd := [f"{name} {size}" for name, size in sizes.items() if size % multiple]:
         notes.warn(
             f"Libraries pad, slow down or refuse {' and '.join(odd)}, not a multiple of {multiple}: that is not timed."
         )
-    return section
 
 
 def time_gemm(section: Gemm, runtime: Runtime) -> Timing:
@@ -83,7 +87,7 @@ def time_pointwise(section: Elementwise, runtime: Runtime) -> Timing:
     return _timed(kernels, gemm_sizes(section.m, section.n, 1), section, runtime)
 
 
-def launch_s(section: Linear | Elementwise, runtime: Runtime) -> float:
+def launch_s(section: KernelSection, runtime: Runtime) -> float:
     """Training passes are launched kernel by kernel. A forward pass alone is taken to replay as a CUDA graph."""
     return runtime.library.autograd_launch_s * section.has_backward
 
