@@ -2,12 +2,12 @@
 
 from hypothesis import strategies as st
 
+from flopcast.forecast.plan import complete_plan
 from flopcast.forecast.resolve import set_up
 from flopcast.forecast.training import batch_of
 from flopcast.job.validate import checked_job
 from flopcast.notes import Notes
 from flopcast.software.profile import stack_names
-from flopcast.training.plans import Plans
 
 GIB = 2**30
 
@@ -47,8 +47,8 @@ def workload(raw, gpus):
 
 def batch_behind(result):
     """The internal form of the plan that a prediction is for."""
-    fields = {"shard_group": 1, "recompute_layers": 0} | result.to_dict()["job"]["plan"]
-    return batch_of(workload(result.job, result.job.system.gpus), Plans.single(fields), fields.get("stage_layers"))
+    work, plan = workload(result.job, result.job.system.gpus), result.job.plan
+    return batch_of(work, complete_plan(plan, work, Notes()), plan.stage_layers)
 
 
 @st.composite

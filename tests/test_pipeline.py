@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flopcast import predict
+from flopcast.training.balance import even_split
 from flopcast.training.bound import timeline_bound
-from flopcast.training.pipeline import even_split, pipeline_of
+from flopcast.training.pipeline import pipeline_of
 from flopcast.training.schedules import task_order
 from flopcast.training.simulate import simulate, walk
 from flopcast.training.step import step_bound_s, step_time_s
@@ -29,7 +30,7 @@ def textbook_tasks(schedule, pp, chunks, micro_batches, delay_s=0.0):
 
 
 def tasks_of_rank(order, rank):
-    rows = zip(order.backward, order.micro_batch, order.chunk, order.rank, strict=True)
+    rows = zip(order.phase, order.micro_batch, order.chunk, order.rank, strict=True)
     return [("FB"[backward], micro_batch, chunk) for backward, micro_batch, chunk, owner in rows if owner == rank]
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 from constants import Constant, lineage
-from msgspec import structs
 
 import flopcast
 from flopcast.bundled import bundled
 from flopcast.forecast.evidence import features
 from flopcast.forecast.kernel import set_up_kernel
+from flopcast.forecast.plan import complete_plan
 from flopcast.forecast.resolve import set_up
 from flopcast.job.validate import checked_job
 from flopcast.notes import Notes
@@ -81,7 +81,7 @@ class TrainingRun(Batch):
         super().__post_init__()
         self.job = flopcast.predict(self.job).job
         work = set_up(self.job, self.job.system.gpus, Notes()).work
-        self.features = features(work, structs.asdict(self.job.plan))
+        self.features = features(work, complete_plan(self.job.plan, work, Notes()).row(0))
         self.architecture = work.machine.cluster.chip.architecture.name
         self.homes = {
             self.job.software,

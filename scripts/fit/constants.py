@@ -73,6 +73,8 @@ BOUNDS = {
     "eager_traffic_ratio": (1.0, 1.4, 3.0),
     "unfused_loss_traffic_bytes": (10.0, 30.0, 60.0),
     "weight_copy_bytes": (6.0, 20.0, 50.0),
+    "routing_s": (0.1e-3, 1e-3, 4e-3),
+    "expert_launch_s": (1e-6, 10e-6, 40e-6),
     "launch_s": (10e-6, 60e-6, 200e-6),
     "collective_launch_s": (10e-6, 100e-6, 400e-6),
     **dict.fromkeys(("tp_chunked", "tp_backward", "cp_ring", "dp"), SHARE),

@@ -57,7 +57,7 @@ def flash(device: Device, kind: str, work: Attending, *, backward: bool = False,
     rows = minimum(most_rows, ceil_div(work.queries, MOST_ROWS / 2) * MOST_ROWS / 2)
     tiles = work.batch * work.heads * ceil_div(work.queries, rows)
     # A tile that a mask's edge crosses is computed whole.
-    edges = work.mask.causal + (work.keys > (work.mask.window or math.inf))
+    edges = work.mask.causal + (work.keys > (work.mask.window or math.inf)) * (not work.mask.chunked)
     swept = minimum(work.visible + edges * kernel.edge_keys, ceil_div(work.keys, rows) * rows)
     longest = minimum(work.keys, work.mask.window or math.inf)
 

@@ -13,6 +13,6 @@ def routing(device: Device, kernels: GemmKernels, tokens: Num, experts: Num, top
     return streaming(device, scores * LOGIT_BYTES, scores * (ROUTING_FLOPS + top_k), floor_s=floor_s)
 
 
-def permutation(device: Device, kernels: GemmKernels, token_bytes: Num, copy_bytes: Num) -> Cost:
+def permutation(device: Device, kernels: GemmKernels, moved_bytes: Num) -> Cost:
     """Copying each token to its experts, or summing their results back. Both have the same traffic."""
-    return streaming(device, token_bytes + copy_bytes, efficiency=kernels.permute_efficiency)
+    return streaming(device, moved_bytes, efficiency=kernels.permute_efficiency)

@@ -1,8 +1,7 @@
 """Where a group's ranks sit in the network, and so which links it gets.
 
-Ranks are numbered with tp innermost, then cp, dp and pp, as in Megatron, torchtitan and nanotron. Consecutive
-ranks fill one unit of a tier after another. Every GPU is in some such group, and all run at once, so a group has
-the links of its own members and no more.
+Consecutive ranks fill one unit of a tier after another. Every GPU is in some such group, and all run at once, so a
+group has the links of its own members and no more.
 """
 
 import numpy as np

@@ -7,10 +7,11 @@ from msgspec import Struct, structs
 
 from flopcast.cost.attention import Attending, flash
 from flopcast.cost.device import Cost, Device, streaming
+from flopcast.cost.experts import permutation, routing
 from flopcast.cost.gemm import Engine, Product, best_tile, gemm_s, tiled
 from flopcast.cost.sizes import Sizes
 from flopcast.lower.placement import Tensor
-from flopcast.lower.program import Cast, FlashAttention, Kernel, Loss, Matmul, Pointwise
+from flopcast.lower.program import Cast, FlashAttention, Kernel, Loss, Matmul, Permutation, Pointwise, Routing
 from flopcast.num import Num
 from flopcast.software.library import Library
 
@@ -23,6 +24,8 @@ class Runtime(Struct, frozen=True, kw_only=True, eq=False):
     half_unit: str  # the 16-bit format of whatever no recipe covers
     pointwise_traffic_ratio: float = 1.0
     loss_traffic_bytes: float = 0.0  # per logit, both passes
+    loss_chunks: int = 1
+    grouped_kernels: bool = True  # experts have kernels of their own, and not the usual ones on several streams
 
 
 class KernelPricer:
@@ -74,12 +77,17 @@ class KernelPricer:
                 )
             case Loss():
                 return streaming(device, sizes.elements(kernel.logits.shape) * runtime.loss_traffic_bytes / 2)
+            case Routing():
+                tokens, counts = sizes.elements(kernel.scores.shape[:-1]), sizes.dims
+                return routing(device, device.chip.architecture.gemm["half"], tokens, counts["expert"], counts["top_k"])
+            case Permutation():
+                return permutation(device, device.chip.architecture.gemm["half"], sizes.bytes(kernel.moves))
         raise NotImplementedError(f"no cost rule for {type(kernel).__name__}")
 
     def product(self, kernel: Matmul) -> tuple[Engine, Product]:
         sizes, chip, recipe = self._sizes, self._runtime.device.chip, kernel.recipe
         kernels = chip.architecture.gemm[recipe.gemm if recipe else "half"]
-        if kernel.grouped:
+        if kernel.grouped and self._runtime.grouped_kernels:
             grouped = {
                 "efficiency": kernels.grouped_efficiency,
                 "fill_depth": kernels.grouped_fill_depth,

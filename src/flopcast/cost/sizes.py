@@ -20,7 +20,7 @@ class Sizes:
         self._tensor_bytes: dict[Tensor, Num] = {}
 
     def degree(self, axes: Axes) -> Num:
-        return prod((self.degrees[axis] for axis in axes), start=1.0)
+        return prod((self.degrees.get(axis, 1.0) for axis in axes), start=1.0)
 
     def elements(self, shape: Shape) -> Num:
         """Rounding up covers padding, and copies KV heads when there are fewer of them than ranks."""

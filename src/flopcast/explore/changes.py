@@ -12,8 +12,10 @@ from flopcast.hardware.catalogue import catalogue, load_chip
 from flopcast.hardware.chip import Chip
 from flopcast.job.schema import Job, Plan, Train
 from flopcast.notes import Notes
+from flopcast.software.profile import load_stack
 
 SHORTEST_SEQ_LEN = 512
+LOSS_CHUNKS = 8
 LEAST_MEMORY_RATIO = 1.1  # parts of one nominal size differ by up to 7 % in what the driver leaves
 _OTHER_VENDORS = {"cdna": "AMD", "tpu": "Google"}  # by architecture; the rest are NVIDIA's
 
@@ -58,6 +60,13 @@ def savings(resolved: Job) -> Iterator[Change]:
         yield Change("use flash attention", {"train.attention": "flash"})
     if not train.fused_cross_entropy:
         yield Change("fuse the loss", {"train.fused_cross_entropy": True})
+    if not train.loss_chunks:
+        yield Change("compute the loss in chunks", {"train.loss_chunks": LOSS_CHUNKS})
+    offloads = load_stack(str(resolved.software)).launch.offloads
+    if "activations" in offloads and not resolved.plan.offload_activations:
+        yield Change("offload activations", {"plan.offload_activations": True})
+    if not resolved.plan.offload and (state := next((each for each in offloads if each != "activations"), None)):
+        yield Change(f"offload the {state}", {"plan.offload": state})
     if resolved.system.headroom_gib:
         yield Change("leave no headroom", {"system.headroom_gib": 0})
     if train.grad_dtype == "fp32":

@@ -91,6 +91,6 @@ def linear_layers(model: str | PathLike[str] | Mapping[str, Any], tp: int | str 
     sizes = Sizes(built.sizes, {"dp": 1, "tp": degree, "cp": 1})
     layers: dict[tuple[str, int, int], None] = {}
     for step in (step for block in built.blocks for step in lower(block, Layout()).forward):
-        if isinstance(step, Matmul):
+        if isinstance(step, Matmul) and step.part == "matmul":
             layers[step.name, int(sizes.extent(step.k)), int(sizes.extent(step.n))] = None
     return [{"name": name, "k": k, "n": n} for name, k, n in layers]

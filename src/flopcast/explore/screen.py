@@ -9,6 +9,7 @@ from flopcast.job.schema import Plan
 from flopcast.num import Array
 from flopcast.training.batch import PlanBatch
 from flopcast.training.blocks import price_blocks
+from flopcast.training.legality import split_of
 from flopcast.training.memory import capacity_bytes, peak_memory
 from flopcast.training.pipeline import Pipeline, pipeline_of
 from flopcast.training.plans import Plans, distinct_rows
@@ -41,7 +42,8 @@ def screen(work: Workload, portions: Iterable[Plans], fixed: Plan) -> Screened:
 def _screened(work: Workload, plans: Plans, fixed: Plan) -> tuple[Plans, Array, Array]:
     """The plans with their recomputed layers chosen, their worst memory, and a bound that is infinite for a misfit."""
     table = price_blocks(work, plans)
-    trims = (fixed.recompute, fixed.recompute_layers) == (None, None) and work.machine.stack.launch.partial_recompute
+    is_open = (fixed.recompute, fixed.recompute_layers) == (None, None) and not fixed.offload_activations
+    trims = is_open and work.machine.stack.launch.partial_recompute
     recompute_layers = plans.recompute_layers.copy()
     reserved_bytes, bound_s = np.empty(len(plans)), np.full(len(plans), np.inf)
     for pipeline, rows in _by_pipeline(work, plans, fixed):
@@ -64,7 +66,8 @@ def _by_pipeline(work: Workload, plans: Plans, fixed: Plan) -> Iterator[tuple[Pi
     examples, group = distinct_rows(plans.pp, plans.virtual_stages, plans.schedule, plans.head_layers)
     members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
     for example, rows in zip(examples, members, strict=True):
-        pipeline = pipeline_of(work.model.layers, plans.row(example), fixed.stage_layers)
+        plan = plans.row(example)
+        pipeline = pipeline_of(work.model.layers, plan, split_of(work, plan, fixed.stage_layers))
         for start in range(0, len(rows), PLANS_AT_ONCE):
             yield pipeline, rows[start : start + PLANS_AT_ONCE]
 

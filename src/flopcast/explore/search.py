@@ -18,6 +18,7 @@ from flopcast.forecast.training import batch_of, prediction_of
 from flopcast.job.schema import Degree, Job, Plan
 from flopcast.job.validate import checked_value
 from flopcast.notes import Notes
+from flopcast.software.profile import ANYTHING
 from flopcast.training.plans import distinct_rows
 from flopcast.training.step import step_time_s
 from flopcast.training.tasks import Tasks
@@ -63,7 +64,11 @@ def _search(job: Job, top: int) -> SearchResult:
     started_s = time.perf_counter()
     fixed, notes = job.plan, Notes()
     setup = set_up(job, gpus_of(job, notes), notes)
-    screened = screen(setup.work, legal_plans(setup.work, fixed), fixed)
+    work = setup.work
+    if job.research:
+        stack = structs.replace(work.machine.stack, launch=ANYTHING)
+        work = structs.replace(work, machine=structs.replace(work.machine, stack=stack))
+    screened = screen(work, legal_plans(work, fixed), fixed)
     winners, simulated, gap = _fastest(setup.work, screened, fixed, top)
 
     results = [prediction_of(setup, screened.fitting.take([row]), fixed.stage_layers) for row in winners]
@@ -95,7 +100,7 @@ def _fastest(work: Workload, screened: Screened, fixed: Plan, top: int) -> tuple
     plans, bound_s = screened.fitting, screened.bound_s
     if not len(plans):
         return [], 0, 0.0
-    splits, family = distinct_rows(plans.tp, plans.cp, plans.pp)
+    splits, family = distinct_rows(plans.tp, plans.cp, plans.pp, plans.ep)
     if len(splits) < top:
         splits, family = distinct_rows(family, plans.micro_batch, plans.virtual_stages, plans.zero)
     top = min(top, len(splits))

@@ -5,23 +5,21 @@ time or memory, so they are on wherever the software has them.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from flopcast.errors import InputError
-from flopcast.job.schema import Plan
+from flopcast.explore.grid import Grid
+from flopcast.explore.meshes import vary_experts, vary_placement, vary_summa
+from flopcast.job.schema import MAX_LAYERS, Plan
 from flopcast.num import Array, divisors
-from flopcast.training.legality import (
-    END_BLOCKS,
-    Rule,
-    launch_rules,
-    most_layers_per_gpu,
-    physical_rules,
-    tp_overlap_obstacles,
-)
+from flopcast.software.profile import ANYTHING
+from flopcast.training.balance import BALANCED
+from flopcast.training.launch import launch_rules, tp_overlap_obstacles
+from flopcast.training.legality import END_BLOCKS, Rule, most_layers_per_gpu, physical_rules
 from flopcast.training.plans import Plans, code, distinct_rows
 from flopcast.training.workload import Workload
 
@@ -29,41 +27,18 @@ MAX_SKELETONS = 400_000  # combinations of degrees, micro-batch and pipeline; ea
 SKELETONS_AT_ONCE = 25_000
 MAX_PP = 512
 FEW_CHUNKS = 4
-
-
-class _Grid:
-    """Columns that grow one field at a time. A field that the job gives takes only that value."""
-
-    def __init__(self, fixed: Plan, columns: dict[str, Array]) -> None:
-        self._fixed, self.columns = fixed, columns
-
-    def __len__(self) -> int:
-        return len(next(iter(self.columns.values()), [0]))
-
-    def take(self, rows: Array | slice) -> "_Grid":
-        return _Grid(self._fixed, {name: column[rows] for name, column in self.columns.items()})
-
-    def vary(self, field: str, options: Iterable[Any], allowed: Callable[[Array], Array | bool] | None = None) -> None:
-        """`allowed` takes the options' codes as a row, and says which of them each plan so far should try."""
-        given = getattr(self._fixed, field, None)
-        codes = np.array([code(field, each) for each in (options if given is None else [given])], np.int64)
-        shape = (len(self), len(codes))
-        tried = np.broadcast_to(allowed(codes) if allowed and given is None else True, shape)
-        rows, chosen = np.nonzero(tried)
-        self.columns = self.take(rows).columns | {field: codes[chosen]}
-
-    def derive(self, field: str, column: Array) -> None:
-        given = getattr(self._fixed, field)
-        self.columns[field] = column.astype(np.int64) if given is None else np.full(len(column), code(field, given))
-
-    def __getitem__(self, field: str) -> Array:
-        """As a column vector, ready to be compared with a row of options."""
-        return self.columns[field][:, None]
+LEAST_CP_TOKENS = 2048  # per rank, where other choices multiply the space
 
 
 def legal_plans(work: Workload, fixed: Plan) -> Iterator[Plans]:
     """In portions that bound the memory of a search. Raises InputError, with the arithmetic, when there is none."""
+    if not work.model.has_experts:
+        fixed = structs.replace(fixed, ep=1, expert_tp=1, ep_overlap=False)
     skeletons = _degrees(work, fixed)
+    vary_experts(skeletons, work)
+    vary_summa(skeletons, work)
+    vary_placement(skeletons, work, fixed)
+    _check_size(skeletons)
     skeletons.vary(
         "micro_batch", divisors(work.global_batch), lambda size: work.global_batch // skeletons["dp"] % size == 0
     )
@@ -75,6 +50,8 @@ def legal_plans(work: Workload, fixed: Plan) -> Iterator[Plans]:
         grid = skeletons.take(slice(start, start + SKELETONS_AT_ONCE))
         _vary_block_choices(grid, work, fixed)
         _vary_sharding(grid, work, fixed)
+        for field in ("offload", "offload_activations"):  # they only cost time, so they are offered as fixes
+            grid.derive(field, np.zeros(len(grid)))
         try:
             yield _legal(work, Plans(**grid.columns), fixed)
         except InputError as refusal:
@@ -83,7 +60,7 @@ def legal_plans(work: Workload, fixed: Plan) -> Iterator[Plans]:
         raise refusals[0]
 
 
-def _check_size(skeletons: _Grid) -> None:
+def _check_size(skeletons: Grid) -> None:
     if len(skeletons) > MAX_SKELETONS:
         problem = f"more than {MAX_SKELETONS:,} combinations of degrees, micro-batch and pipeline"
         raise InputError(f"plan: the search has {problem}; fix a field of the plan, such as micro_batch or cp.")
@@ -91,7 +68,10 @@ def _check_size(skeletons: _Grid) -> None:
 
 def _legal(work: Workload, plans: Plans, fixed: Plan) -> Plans:
     cannot_launch = f"plan: {work.machine.stack.name} cannot launch it: "
-    launch = (Rule(broken, f"{cannot_launch}{why}.") for broken, why in launch_rules(work, plans, fixed.stage_layers))
+    way_out = "" if work.machine.stack.launch is ANYTHING else " Change that, or allow it with --research."
+    launch = (
+        Rule(broken, f"{cannot_launch}{why}.{way_out}") for broken, why in launch_rules(work, plans, fixed.stage_layers)
+    )
     legal = np.ones(len(plans), bool)
     for rule in chain(physical_rules(work, plans, fixed.stage_layers), launch):
         if not (legal & ~rule.broken).any():
@@ -100,8 +80,8 @@ def _legal(work: Workload, plans: Plans, fixed: Plan) -> Plans:
     return plans.take(np.flatnonzero(legal))
 
 
-def _degrees(work: Workload, fixed: Plan) -> _Grid:
-    gpus, axes, grid = work.machine.cluster.gpus, work.machine.stack.launch.axes, _Grid(fixed, {})
+def _degrees(work: Workload, fixed: Plan) -> Grid:
+    gpus, axes, grid = work.machine.cluster.gpus, work.machine.stack.launch.axes, Grid(fixed, {})
     pp = fixed.pp or len(fixed.stage_layers or ()) or None
     given = {axis: each for axis, each in (("dp", fixed.dp), ("tp", fixed.tp), ("pp", pp), ("cp", fixed.cp)) if each}
     spare, remainder = divmod(gpus, math.prod(given.values()))
@@ -112,9 +92,15 @@ def _degrees(work: Workload, fixed: Plan) -> _Grid:
     def options(axis: str, fits: Callable[[int], bool]) -> list[int]:
         return [each for each in divisors(spare) if fits(each) and (each == 1 or axis in axes)] or [1]
 
-    least_pp = 2 if fixed.schedule == "gpipe" else 1  # at pp 1 it would be asked for in vain
+    least_pp = (
+        2 if fixed.schedule in ("gpipe", "zero-bubble", "dualpipe") else 1
+    )  # at pp 1 it would be asked for in vain
     grid.vary("tp", options("tp", lambda tp: work.model.sizes["heads"] % tp == 0))
-    grid.vary("cp", options("cp", lambda cp: work.seq_len % cp == 0))
+    most_cp = work.seq_len
+    if work.model.has_experts or work.machine.stack.launch is ANYTHING:
+        # Shorter pieces are tried only as far as the batch is too small to occupy the GPUs.
+        most_cp = max(2, work.seq_len // LEAST_CP_TOKENS, gpus // work.global_batch) if fixed.dp is None else most_cp
+    grid.vary("cp", options("cp", lambda cp: work.seq_len % cp == 0 and cp <= most_cp))
     grid.vary("pp", [pp] if pp else options("pp", lambda pp: least_pp <= pp <= min(MAX_PP, work.layers)))
     model_parallel = grid.columns["tp"] * grid.columns["cp"] * grid.columns["pp"]
     grid.derive("dp", np.maximum(1, gpus // model_parallel))
@@ -131,7 +117,7 @@ def _degrees(work: Workload, fixed: Plan) -> _Grid:
     return grid.take(np.flatnonzero(divides))
 
 
-def _vary_pipeline(grid: _Grid, work: Workload, fixed: Plan) -> None:
+def _vary_pipeline(grid: Grid, work: Workload, fixed: Plan) -> None:
     can, layers = work.machine.stack.launch, work.layers
     interleaves = "interleaved" in can.schedules and fixed.schedule in (None, "interleaved")
     # Chunks a layer short cost little while they are few: the embedding and the head fill two of the gaps.
@@ -159,21 +145,29 @@ def _vary_pipeline(grid: _Grid, work: Workload, fixed: Plan) -> None:
         grid.columns["schedule"][grid.columns["pp"] * grid.columns["virtual_stages"] == 1] = code("schedule", "1f1b")
 
     # With a large vocabulary the head is worth several layers, and more than its FLOPs say where the loss is unfused.
-    head = work.model.head_in_layers(work.seq_len) * (can.uneven_stages and fixed.stage_layers is None)
+    *layer_flops, head_flops = work.layer_flops
+    is_free = can.uneven_stages and fixed.stage_layers is None
+    head = min(head_flops * layers / sum(layer_flops), MAX_LAYERS) * is_free
+    is_mixed = is_free and max(layer_flops) > 1.1 * min(layer_flops)
 
     def lightens(head_layers: Array) -> Array:
         with_head = layers // grid["pp"] + head_layers  # on the last GPU of an even split
-        return np.asarray(
-            (head_layers == 0)
-            | (grid["pp"] > 1) & (most_layers_per_gpu(work, grid["pp"], head_layers, None) < with_head)
-        )
+        is_lighter = most_layers_per_gpu(work, grid["pp"], head_layers % BALANCED, None) < with_head
+        helps = np.where(head_layers == BALANCED, grid["virtual_stages"] == 1, is_lighter)
+        return np.asarray((head_layers == 0) | (grid["pp"] > 1) & helps)
 
-    grid.vary("head_layers", sorted({0, round(head), round(1.5 * head)}), lightens)
+    grid.vary("head_layers", sorted({0, round(head), round(1.5 * head), BALANCED * is_mixed}), lightens)
 
 
-def _vary_block_choices(grid: _Grid, work: Workload, fixed: Plan) -> None:
+def _vary_block_choices(grid: Grid, work: Workload, fixed: Plan) -> None:
     can = work.machine.stack.launch
-    grid.vary("sequence_parallel", [False, True][: 1 + can.sequence_parallel], lambda on: (grid["tp"] > 1) | (on == 0))
+    is_needed = work.model.has_experts and can.experts_need_sequence_parallel
+
+    def suits(on: Array) -> Array:
+        splits = (grid["tp"] > 1) & (grid["tp_style"] == 0)
+        return np.asarray(np.where(splits, (on == 1) | (not is_needed), on == 0))
+
+    grid.vary("sequence_parallel", [False, True][: 1 + can.sequence_parallel], suits)
     obstacles = tp_overlap_obstacles(work, grid.columns["tp"], grid.columns["sequence_parallel"])
     grid.derive("tp_overlap", (grid.columns["tp"] > 1) & ~np.any([each.broken for each in obstacles], axis=0))
 
@@ -183,32 +177,40 @@ def _vary_block_choices(grid: _Grid, work: Workload, fixed: Plan) -> None:
         )
         return np.asarray((style == style[0]) | ((grid["cp"] > 1) & ~lacks_heads))
 
-    grid.vary("cp_style", can.cp_styles or ["ring"], splits)
+    grid.vary("cp_style", ["all-gather"] if fixed.tp_style == "summa-attention" else can.cp_styles or ["ring"], splits)
     # Recomputing flash attention frees next to nothing, since its scores are never stored.
-    futile = work.attention == "flash" and work.machine.stack.kernels.selective == "attention"
+    futile = work.attention == "flash" and work.selective == "attention"
     grid.vary("recompute", [each for each in can.recompute if not (futile and each == "selective")])
     recomputes = grid.columns["recompute"] != code("recompute", "none")
     every = most_layers_per_gpu(work, grid.columns["pp"], grid.columns["head_layers"], fixed.stage_layers)
     grid.derive("recompute_layers", recomputes * every)
 
+    def can_pair(on: Array) -> Array:
+        paired = np.isin(grid["schedule"], [code("schedule", each) for each in can.ep_overlap_schedules])
+        keeps = grid["recompute"] != code("recompute", "full")
+        return np.asarray((on == 0) | (paired | (grid["pp"] == 1)) & (grid["ep"] > 1) & keeps)
 
-def _vary_sharding(grid: _Grid, work: Workload, fixed: Plan) -> None:
+    grid.vary("ep_overlap", [False, True][: 1 + bool(can.ep_overlap_schedules)], can_pair)
+
+
+def _vary_sharding(grid: Grid, work: Workload, fixed: Plan) -> None:
     can, cluster = work.machine.stack.launch, work.machine.cluster
+
+    def replicas_of(plans: Grid) -> Array:
+        return np.asarray(plans["dp"] * np.where(plans["tp_style"] > 0, 1, plans["cp"]))
 
     def launchable(zero: Array) -> Array:
         in_pipeline = np.isin(zero, can.zero_with_pipeline) | (grid["pp"] == 1)
-        return np.asarray(np.where(grid["dp"] * grid["cp"] > 1, in_pipeline, zero == zero[0]))
+        return np.asarray(np.where(replicas_of(grid) > 1, in_pipeline, zero == zero[0]))
 
     grid.vary("zero", can.zero, launchable)
-    grid.derive(
-        "dp_overlap", np.isin(grid.columns["zero"], can.zero_with_dp_overlap) & (grid["dp"] * grid["cp"] > 1)[:, 0]
-    )
+    grid.derive("dp_overlap", np.isin(grid.columns["zero"], can.zero_with_dp_overlap) & (replicas_of(grid) > 1)[:, 0])
 
     def groups(size: Array) -> Array:
         """All replicas, or a part of them that fills whole domains."""
-        rows, row_of = distinct_rows(*(grid.columns[name] for name in ("dp", "cp", "tp", "zero")))
+        rows, row_of = distinct_rows(*(grid.columns[name] for name in ("dp", "cp", "tp", "zero", "tp_style")))
         few = grid.take(rows)
-        replicas, zero = few["dp"] * few["cp"], few["zero"]
+        replicas, zero = replicas_of(few), few["zero"]
         hybrid = np.isin(zero, can.zero_with_shard_group) & (zero > 1) & (size > 1)
         hybrid = hybrid & (replicas % size == 0) & (size * few["tp"] % cluster.domain == 0)
         return np.asarray((size == np.where(zero > 0, replicas, 1)) | hybrid)[row_of]

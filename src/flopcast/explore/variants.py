@@ -65,6 +65,8 @@ class Variants:
 
     def least_gpus(self, fields: Fields) -> int:
         """Fewer cannot hold one copy of the weights, gradients and optimizer state."""
+        if any(edited(self.job, fields).plan.offload == each for each in ("optimizer", "parameters")):
+            return 1  # the host holds some of them
         whole = self._on_one_gpu(fields) if fields else self.unsplit
         return math.ceil(whole.stages[0].state_gib / max(whole.usable_memory_gib, 1e-9))
 

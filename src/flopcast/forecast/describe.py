@@ -9,6 +9,7 @@ from flopcast.hardware.catalogue import catalogue, catalogue_figures
 from flopcast.job.schema import Length
 from flopcast.job.validate import checked_value
 from flopcast.models.families import FAMILIES
+from flopcast.models.flops import model_flops
 from flopcast.models.sources import load_model, presets
 from flopcast.notes import Notes
 from flopcast.precision.recipe import load_recipe, recipe_names
@@ -25,21 +26,24 @@ def describe_model(model: str | PathLike[str] | Mapping[str, Any], seq_len: int 
     built = loaded.decoder.build()
     usual = min(USUAL_SEQ_LEN, built.max_seq_len or USUAL_SEQ_LEN)
     length = notes.default("seq_len", checked_value(seq_len, Length | None, "seq_len"), usual)
-    windows = [each for each in loaded.decoder.windows if each]
+    windows = [each.mask.window for each in loaded.decoder.layers if each.mask.forgets and each.mask.window]
+    flops = model_flops(built, length)
+    if built.has_target:
+        notes.assume("target_len", length, "as long as the input")
     return {
         "name": loaded.name,
         "model_type": loaded.model_type,
         "parameters": built.parameters(),
-        "active_parameters": built.parameters(),
+        "active_parameters": built.parameters(active=True),
         "layers": len(built.layers),
         "sizes": dict(built.sizes),
         "tied_embeddings": loaded.decoder.style.tied,
         "windowed_layers": len(windows),
         "window": max(windows, default=None),
         "seq_len": length,
-        "model_flops_per_token": built.training_flops_per_token(length),
-        "forward_matmul_flops_per_token": built.matmul_flops_per_token(),
-        "forward_attention_flops_per_token": built.attention_flops_per_token(length),
+        "model_flops_per_token": flops.training,
+        "forward_matmul_flops_per_token": flops.matmul,
+        "forward_attention_flops_per_token": flops.attention,
         "kv_bytes_per_token": built.kv_bytes_per_token(windowed=False),
         "windowed_kv_bytes_per_token": built.kv_bytes_per_token(windowed=True),
         "assumed": notes.assumed,

@@ -19,6 +19,13 @@ def features(work: Workload, plan: Mapping[str, Any]) -> list[str]:
         "tp": plan["tp"] > 1,
         f"{plan['cp_style']} cp": plan["cp"] > 1,
         f"{plan['schedule']} pipelines": plan["pp"] > 1,
+        **dict.fromkeys(work.model.traits(), True),
+        "expert_tp": plan["expert_tp"] > 1,
+        "ep_overlap": plan["ep_overlap"],
+        "SUMMA": plan["tp_style"] != "1d",
+        "offload": plan["offload"] != "none" or plan["offload_activations"],
+        "LoRA": work.frozen_bytes is not None,
+        "Muon": work.optimizer == "muon",
     }
     return [name for name, is_used in used.items() if is_used]
 

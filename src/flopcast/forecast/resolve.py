@@ -1,7 +1,6 @@
 """From a job as written to a workload, with every default on the record."""
 
 import math
-from typing import Any
 
 from msgspec import Struct, structs
 
@@ -10,19 +9,25 @@ from flopcast.cost.device import Device
 from flopcast.cost.pricing import Runtime
 from flopcast.cost.support import runnable
 from flopcast.errors import InputError
+from flopcast.graph.adapters import adapted
 from flopcast.hardware.cluster import load_cluster
-from flopcast.job.schema import MAX_GPUS, Job, Length, Plan, Train
+from flopcast.job.schema import Job, Length, Plan, Train
 from flopcast.job.validate import checked_value
+from flopcast.models.model import Model
 from flopcast.models.sources import LoadedModel, load_model
 from flopcast.notes import Notes
 from flopcast.num import GIB
-from flopcast.precision.recipe import Recipe, load_recipe
+from flopcast.precision.recipe import Format, Recipe, load_recipe
 from flopcast.software.profile import Stack, load_stack
 from flopcast.training.workload import Workload
 
 # A fused loss turns the 16-bit logits into their gradient in place: three reads and two writes.
 FUSED_LOSS_PEAK_BYTES, FUSED_LOSS_TRAFFIC_BYTES = 2.0, 10.0
-TYPE_BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "fp8": 1.0, "none": 0.0}
+TYPE_BYTES = {"fp32": 4.0, "bf16": 2.0, "fp16": 2.0, "fp8": 1.0, "int8": 1.0, "none": 0.0}
+MOMENTS = {"adam": 2, "muon": 1, "sgd": 1}
+# NF4 has an 8-bit scale for 64 weights, and a 32-bit one for 256 of those (Dettmers et al. 2023).
+FROZEN_FORMATS = {"fp8": Format(8), "int8": Format(8), "nf4": Format(4, (1, 64), 1 + 4 / 256)}
+HOST_MEMORY_GB_S = 130.0  # Adam on two CPUs updated 1B parameters in 0.22 s (Ren et al. 2021)
 
 
 class Setup(Struct, frozen=True, eq=False):
@@ -49,6 +54,7 @@ def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
     half_unit = chip.half_unit if recipe.weight else recipe.unit
     train = _resolved_train(structs.replace(job.train, precision=recipe.name), half_unit, stack, notes)
     _check_formats(train, recipe, stack, notes)
+    built, train = _built(model, train, notes)
     _check_fit_to_model(job.plan, train, model, notes)
 
     fused, compiled = bool(train.fused_cross_entropy), bool(train.compiled)
@@ -58,17 +64,30 @@ def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
         half_unit=half_unit,
         pointwise_traffic_ratio=1.0 if compiled else stack.kernels.eager_traffic_ratio,
         loss_traffic_bytes=FUSED_LOSS_TRAFFIC_BYTES if fused else stack.kernels.unfused_loss_traffic_bytes,
+        loss_chunks=min(train.loss_chunks or 1, train.seq_len),
+        grouped_kernels=False,
     )
     types = (train.weight_dtype, train.grad_dtype, train.master_dtype, train.optimizer_dtype)
     weights, gradients, master, moment = (TYPE_BYTES[str(each)] for each in types)
+    optimizer = train.optimizer or "adam"
     work = Workload(
-        model=model.decoder.build(dropout=bool(train.dropout)),
+        model=built,
         machine=Machine(cluster=cluster, runtime=runtime, stack=stack),
         seq_len=train.seq_len,
         global_batch=int(train.global_batch or 0),
         attention=train.attention or "flash",
         recipe=recipe,
-        state_bytes={"weights": weights, "gradients": gradients, "master": master, "moments": 2 * moment},
+        state_bytes={
+            "weights": weights,
+            "gradients": gradients,
+            "master": master,
+            "moments": MOMENTS[optimizer] * moment,
+        },
+        optimizer=optimizer,
+        frozen_format=FROZEN_FORMATS.get(train.frozen_dtype or "", Format(16)) if train.lora_rank else None,
+        expert_imbalance=train.expert_imbalance or 1.0,
+        capacity_factor=train.capacity_factor,
+        host_memory_bytes_s=(system.host_memory_gb_s or HOST_MEMORY_GB_S) * 1e9 / min(gpus, system.gpus_per_node or 1),
         loss_peak_bytes=FUSED_LOSS_PEAK_BYTES if fused else stack.memory.unfused_loss_bytes,
         compiled=compiled,
         clip_gradients=bool(train.clip_gradients),
@@ -80,9 +99,37 @@ def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
 
 def _resolved_train(train: Train, half_unit: str, stack: Stack, notes: Notes) -> Train:
     defaults = {name: half_unit if each is None else each for name, each in structs.asdict(stack.defaults).items()}
-    defaults["clip_gradients"] = True
+    defaults |= {"clip_gradients": True, "optimizer": "adam"}
+    if train.lora_rank:
+        defaults |= {"lora_targets": "all", "frozen_dtype": half_unit}
+    elif given := [name for name in ("lora_targets", "frozen_dtype") if getattr(train, name)]:
+        raise InputError(f"train.{given[0]}: is for LoRA; give train.lora_rank too, or leave it out.")
     filled = {name: notes.default(f"train.{name}", getattr(train, name), each) for name, each in defaults.items()}
     return structs.replace(train, global_batch=_global_batch(train), batch_tokens=None, **filled)
+
+
+def _built(model: LoadedModel, train: Train, notes: Notes) -> tuple[Model, Train]:
+    """The network as it is trained, and the fields of `train` that only some networks have."""
+    built = model.decoder.build(dropout=bool(train.dropout), training=True)
+    sizes, blocks = dict(built.sizes), built.blocks
+    if extra := model.decoder.extra_tokens:
+        notes.assume("multi-token prediction", f"{extra} deep, on the last stage", "num_nextn_predict_layers")
+    if built.has_target:
+        sizes["target"] = notes.default("train.target_len", train.target_len, train.seq_len, "as long as the input")
+        train = structs.replace(train, target_len=sizes["target"])
+    elif train.target_len:
+        raise InputError(f"train.target_len: {model.name} is no encoder-decoder; leave it out.")
+    if train.capacity_factor and train.expert_imbalance:
+        raise InputError("train.capacity_factor: fixes every expert's load, so expert_imbalance cannot; give one.")
+    if built.has_experts and not train.capacity_factor:
+        imbalance = notes.default("train.expert_imbalance", train.expert_imbalance, 1.0, "even load")
+        train = structs.replace(train, expert_imbalance=imbalance)
+    elif not built.has_experts and (train.capacity_factor or train.expert_imbalance):
+        notes.warn(f"train.capacity_factor and expert_imbalance have no effect: {model.name} has no experts.")
+    if train.lora_rank:
+        sizes["lora"] = train.lora_rank
+        blocks = tuple(adapted(each, only_attention=train.lora_targets == "attention") for each in blocks)
+    return structs.replace(built, blocks=blocks, sizes=sizes), train
 
 
 def _check_formats(train: Train, recipe: Recipe, stack: Stack, notes: Notes) -> None:
@@ -110,34 +157,13 @@ def _global_batch(train: Train) -> int:
 
 
 def _check_fit_to_model(plan: Plan, train: Train, model: LoadedModel, notes: Notes) -> None:
-    if (plan.ep or 1) > 1:
+    is_dense, limit = "expert" not in model.decoder.sizes, model.decoder.max_seq_len
+    if is_dense and (plan.ep or 1) > 1:
         raise InputError(f"plan.ep: {model.name} has no experts to spread over ep {plan.ep}; leave ep out.")
-    if (plan.expert_tp or 1) > 1:
-        notes.warn(f"plan.expert_tp has no effect: {model.name} has no experts.")
-    if (limit := model.decoder.max_seq_len) and train.seq_len > limit:
+    for name, is_set in (("expert_tp", (plan.expert_tp or 1) > 1), ("ep_overlap", plan.ep_overlap)):
+        if is_dense and is_set:
+            notes.warn(f"plan.{name} has no effect: {model.name} has no experts.")
+    if "patch" in model.decoder.sizes and train.seq_len != limit:
+        notes.warn(f"train.seq_len is {train.seq_len}, but one of the model's images is {limit} tokens.")
+    elif limit and train.seq_len > limit:
         notes.warn(f"train.seq_len {train.seq_len} is past the {limit} positions in the model's config.")
-
-
-def complete_plan(plan: Plan, gpus: int | None, notes: Notes) -> dict[str, Any]:
-    """For `run`: a degree left out is 1, a switch left out is off, and dp fills the GPUs."""
-    fields = structs.asdict(plan)
-
-    def fill(**defaults: Any) -> None:
-        fields.update({name: notes.default(f"plan.{name}", fields[name], each) for name, each in defaults.items()})
-
-    fill(tp=1, pp=1, cp=1)
-    tp, pp, cp = fields["tp"], fields["pp"], fields["cp"]
-    if plan.dp is None and gpus and gpus % (tp * pp * cp):
-        raise InputError(
-            f"plan: system.gpus {gpus} is not a multiple of tp {tp} x pp {pp} x cp {cp}; change one of them."
-        )
-    fill(dp=gpus // (tp * pp * cp) if gpus else 1, micro_batch=1, virtual_stages=1, zero=0, recompute="none")
-    if fields["dp"] * tp * pp * cp > MAX_GPUS:
-        raise InputError(
-            f"plan: dp {fields['dp']} x tp {tp} x pp {pp} x cp {cp} is past the limit of {MAX_GPUS:,} GPUs."
-        )
-    fill(schedule="interleaved" if fields["virtual_stages"] > 1 else "1f1b", cp_style="ring")
-    fill(sequence_parallel=False, tp_overlap=False, dp_overlap=False)
-    if fields["zero"]:
-        fill(shard_group=fields["dp"] * cp)
-    return fields | {"shard_group": fields["shard_group"] or 1}

@@ -38,6 +38,8 @@ class Prediction(Result, frozen=True, kw_only=True):
     mfu_peak_flops: float
     model_flops_per_token: float
     parameters: int
+    active_parameters: int
+    trained_parameters: int
 
     peak_memory_gib: float
     peak_reserved_gib: float
@@ -46,6 +48,7 @@ class Prediction(Result, frozen=True, kw_only=True):
     memory_breakdown_gib: dict[str, float]
     worst_stage: int
     stages: list[Stage]
+    host_memory_gib: float | None = None
 
     days: float | None = None
     gpu_hours: float | None = None

@@ -9,15 +9,18 @@ from msgspec import structs
 
 from flopcast.errors import InputError
 from flopcast.forecast.evidence import step_time_error
-from flopcast.forecast.resolve import Setup, complete_plan, set_up
+from flopcast.forecast.plan import complete_degrees, complete_plan, written
+from flopcast.forecast.resolve import HOST_MEMORY_GB_S, Setup, set_up
 from flopcast.forecast.result import Prediction, Stage
-from flopcast.job.schema import Job, Plan
+from flopcast.job.schema import Job
+from flopcast.models.flops import model_flops
 from flopcast.notes import Notes
 from flopcast.num import GIB
 from flopcast.training.batch import PlanBatch
 from flopcast.training.blocks import price_blocks
-from flopcast.training.legality import launch_rules, most_layers_per_gpu, physical_rules
-from flopcast.training.memory import capacity_bytes, peak_memory
+from flopcast.training.launch import launch_rules
+from flopcast.training.legality import physical_rules, split_of
+from flopcast.training.memory import capacity_bytes, host_bytes, peak_memory
 from flopcast.training.pipeline import pipeline_of
 from flopcast.training.plans import Plans
 from flopcast.training.step import step_breakdown_s
@@ -29,42 +32,41 @@ THIN_MARGIN = 0.05  # of the GPU's memory: about the median error of reserved me
 
 def predict_training(job: Job) -> Prediction:
     notes = Notes()
-    fields = complete_plan(job.plan, job.system.gpus, notes)
-    gpus = fields["dp"] * fields["tp"] * fields["pp"] * fields["cp"]
+    degrees = complete_degrees(job.plan, job.system.gpus, notes)
+    gpus = math.prod(each or 1 for each in (degrees.dp, degrees.tp, degrees.pp, degrees.cp))
     setup = set_up(job, notes.default("system.gpus", job.system.gpus, gpus, "dp x tp x pp x cp"), notes)
     work, stage_layers = setup.work, job.plan.stage_layers
-    if fields["recompute"] != "none":
-        every = int(most_layers_per_gpu(work, np.array([fields["pp"]]), np.zeros(1), stage_layers)[0])
-        fields["recompute_layers"] = notes.default("plan.recompute_layers", job.plan.recompute_layers, every, "all")
-    plan = Plans.single(fields | {"recompute_layers": fields["recompute_layers"] or 0})
-
+    plan = complete_plan(degrees, work, notes)
     for rule in physical_rules(work, plan, stage_layers):
         if rule.broken[0]:
             raise InputError(rule.explain(plan, 0))
-    if reasons := [rule.explain(plan, 0) for rule in launch_rules(work, plan, stage_layers) if rule.broken[0]]:
-        notes.warn(f"{work.machine.stack.name} cannot launch this plan as written: {'; '.join(reasons)}.")
+    fields = plan.row(0)
     pp, chunks = fields["pp"], fields["virtual_stages"]
     if stage_layers is None and work.layers % (pp * chunks):
         stages = f"pp {pp} x virtual_stages {chunks}" if chunks > 1 else f"pp {pp}"
         notes.warn(f"{work.layers} layers do not divide by {stages}, so they are split as evenly as they can be.")
-    if pp == 1 and fields["schedule"] == "gpipe":
-        notes.warn("plan.schedule gpipe has no effect: pp is 1.")
+    if pp == 1 and fields["schedule"] != "1f1b":
+        notes.warn(f"plan.schedule {fields['schedule']} has no effect: pp is 1.")
     return prediction_of(setup, plan, stage_layers)
 
 
 def batch_of(work: Workload, plan: Plans, stage_layers: Sequence[int] | None) -> PlanBatch:
-    return PlanBatch(work, pipeline_of(work.model.layers, plan.row(0), stage_layers), plan, price_blocks(work, plan))
+    fields = plan.row(0)
+    pipeline = pipeline_of(work.model.layers, fields, split_of(work, fields, stage_layers))
+    return PlanBatch(work, pipeline, plan, price_blocks(work, plan))
 
 
 def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None) -> Prediction:
     """For one legal plan. A search reports its winners through this too."""
     work, notes = setup.work, setup.notes.copy()
     cluster = work.machine.cluster
+    if reasons := [rule.explain(plan, 0) for rule in launch_rules(work, plan, stage_layers) if rule.broken[0]]:
+        notes.warn(f"{work.machine.stack.name} cannot launch this plan as written: {'; '.join(reasons)}.")
     batch = batch_of(work, plan, stage_layers)
     breakdown_s = step_breakdown_s(Tasks(batch))
     step_s, error = sum(breakdown_s.values()), step_time_error(work, plan.row(0), notes)
     tokens_per_s = work.global_batch * work.seq_len / step_s
-    flops_per_token = work.model.training_flops_per_token(work.seq_len)
+    flops_per_token = model_flops(work.model, work.seq_len).training
     peak_flops_s = cluster.chip.peak_flops_s[work.machine.runtime.half_unit]
     layers = [int(each) for each in batch.pipeline.rank_layers]
     if stage_layers is None and len(layers) > 1:
@@ -85,20 +87,15 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
         mfu_peak_flops=peak_flops_s,
         model_flops_per_token=flops_per_token,
         parameters=work.model.parameters(),
+        active_parameters=work.model.parameters(active=True),
+        trained_parameters=work.model.parameters(trained=True),
         **_memory_fields(batch, notes),
+        host_memory_gib=_host_gib(setup, batch, notes),
         **_run_fields(setup, tokens_per_s, notes),
-        job=structs.replace(setup.job, plan=_written(plan, layers)),
+        job=structs.replace(setup.job, plan=written(plan, work, layers)),
         assumed=notes.assumed,
         warnings=notes.warnings,
     )
-
-
-def _written(plan: Plans, stage_layers: list[int]) -> Plan:
-    """Fields that do not apply are left out, so that the job stays valid when a user switches their feature on."""
-    fields = plan.row(0)
-    applies = {"shard_group": fields["zero"] > 0, "recompute_layers": fields["recompute"] != "none"}
-    kept = {name: value for name, value in fields.items() if applies.get(name, name != "head_layers")}
-    return Plan(**kept, stage_layers=stage_layers if len(stage_layers) > 1 else None)
 
 
 def _memory_fields(batch: PlanBatch, notes: Notes) -> dict[str, Any]:
@@ -125,6 +122,18 @@ def _memory_fields(batch: PlanBatch, notes: Notes) -> dict[str, Any]:
         "worst_stage": worst,
         "stages": [Stage(layers=int(n), state_gib=s, peak_memory_gib=a, peak_reserved_gib=r) for n, s, a, r in stages],
     }
+
+
+def _host_gib(setup: Setup, batch: PlanBatch, notes: Notes) -> float | None:
+    """For one node, if all its GPUs were like the one that offloads the most."""
+    plan, cluster, system = batch.plans.row(0), batch.work.machine.cluster, setup.job.system
+    if plan["offload"] == "none" and not plan["offload_activations"]:
+        return None
+    notes.assume("host link", f"{cluster.chip.host_link_bytes_s / 1e9:g} GB/s each way, for each GPU alone")
+    if plan["offload"] != "none":
+        notes.default("system.host_memory_gb_s", system.host_memory_gb_s, HOST_MEMORY_GB_S, "per node")
+    gpus = min(system.gpus_per_node or 1, cluster.gpus)
+    return float(host_bytes(batch, np.arange(batch.pipeline.pp)).max()) * gpus / GIB
 
 
 def _run_fields(setup: Setup, tokens_per_s: float, notes: Notes) -> dict[str, Any]:

@@ -3,54 +3,109 @@
 FLOPs per element are rough counts. They matter only on a chip with very slow vector units.
 """
 
+from msgspec.structs import replace
+
 from flopcast.graph.core import Dims, Mask, Op, Value
 
 
-def stream() -> Value:
+def stream(length: str = "seq") -> Value:
     """The residual stream, as it enters a block."""
-    return Value("stream", ("batch", "seq", "embed"))
+    return Value("stream", ("batch", length, "embed"))
 
 
-def indices(name: str) -> Value:
+def indices(name: str, length: str = "seq") -> Value:
     """One integer per token. Every GPU that needs them loads its own."""
-    return Value(name, ("batch", "seq"), "index", "data")
+    return Value(name, ("batch", length), "index", "data")
+
+
+def patches() -> Value:
+    return Value("patches", ("batch", "seq", "patch"), role="data")
 
 
 def weight(name: str, dims: Dims, tied: bool = False) -> Value:
     return Value(name, dims, role="weight", tied=tied)
 
 
-def linear(x: Value, spec: str, *, bias: bool = False, tied: bool = False) -> Value:
+def linear(x: Value, spec: str, *, bias: bool = False, tied: bool = False, precise: bool = False) -> Value:
     """`spec` names the dimensions that go in and come out, as in "embed -> heads head_dim".
 
     An input with an `expert` dimension gets weights for each expert.
     """
     summed, made = _sides(spec)
     experts = tuple(dim for dim in x.dims if dim == "expert")
-    weights = [weight(spec, experts + summed + made, tied), *([weight(f"{spec} bias", made)] if bias else [])]
+    weights = [weight(spec, experts + summed + made, tied), *([weight(f"{spec} bias", experts + made)] if bias else [])]
     kept = tuple(dim for dim in x.dims if dim not in summed)
-    return Value(spec, kept + made, op=Op("einsum", spec, (x, *weights), ("inputs",)))
+    return Value(spec, kept + made, op=Op("einsum", spec, (x, *weights), ("inputs",), precise=precise))
 
 
-def lookup(ids: Value, spec: str) -> Value:
+def again(result: Value, x: Value) -> Value:
+    """The op that made `result`, with the same weights, on another input."""
+    assert result.op is not None
+    return replace(result, op=replace(result.op, inputs=(x, *result.op.inputs[1:])))
+
+
+def lookup(ids: Value, spec: str, *, tied: bool = False) -> Value:
     rows, made = _sides(spec)
-    return Value(spec, ids.dims + made, op=Op("lookup", spec, (ids, weight(spec, rows + made))))
+    return Value(spec, ids.dims + made, op=Op("lookup", spec, (ids, weight(spec, rows + made, tied))))
 
 
-def attend(q: Value, k: Value, v: Value, mask: Mask, *, dropout: bool = False) -> Value:
-    op = Op("attend", "attention", (q, k, v), ("inputs",), mask=mask, dropout=dropout)
+def attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Mask,
+    *,
+    dropout: bool = False,
+    bias: str | None = None,
+    cached: tuple[Value, ...] | None = None,
+) -> Value:
+    """`bias` names the dimensions of a small table that the kernel adds to its scores."""
+    inputs = (q, k, v, *([weight("score bias", tuple(bias.split()))] if bias else []))
+    cached = (k, v) * mask.causal if cached is None else cached
+    op = Op("attend", "attention", inputs, ("inputs",), mask=mask, dropout=dropout, cached=cached)
     return Value("attention", q.dims[:-1] + v.dims[-1:], op=op)
 
 
-def norm(x: Value, *, bias: bool = False) -> Value:
-    """RMS or layer normalisation over the last dimension."""
-    weights = [weight("norm", x.dims[-1:]), *([weight("norm bias", x.dims[-1:])] if bias else [])]
-    return Value("norm", x.dims, op=Op("pointwise", "norm", (x, *weights), ("inputs",), 8))
+def scan(name: str, inputs: tuple[Value, ...], products: tuple[Dims, ...]) -> Value:
+    """A linear recurrence over queries, keys, values and gates, computed a chunk of tokens at a time."""
+    return Value(name, inputs[2].dims, op=Op("scan", name, inputs, ("inputs",), products=products))
 
 
-def activation(x: Value, name: str) -> Value:
+def dispatch(x: Value, scores: Value) -> Value:
+    """A copy of each token in a slot of each expert that its scores choose."""
+    return Value("dispatch", ("expert", "slot", x.dims[-1]), op=Op("dispatch", "dispatch", (x, scores)))
+
+
+def combine(results: Value, *, like: Value) -> Value:
+    """The sum of each token's results. Their weights are applied inside the experts, so that none need be saved."""
+    return Value("combine", like.dims, op=Op("combine", "combine", (results,)))
+
+
+def join(dims: str, *parts: Value) -> Value:
+    """The parts' features, copied into these dimensions."""
+    return Value("join", parts[0].dims[:2] + tuple(dims.split()), op=Op("pointwise", "join", parts))
+
+
+def first_token(x: Value) -> Value:
+    return Value("first token", x.dims[:1] + x.dims[2:], op=Op("pointwise", "first token", (x,)))
+
+
+def convolve(x: Value, *, bias: bool) -> Value:
+    """Each feature alone, over the last few tokens."""
+    weights = [weight("taps", (*x.dims[2:], "taps")), *([weight("taps bias", x.dims[2:])] if bias else [])]
+    return Value("convolution", x.dims, op=Op("pointwise", "convolution", (x, *weights), ("inputs",), 8))
+
+
+def norm(x: Value, *, bias: bool = False, weighted_dims: int = 1) -> Value:
+    """RMS or layer normalisation, with weights over the last few dimensions."""
+    weights = [weight(name, x.dims[-weighted_dims:]) for name in ("norm", "norm bias")[: bool(weighted_dims) + bias]]
+    return Value("norm", x.dims, op=Op("pointwise", "norm", (x, *weights), ("inputs",), 8, reduces=True))
+
+
+def activation(x: Value, name: str, weights: tuple[str, ...] = ()) -> Value:
+    inputs = (x, *(weight(each, x.dims[-1:]) for each in weights))
     # These recover their slope from their result.
-    op = Op("pointwise", name, (x,), ("output",) if name in ("relu", "tanh", "sigmoid") else ("inputs",), 8)
+    op = Op("pointwise", name, inputs, ("output",) if name in ("relu", "tanh", "sigmoid") else ("inputs",), 8)
     return Value(name, x.dims, op=op)
 
 

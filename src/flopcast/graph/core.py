@@ -7,11 +7,12 @@ from msgspec import Struct
 from flopcast.num import Num, minimum
 
 Dims = tuple[str, ...]
-Kind = Literal["einsum", "pointwise", "attend", "lookup", "loss"]
+Kind = Literal["einsum", "pointwise", "attend", "lookup", "loss", "scan", "dispatch", "combine"]
 Role = Literal["activation", "weight", "data"]
 Dtype = Literal["half", "fp32", "mask", "index"]  # half: the job's 16-bit format
 
-TOKEN_DIMS = ("batch", "seq", "expert")  # the dimensions that count tokens, and not features
+LENGTH_DIMS = ("seq", "target")  # of the input, and of an encoder-decoder's output
+TOKEN_DIMS = ("batch", *LENGTH_DIMS, "expert", "slot")  # the dimensions that count tokens, and not features
 DTYPE_BYTES: dict[Dtype, float] = {"half": 2.0, "fp32": 4.0, "mask": 1.0, "index": 8.0}
 
 
@@ -20,10 +21,20 @@ class Mask(Struct, frozen=True):
 
     causal: bool = True
     window: int | None = None
+    chunked: bool = False  # the window does not slide: it starts again at each multiple of its length
+    top_keys: bool = False  # the window is not the latest keys, but as many chosen ones
+
+    @property
+    def forgets(self) -> bool:
+        """Old keys are never read again."""
+        return bool(self.window) and not self.top_keys
 
     def visible_keys(self, length: Num) -> Num:
         """Keys per query, on average. A causal mask counts as half of the square."""
         reach = minimum(self.window, length) if self.window else length
+        if self.chunked:
+            rest = length % reach
+            return ((length - rest) * reach + rest * rest) / (2 * length)
         return reach - reach * reach / (2 * length) if self.causal else reach
 
 
@@ -34,8 +45,12 @@ class Op(Struct, frozen=True, eq=False):
     saves: tuple[Literal["inputs", "output", "mask"], ...] = ()  # what its backward pass needs
     flops_per_element: float = 0.0  # of a pointwise op
     is_sum: bool = False  # a plain sum passes gradients on unchanged, and may add unfinished sums
+    reduces: bool = False  # of a pointwise op that sums over the features first, as a norm does
     mask: Mask = Mask()  # of attention
     dropout: bool = False  # of attention, on its probabilities
+    cached: tuple["Value", ...] = ()  # of attention: what decoding keeps of each token
+    precise: bool = False  # of a product that no recipe narrows, such as a router or the head
+    products: tuple[Dims, ...] = ()  # of a scan, in each chunk: what each runs for, its inner and its outer dimension
 
 
 class Value(Struct, frozen=True, eq=False):
@@ -45,6 +60,12 @@ class Value(Struct, frozen=True, eq=False):
     role: Role = "activation"
     op: Op | None = None
     tied: bool = False  # a weight that another block owns
+    frozen: bool = False  # a weight that is not trained
+
+    @property
+    def is_routed(self) -> bool:
+        """An expert's weight, or the tokens that are sent to it."""
+        return "expert" in self.dims
 
     def __add__(self, other: "Value") -> "Value":
         return Value("sum", self.dims, op=Op("pointwise", "add", (self, other), (), 1, is_sum=True))

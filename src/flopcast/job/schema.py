@@ -13,14 +13,18 @@ LayerCount = Annotated[int, Meta(ge=0, le=MAX_LAYERS)]
 
 WeightType = Literal["fp32", "bf16", "fp16", "fp8"]
 MasterType = Literal["fp32", "bf16", "fp16", "none"]
-OptimizerType = Literal["fp32", "bf16", "fp16", "fp8"]
+OptimizerType = Literal["fp32", "bf16", "fp16", "fp8", "int8"]
+Optimizer = Literal["adam", "muon", "sgd"]
+FrozenType = Literal["bf16", "fp16", "fp8", "int8", "nf4"]
 Topology = Literal["switch", "ring", "mesh", "torus"]
 Dataflow = Literal["best", "weight", "activation", "output"]
 GradientType = Literal["fp32", "bf16", "fp16"]
 Attention = Literal["flash", "unfused"]
-Schedule = Literal["1f1b", "interleaved", "gpipe"]
+Schedule = Literal["1f1b", "interleaved", "gpipe", "zero-bubble", "dualpipe"]
 Recompute = Literal["none", "selective", "full"]
 CpStyle = Literal["ring", "all-to-all", "all-gather"]
+TpStyle = Literal["1d", "summa", "summa-attention"]
+Offload = Literal["none", "optimizer", "parameters"]
 
 
 class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_defaults=True):
@@ -49,12 +53,14 @@ class System(Section, frozen=True, kw_only=True):
     oversubscription: Annotated[float, Meta(ge=1, le=1e6)] | None = None
     rails: bool | None = None
     tiers: list[TierSpec] | None = None
+    host_memory_gb_s: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
     headroom_gib: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     usd_per_gpu_hour: Annotated[float, Meta(ge=0, le=1e6)] | None = None
 
 
 class Train(Section, frozen=True, kw_only=True):
     seq_len: Length
+    target_len: Length | None = None
     global_batch: Length | None = None
     batch_tokens: Annotated[int, Meta(ge=1, le=2**40)] | None = None
     tokens: Annotated[int, Meta(ge=1, le=10**18, extra={"decimal": True})] | None = None
@@ -64,10 +70,26 @@ class Train(Section, frozen=True, kw_only=True):
     grad_dtype: GradientType | None = None
     master_dtype: MasterType | None = None
     optimizer_dtype: OptimizerType | None = None
+    optimizer: Optimizer | None = None
+    lora_rank: Annotated[int, Meta(ge=1, le=2**16)] | None = None
+    lora_targets: Literal["all", "attention"] | None = None
+    frozen_dtype: FrozenType | None = None
+    expert_imbalance: Annotated[float, Meta(ge=1, le=1e4)] | None = None
+    capacity_factor: Annotated[float, Meta(ge=0.01, le=1e4)] | None = None
+    loss_chunks: Annotated[int, Meta(ge=1, le=2**16)] | None = None
     dropout: bool | None = None
     fused_cross_entropy: bool | None = None
     compiled: bool | None = None
     clip_gradients: bool | None = None
+
+
+class Placement(Section, frozen=True, kw_only=True):
+    """How many ranks of each axis share an NVLink domain."""
+
+    tp: Degree = 1
+    cp: Degree = 1
+    dp: Degree = 1
+    pp: Degree = 1
 
 
 class Plan(Section, frozen=True, kw_only=True):
@@ -89,6 +111,12 @@ class Plan(Section, frozen=True, kw_only=True):
     cp_style: CpStyle | None = None
     tp_overlap: bool | None = None
     dp_overlap: bool | None = None
+    ep_overlap: bool | None = None
+    tp_style: TpStyle | None = None
+    panels: Annotated[int, Meta(ge=1, le=2**16)] | None = None
+    placement: Placement | None = None
+    offload: Offload | None = None
+    offload_activations: bool | None = None
 
 
 class Job(Section, frozen=True, kw_only=True):
@@ -100,3 +128,4 @@ class Job(Section, frozen=True, kw_only=True):
     train: Train | None = None
     kernel: Any = None  # one of the records in job/kernels.py
     plan: Plan = Plan()
+    research: bool | None = None  # a search also tries what the software cannot launch

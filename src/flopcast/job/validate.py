@@ -39,9 +39,9 @@ def checked_job(raw: object) -> Job:
             if getattr(job, section) is None:
                 raise _missing(section)
         return job
-    for section, empty in (("train", None), ("model", None), ("plan", Plan())):
+    for section, empty in (("train", None), ("model", None), ("plan", Plan()), ("research", None)):
         if getattr(job, section) != empty:
-            raise InputError(f"{section}: a kernel job has no use for it; remove it, or remove `kernel`.")
+            raise InputError(f"{section}: a kernel job has no use for it; its own fields go under `kernel`.")
     fields = _fields_of(job.kernel, "kernel")
     given = next((value for key, value in fields.items() if plain_key(key) == "op"), None)
     if (op := plain_key(given) if isinstance(given, str) else None) not in KERNEL_RECORDS:
@@ -98,7 +98,9 @@ def _one_of(raw: object, wanted: inspect.UnionType, field: str) -> Any:
     if raw is None and wanted.includes_none:
         return None
     options = [each for each in wanted.types if not isinstance(each, inspect.NoneType)]
-    matching = [each for each in options if isinstance(each, inspect.DictType) == isinstance(raw, Mapping)]
+    form = inspect.DictType if isinstance(raw, Mapping) else inspect.ListType if isinstance(raw, list) else None
+    containers = (inspect.DictType, inspect.ListType)
+    matching = [each for each in options if (isinstance(each, form) if form else not isinstance(each, containers))]
     return _convert(raw, (matching or options)[0], field)
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from flopcast.graph.core import Graph, Value
 from flopcast.lower.fuse import fuse
 from flopcast.lower.kernels import kernels_of
-from flopcast.lower.placement import Layout, Tensor, at_rest, reshard
+from flopcast.lower.placement import EXPERT_AXES, Layout, Tensor, at_rest, reshard
 from flopcast.lower.program import Collective, Kernel, Timing
 from flopcast.lower.shard import Node, shard
 
@@ -33,10 +33,9 @@ class Dataflow:
         """The form in which a node keeps an input. A gathered one is kept as its shard, and gathered again."""
         home = self.home(tensor.value)
         gathered = {kind for kind, _, _ in reshard(home, tensor)} == {"all_gather"}
-        keeps_whole = self.layout.keeps_gathered_inputs and node.op.kind == "einsum"
+        keeps_whole = self.layout.keeps_gathered_inputs and node.op.kind == "einsum" and not self.layout.is_summa
         kept = home if gathered and tensor in node.inputs and not keeps_whole else tensor
-        recipe = self.layout.recipe
-        if recipe and recipe.low_weight_gradient and node.op.kind == "einsum":
+        if (recipe := node.recipe(self.layout)) and recipe.low_weight_gradient:
             return replace(kept, format=recipe.activation)
         return kept
 
@@ -50,15 +49,16 @@ class Dataflow:
         independent: bool = False,
     ) -> list[Collective]:
         """The reshard from one placement to another, with the kernel of `node` that it may hide behind."""
-        recipe = self.layout.recipe
-        if recipe and self.layout.gathers_low and node is not None and node.op.kind == "einsum":
+        if node and (recipe := node.recipe(self.layout)) and self.layout.gathers_low and not source.value.is_routed:
             target = replace(target, format=recipe.activation)
         moves = reshard(source, target)
-        return [Collective(*move, self._timing(node, move[0], independent), beside) for move in moves]
+        return [Collective(*move, self._timing(node, *move[:2], independent), beside) for move in moves]
 
-    def _timing(self, node: Node | None, kind: str, independent: bool) -> Timing:
-        if node is None or kind == "all_to_all":
+    def _timing(self, node: Node | None, kind: str, axis: str, independent: bool) -> Timing:
+        if node is None or kind == "all_to_all" or axis in EXPERT_AXES:
             return "blocking"
+        if self.layout.is_summa and node.op.kind == "einsum":
+            return "panels"
         if node.op.kind == "attend" and self.layout.cp_style == "ring":
             return "ring"
         if node.op.kind == "einsum" and independent:

@@ -18,7 +18,7 @@ def _merge_projections(nodes: list[Node]) -> list[Node]:
     """Products that read the same input become one, with their outputs side by side."""
     merged: dict[Tensor | Node, Node] = {}
     for node in nodes:
-        key = node.inputs[0] if node.op.kind == "einsum" else node
+        key = node.inputs[0] if node.op.kind == "einsum" and not node.op.precise else node
         if first := merged.get(key):
             node = replace(first, inputs=first.inputs + node.inputs[1:], outputs=first.outputs + node.outputs)
         merged[key] = node
@@ -49,6 +49,7 @@ def _joined(first: Node, second: Node) -> Node:
         second.op,
         name=f"{first.op.name} + {second.op.name}",
         flops_per_element=first.op.flops_per_element + second.op.flops_per_element,
+        reduces=first.op.reduces or second.op.reduces,
     )
     inputs = first.inputs + tuple(each for each in second.inputs if each != between)
     return Node(op, inputs, second.outputs, tuple(dict.fromkeys(saves)), passes_on)

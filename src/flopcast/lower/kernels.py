@@ -2,22 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from msgspec import Struct
-
-from flopcast.graph.core import Dtype, Value
+from flopcast.graph.core import TOKEN_DIMS, Value
+from flopcast.lower.attention_kernels import attention_kernels, scan_kernels
 from flopcast.lower.casts import casts, in_format, input_casts, reads_input_once
-from flopcast.lower.placement import Layout, Shape, Tensor, at_rest
-from flopcast.lower.program import Cast, Extent, FlashAttention, Kernel, Loss, Matmul, Pointwise
+from flopcast.lower.placement import Layout, Tensor, at_rest, scratch
+from flopcast.lower.program import (
+    Cast,
+    Collective,
+    Extent,
+    Kernel,
+    Kernels,
+    Loss,
+    Matmul,
+    Permutation,
+    Pointwise,
+    Routing,
+    Step,
+)
 from flopcast.lower.shard import Node
 
 Consumers = Mapping[Value, Sequence[Node]]
-
-
-class Kernels(Struct, frozen=True):
-    forward: tuple[Kernel, ...]
-    input_gradient: tuple[Kernel, ...] = ()
-    weight_gradient: tuple[Kernel, ...] = ()  # only where the input's gradient does not wait for it
-    keeps: tuple[Tensor, ...] = ()  # beyond what the op itself saves
 
 
 def kernels_of(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
@@ -28,14 +32,14 @@ def summing(tensor: Tensor) -> Kernel:
     return Pointwise("sum of gradients", "pointwise", (tensor,) * 3, tensor.shape, 1)
 
 
-def main_kernel(kernels: tuple[Kernel, ...], last: bool = False) -> Kernel | None:
+def main_kernel(steps: tuple[Step, ...], last: bool = False) -> Kernel | None:
     """The one that a collective can run beside: the first or the last that is not a cast."""
-    return next((each for each in kernels[:: -1 if last else 1] if not isinstance(each, Cast)), None)
+    return next((each for each in steps[:: -1 if last else 1] if not isinstance(each, Cast | Collective)), None)
 
 
 def _einsum(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
-    x, ys, name, recipe = node.inputs[0], node.outputs, node.op.name, layout.recipe
-    ws = tuple(each for each in node.weights if set(each.value.dims) & set(x.value.dims))
+    x, ys, name, recipe = node.inputs[0], node.outputs, node.op.name, node.recipe(layout)
+    ws = tuple(each for each in node.weights if set(x.value.dims) - set(ys[0].value.dims) <= set(each.value.dims))
     kept, per_weight = ys[0].value.dims, ws[0].value.dims
     batch = tuple(each for each in x.shape if each[0] in kept and each[0] in per_weight)
     tokens = (tuple(each for each in x.shape if each[0] not in per_weight),)
@@ -57,15 +61,29 @@ def _einsum(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
     # Going forward a bias rides on the product. Its gradient is a pass over the output's.
     bias = (Pointwise("bias gradient", "pointwise", ys, ys[0].shape, 1),) if len(node.weights) > len(ws) else ()
     before = _casts_around(node, ws, layout, consumers)
+    weight_steps = before.weight_gradient + weight_gradient + bias + _on_grid(ws, layout, weight_gradient[0], sums=True)
     return Kernels(
-        before.forward + forward,
-        before.input_gradient + input_gradient,
-        before.weight_gradient + weight_gradient + bias,
+        before.forward + _widening(node, ws, layout) + forward + _on_grid(ws, layout, forward[0]),
+        before.input_gradient + _widening(node, ws, layout) + input_gradient + _on_grid(ws, layout, input_gradient[0]),
+        () if ws[0].value.frozen else weight_steps,
     )
 
 
+def _widening(node: Node, weights: tuple[Tensor, ...], layout: Layout) -> tuple[Step, ...]:
+    if node.op.precise or layout.frozen_format is None:
+        return ()
+    moves = (*in_format(weights, layout.frozen_format), *weights)
+    return (Pointwise("widening of the weight", "casts", moves, weights[0].shape, 2),)
+
+
+def _on_grid(weights: tuple[Tensor, ...], layout: Layout, beside: Kernel, *, sums: bool = False) -> tuple[Step, ...]:
+    """SUMMA fetches a weight's rows from the ranks that hold them, and sends their gradients back."""
+    moved = weights if layout.is_summa else ()
+    return tuple(Collective("reduce_scatter" if sums else "all_gather", "cp", each, "panels", beside) for each in moved)
+
+
 def _casts_around(node: Node, weights: tuple[Tensor, ...], layout: Layout, consumers: Consumers) -> Kernels:
-    if (recipe := layout.recipe) is None:
+    if (recipe := node.recipe(layout)) is None:
         return Kernels(())
     x, ys = node.inputs[:1], node.outputs
     if layout.gathers_low:  # each rank casts only its own shard
@@ -87,7 +105,9 @@ def _pointwise(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
     (output,) = node.outputs
     name, flops = node.op.name, node.op.flops_per_element
     masks = tuple(each for each in node.saves if each.value.dtype == "mask")
-    feeds_cast = layout.fuses_casts and {each.op.kind for each in consumers.get(output.value, ())} == {"einsum"}
+    feeds_cast = layout.fuses_casts and {bool(each.recipe(layout)) for each in consumers.get(output.value, ())} == {
+        True
+    }
     gemm = layout.recipe.gemm if layout.recipe and layout.recipe.activation and layout.fuses_casts else None
     follows_product = any(each.value.op and each.value.op.kind == "einsum" for each in node.inputs)
     written = () if feeds_cast and layout.recipe and reads_input_once(layout, layout.recipe) else (output,)
@@ -96,19 +116,24 @@ def _pointwise(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
             name, "pointwise", (*node.inputs, *written, *masks), output.shape, flops, gemm if feeds_cast else None
         ),
     )
-    gradients = tuple(each for each in node.inputs if each.value not in node.passes_on)
+    gradients = tuple(each for each in node.inputs if each.value not in node.passes_on and not each.value.frozen)
     moves = (output, *node.saves, *gradients)
     backward = (
         Pointwise(f"{name}, gradient", "pointwise", moves, output.shape, 2 * flops, gemm if follows_product else None),
     )
-    return Kernels(forward, backward if gradients else ())
+    rows = tuple(each for each in output.shape if each[0] in TOKEN_DIMS)
+    split = dict(output.shape)[output.value.dims[-1]] if node.op.reduces else ()
+    statistics = tuple(Collective("all_reduce", axis, scratch("statistics", rows, "fp32")) for axis in split)
+    return Kernels(forward + statistics, backward + statistics if gradients else ())
 
 
 def _lookup(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
     (rows,), (table,) = node.outputs, node.weights
+    forward = Pointwise(node.op.name, "pointwise", (rows, rows), rows.shape, 0)
+    backward = Pointwise(f"{node.op.name}, gradient", "pointwise", (rows, rows, table), rows.shape, 1)
     return Kernels(
-        (Pointwise(node.op.name, "pointwise", (rows, rows), rows.shape, 0),),
-        (Pointwise(f"{node.op.name}, gradient", "pointwise", (rows, rows, table), rows.shape, 1),),
+        (forward, *_on_grid((table,), layout, forward)),
+        () if table.value.frozen else (backward, *_on_grid((table,), layout, backward, sums=True)),
     )
 
 
@@ -117,54 +142,12 @@ def _loss(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
     return Kernels((Loss("loss", "loss", (), logits),), (Loss("loss, gradient", "loss", (), logits),))
 
 
-def _attend(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
-    return _flash_attention(node, layout) if layout.attention == "flash" else _unfused_attention(node)
-
-
-def _flash_attention(node: Node, layout: Layout) -> Kernels:
-    (query, _, value), (output,) = node.inputs, node.outputs
-    operands = (*node.inputs, output)
-    ring = dict(query.shape)["seq"] if layout.cp_style == "ring" else ()
-    log_sums = _scratch("log-sum-exp", query.shape[:-1], "fp32")
+def _regroup(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
+    name, moves = node.op.name, (node.inputs[0], *node.outputs)
+    choices = tuple(Routing("routing", "routing", (), scores) for scores in node.inputs[1:])
     return Kernels(
-        (FlashAttention("attention", "attention", operands, query, value, node.op.mask, False, ring),),
-        (FlashAttention("attention, gradient", "attention", operands * 2, query, value, node.op.mask, True, ring),),
-        keeps=(output, log_sums),
+        (*choices, Permutation(name, "routing", moves)), (Permutation(f"{name}, gradient", "routing", moves), *choices)
     )
-
-
-def _unfused_attention(node: Node) -> Kernels:
-    """The scores go through memory, and the mask saves nothing."""
-    (query, key, value), (output,) = node.inputs, node.outputs
-    batch, queries, heads, head_dim = query.shape
-    keys, value_dim = key.shape[1], value.shape[-1]
-    shape = (batch, heads, queries, keys)
-    scores, dropped, mask = _scratch("scores", shape), _scratch("dropped", shape), _scratch("mask", shape, "mask")
-
-    def product(name: str, operands: tuple[Tensor, Tensor, Tensor], *mkn: tuple[str, tuple[str, ...]]) -> Kernel:
-        m, k, n = (((each,),) for each in mkn)
-        return Matmul(name, "attention", operands, tuple((each,) for each in operands), m, k, n, (batch, heads))
-
-    dropout = [Pointwise("dropout", "attention", (scores, dropped, mask), shape, 2)] if node.op.dropout else []
-    forward = (
-        product("scores", (query, key, scores), queries, head_dim, keys),
-        Pointwise("softmax", "attention", (scores,) * 2, shape, 8),
-        *dropout,
-        product("mixing", (scores, value, output), queries, keys, value_dim),
-    )
-    backward = (
-        product("mixing, value gradient", (scores, output, value), keys, queries, value_dim),
-        product("mixing, score gradient", (output, value, scores), queries, value_dim, keys),
-        *dropout,
-        Pointwise("softmax, gradient", "attention", (scores,) * 3, shape, 5),
-        product("scores, query gradient", (scores, key, query), queries, keys, head_dim),
-        product("scores, key gradient", (scores, query, key), keys, queries, head_dim),
-    )
-    return Kernels(forward, backward, keeps=(scores, dropped, mask) if dropout else (scores,))
-
-
-def _scratch(name: str, shape: Shape, dtype: Dtype = "half") -> Tensor:
-    return Tensor(Value(name, tuple(dim for dim, _ in shape), dtype), shape)
 
 
 RULES: dict[str, Callable[[Node, Layout, Consumers], Kernels]] = {
@@ -172,5 +155,8 @@ RULES: dict[str, Callable[[Node, Layout, Consumers], Kernels]] = {
     "pointwise": _pointwise,
     "lookup": _lookup,
     "loss": _loss,
-    "attend": _attend,
+    "attend": lambda node, layout, consumers: attention_kernels(node, layout),
+    "scan": lambda node, layout, consumers: scan_kernels(node),
+    "dispatch": _regroup,
+    "combine": _regroup,
 }

@@ -6,7 +6,7 @@ from flopcast.graph.core import Graph
 from flopcast.lower.dataflow import Dataflow
 from flopcast.lower.passes import backward_steps, forward_steps
 from flopcast.lower.placement import Layout
-from flopcast.lower.program import Program
+from flopcast.lower.program import Kernel, Program
 from flopcast.lower.recompute import checkpointing
 
 
@@ -16,11 +16,14 @@ def lower(graph: Graph, layout: Layout) -> Program:
     return Program(
         forward=tuple(forward_steps(flow, flow.nodes)),
         backward=tuple(backward_steps(flow)),
+        deferrable=tuple(
+            step for each in flow.kernels.values() for step in each.weight_gradient if isinstance(step, Kernel)
+        ),
         checkpointing={
             "none": checkpointing(flow, None),
             "selective": checkpointing(flow, layout.selective),
             "full": checkpointing(flow, layout.full),
         },
-        weight_gradients=tuple(node.gradient_of(each) for node in flow.nodes for each in node.weights),
+        weight_gradients=tuple(dict.fromkeys(node.held(each, layout) for node in flow.nodes for each in node.weights)),
         output=flow.output,
     )

@@ -22,7 +22,7 @@ def forward_steps(flow: Dataflow, running: Collection[Node]) -> list[Step]:
 
     def fetch(tensor: Tensor, consumer: Node | None) -> None:
         home, producer = flow.home(tensor.value), flow.producers.get(tensor.value)
-        leaves = producer is not None and (home.partial or producer.op.kind == "attend")
+        leaves = producer is not None and (home.partial or producer.op.kind in ("attend", "scan"))
         owner = producer if leaves else consumer
         if owner in running and owner is not None and tensor not in done:
             done.add(tensor)
@@ -48,13 +48,15 @@ def backward_steps(flow: Dataflow) -> list[Step]:
     def collect(value: Value, producer: Node | None) -> None:
         """Sum a value's gradients before reducing them, so that its consumers share one collective."""
         wanted = Tensor(value, flow.home(value).shape)
-        gradients = arrived.pop(value)
+        gradients = arrived.pop(value, {})
         for gradient, senders in gradients.items():
             steps.extend(summing(gradient) for _ in senders[1:])
             owner = senders[-1] if gradient.partial else producer
             kernels = flow.kernels[owner] if owner else None
             free = kernels.weight_gradient if kernels and gradient.partial else ()
-            beside = main_kernel(free or (kernels.input_gradient if kernels else ()))
+            input_gradient = kernels.input_gradient if kernels else ()
+            # A panel of the input's gradient is reduced while the next is computed.
+            beside = main_kernel(input_gradient if flow.layout.is_summa else free or input_gradient)
             steps.extend(flow.collectives(gradient, wanted, owner, beside, independent=bool(free)))
         steps.extend(summing(wanted) for _ in list(gradients)[1:])
 
@@ -65,7 +67,8 @@ def backward_steps(flow: Dataflow) -> list[Step]:
         for tensor in node.saves:
             if tensor not in regathered:
                 regathered.add(tensor)
-                shard, beside = flow.stored(node, tensor), main_kernel(kernels.input_gradient)
+                needs_it = flow.layout.is_summa and kernels.weight_gradient
+                shard, beside = flow.stored(node, tensor), main_kernel(needs_it or kernels.input_gradient)
                 steps += flow.collectives(shard, tensor, node, beside, independent=True)
         steps += kernels.input_gradient + kernels.weight_gradient
         for tensor in node.activations:

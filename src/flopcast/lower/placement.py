@@ -2,22 +2,31 @@
 
 from msgspec import Struct
 
-from flopcast.graph.core import Dims, Value
+from flopcast.graph.core import LENGTH_DIMS, Dims, Dtype, Value
 from flopcast.job.kernels import CollectiveKind
-from flopcast.job.schema import Attention, CpStyle
+from flopcast.job.schema import Attention, CpStyle, TpStyle
 from flopcast.precision.recipe import Format, Recipe
 from flopcast.software.profile import RecomputePolicy
 
 Axes = tuple[str, ...]
 Shape = tuple[tuple[str, Axes], ...]  # each dimension, with the mesh axes that split it
 
-WEIGHT_AXES: dict[str, Axes] = {"heads": ("tp",), "kv_heads": ("tp",), "ffn": ("tp",), "vocab": ("tp",)}
+# The GPUs of a pipeline stage form a second mesh for the experts.
+EXPERT_AXES = ("ep", "expert_tp")
+_HEADS, _WIDTHS = ("heads", "kv_heads", "scan_heads", "scan_groups"), ("ffn", "shared_ffn", "vocab")
+_SUMMA_WIDTHS = (*_WIDTHS, "embed", "token_embed")
+WEIGHT_AXES: dict[TpStyle, dict[str, Axes]] = {
+    "1d": dict.fromkeys(_HEADS + _WIDTHS, ("tp",)) | {"expert": ("ep",), "expert_ffn": ("expert_tp",)},
+    "summa": dict.fromkeys(_HEADS + _SUMMA_WIDTHS, ("tp",)),
+    "summa-attention": dict.fromkeys(("head_dim", *_SUMMA_WIDTHS), ("tp",)),
+}
 
 
 class Layout(Struct, frozen=True, kw_only=True):
     """The choices that change a block's steps. Degrees and sizes do not: they only change the steps' cost."""
 
     sequence_parallel: bool = False
+    tp_style: TpStyle = "1d"
     cp_style: CpStyle = "ring"
     attention: Attention = "flash"
     merges_projections: bool = True
@@ -27,12 +36,19 @@ class Layout(Struct, frozen=True, kw_only=True):
     full: RecomputePolicy = "layer"
     training: bool = True
     recipe: Recipe | None = None  # of the block's linear layers; None is 16 bits
+    frozen_format: Format | None = None  # frozen weights are stored in it, and widened before each use
     fuses_casts: bool = False
     gathers_low: bool = False  # sequence parallelism gathers inputs after their cast, not before
 
     @property
     def stream_axes(self) -> dict[str, Axes]:
-        return {"batch": ("dp",), "seq": ("cp", "tp") if self.sequence_parallel else ("cp",)}
+        along = ("cp", "tp") if self.sequence_parallel and not self.is_summa else ("cp",)
+        return {"batch": ("dp",), "slot": EXPERT_AXES, **dict.fromkeys(LENGTH_DIMS, along)}
+
+    @property
+    def is_summa(self) -> bool:
+        """tp and cp form a grid, on which no activation and no weight matrix has a copy."""
+        return self.tp_style != "1d"
 
 
 class Tensor(Struct, frozen=True):
@@ -50,13 +66,19 @@ class Tensor(Struct, frozen=True):
 
 def place(dims: Dims, layout: Layout) -> dict[str, Axes]:
     """The axes of each dimension of one op. Weights win: the stream gives up the axes that they use."""
-    taken = {axis for dim in dims for axis in WEIGHT_AXES.get(dim, ())}
+    weight_axes = WEIGHT_AXES[layout.tp_style]
+    taken = {axis for dim in dims for axis in weight_axes.get(dim, ())}
     stream = {dim: tuple(axis for axis in axes if axis not in taken) for dim, axes in layout.stream_axes.items()}
-    return {dim: WEIGHT_AXES.get(dim) or stream.get(dim, ()) for dim in dims}
+    return {dim: weight_axes.get(dim) or stream.get(dim, ()) for dim in dims}
 
 
 def placed(value: Value, axes_of: dict[str, Axes], partial: Axes = ()) -> Tensor:
     return Tensor(value, tuple((dim, axes_of[dim]) for dim in value.dims), partial)
+
+
+def scratch(name: str, shape: Shape, dtype: Dtype = "half") -> Tensor:
+    """A tensor that kernels use and the graph does not name."""
+    return Tensor(Value(name, tuple(dim for dim, _ in shape), dtype), shape)
 
 
 def at_rest(value: Value, layout: Layout) -> Tensor:
@@ -79,5 +101,5 @@ def reshard(source: Tensor, target: Tensor) -> list[tuple[CollectiveKind, str, T
         if axis not in after:
             moves.append(("all_gather", axis, target))
         elif after[axis] != dim:
-            moves.append(("all_to_all", axis, source))
+            moves.append(("all_to_all", axis, target if source.partial else source))
     return moves

@@ -10,12 +10,13 @@ from flopcast.job.schema import Recompute
 from flopcast.lower.placement import Axes, Shape, Tensor
 from flopcast.precision.recipe import GemmKind, Recipe
 
-Part = Literal["matmul", "attention", "pointwise", "casts", "loss"]
+Part = Literal["matmul", "attention", "pointwise", "casts", "loss", "routing"]
 Extent = tuple[Shape, ...]  # the summed sizes of these shapes
 
 # How a collective may run beside its kernel. "chunked": the kernel depends on it, so both must be cut into pieces.
 # "independent": the kernel does not need it. "ring": attention works through the blocks as they arrive.
-Timing = Literal["blocking", "chunked", "independent", "ring"]
+# "panels": SUMMA broadcasts or reduces one panel while the kernel works on another.
+Timing = Literal["blocking", "chunked", "independent", "ring", "panels"]
 
 
 class Kernel(Struct, frozen=True, eq=False):
@@ -58,6 +59,14 @@ class Loss(Kernel, frozen=True, eq=False):
     logits: Tensor
 
 
+class Routing(Kernel, frozen=True, eq=False):
+    scores: Tensor
+
+
+class Permutation(Kernel, frozen=True, eq=False):
+    """Between tokens and their copies in the experts' slots, either way."""
+
+
 class Collective(Struct, frozen=True, eq=False):
     kind: CollectiveKind
     axis: str
@@ -67,6 +76,15 @@ class Collective(Struct, frozen=True, eq=False):
 
 
 Step = Kernel | Collective
+
+
+class Kernels(Struct, frozen=True):
+    """The steps of one op, beside those that move its inputs and its output."""
+
+    forward: tuple[Step, ...]
+    input_gradient: tuple[Step, ...] = ()
+    weight_gradient: tuple[Step, ...] = ()  # only where the input's gradient does not wait for it
+    keeps: tuple[Tensor, ...] = ()  # beyond what the op itself saves
 
 
 class Checkpointing(Struct, frozen=True):
@@ -79,6 +97,7 @@ class Checkpointing(Struct, frozen=True):
 class Program(Struct, frozen=True, eq=False):
     forward: tuple[Step, ...]
     backward: tuple[Step, ...]
+    deferrable: tuple[Kernel, ...]  # the backward kernels that no earlier block waits for
     checkpointing: dict[Recompute, Checkpointing]
     weight_gradients: tuple[Tensor, ...]  # `partial` names the axes over which a step must sum each
     output: Tensor

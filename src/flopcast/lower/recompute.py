@@ -20,9 +20,23 @@ def _projections_to_heads(nodes: Nodes) -> Nodes:
     return [node for node in _of_kind(nodes, "einsum") if "head_dim" in node.outputs[0].value.dims]
 
 
+def _cheap_to_redo(nodes: Nodes) -> Nodes:
+    """Norms and activations before a product, and the expansion of a latent."""
+    read = {node.inputs[0].value for node in _of_kind(nodes, "einsum")}
+    region: Nodes = []
+    for node in nodes:
+        expands = node.op.kind == "einsum" and node.inputs[0].value.dims[-1] in ("q_rank", "kv_rank")
+        expanded = {each.value for before in region if before.op.kind == "einsum" for each in before.outputs}
+        feeds = node.outputs[0].value in read or any(each.value in expanded for each in node.inputs)
+        if expands or (node.op.kind == "pointwise" and feeds):
+            region.append(node)
+    return region
+
+
 # Each policy gives the checkpointed region, and the nodes in it whose results are kept all the same.
 POLICIES: dict[RecomputePolicy, Callable[[Nodes], tuple[Nodes, Nodes]]] = {
     "attention": lambda nodes: (_of_kind(nodes, "attend"), []),
+    "small ops": lambda nodes: (_cheap_to_redo(nodes), []),
     "layer": lambda nodes: (nodes, []),
     "layer but qkv": lambda nodes: (nodes, _projections_to_heads(nodes)),
     "layer but attention and every second matmul": lambda nodes: (
@@ -43,6 +57,8 @@ def checkpointing(flow: Dataflow, policy: RecomputePolicy | None) -> Checkpointi
             entering = (each for each in node.activations if flow.producers.get(each.value) not in region)
             saved += _at_rest(entering, flow)
             saved += _at_rest(node.outputs, flow) if node in kept else []
+    if policy == "small ops":  # they run again before their readers' gradients, so those save nothing either
+        saved = [each for each in saved if flow.producers.get(each.value) not in region]
     redone = forward_steps(flow, [node for node in region if node not in kept])
     return Checkpointing(tuple(dict.fromkeys(saved)), tuple(redone))
 

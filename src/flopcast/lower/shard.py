@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from flopcast.graph.core import Graph, Op, Value
-from flopcast.lower.placement import Axes, Layout, Tensor, place, placed
+from flopcast.graph.core import LENGTH_DIMS, Graph, Op, Value
+from flopcast.lower.placement import Axes, Layout, Tensor, at_rest, place, placed
+from flopcast.precision.recipe import Recipe
 
 
 class Node(Struct, frozen=True, eq=False):
@@ -25,8 +26,21 @@ class Node(Struct, frozen=True, eq=False):
     def weights(self) -> list[Tensor]:
         return [each for each in self.inputs if each.value.role == "weight"]
 
+    def recipe(self, layout: Layout) -> Recipe | None:
+        return layout.recipe if self.op.kind == "einsum" and not self.op.precise else None
+
+    def held(self, weight: Tensor, layout: Layout) -> Tensor:
+        """A weight's gradient, in the shape in which a GPU keeps it. SUMMA splits a matrix's rows as well."""
+        gradient = self.gradient_of(weight)
+        (rows, axes), *others = gradient.shape
+        if layout.is_summa and self.op.kind in ("einsum", "lookup") and rows not in self.outputs[0].value.dims:
+            return Tensor(weight.value, ((rows, (*axes, "cp")), *others))
+        return gradient
+
     def gradient_of(self, tensor: Tensor) -> Tensor:
         """Placed like the input, and partial over each axis that splits the op but not the input."""
+        if self.op.kind in ("dispatch", "combine"):  # the same GPUs on another mesh: nothing is summed
+            return tensor
         split = dict.fromkeys(axis for each in (*self.inputs, *self.outputs) for axis in each.axes)
         return Tensor(tensor.value, tensor.shape, tuple(axis for axis in split if axis not in tensor.axes))
 
@@ -44,7 +58,8 @@ def shard(graph: Graph, layout: Layout) -> list[Node]:
         mask = Tensor(Value("mask", value.dims, "mask"), output.shape)
         activations = tuple(each for each in inputs if each.value.role == "activation")
         candidates = {"inputs": activations, "output": (output,), "mask": (mask,)}
-        saves = tuple(tensor for what in op.saves for tensor in candidates[what])
+        is_frozen = op.kind == "einsum" and op.inputs[1].frozen  # only the weight's gradient needs the input
+        saves = tuple(tensor for what in op.saves for tensor in candidates[what] if not is_frozen)
         nodes.append(Node(op, inputs, (output,), saves, op.inputs if op.is_sum else ()))
     return nodes
 
@@ -52,6 +67,8 @@ def shard(graph: Graph, layout: Layout) -> list[Node]:
 def _contraction(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
     """A split dimension that the op sums over leaves a partial sum."""
     axes_of = place(tuple(dim for each in (*op.inputs, value) for dim in each.dims), layout)
+    if layout.is_summa and op.kind in ("einsum", "lookup"):  # both operands are gathered along what is summed
+        axes_of = {dim: axes if dim in value.dims else () for dim, axes in axes_of.items()}
     summed = tuple(axis for dim, axes in axes_of.items() if dim not in value.dims for axis in axes)
     return tuple(placed(each, axes_of) for each in op.inputs), placed(value, axes_of, summed)
 
@@ -60,21 +77,37 @@ def _pointwise(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
     """Partial sums are added as they are, so that a parallel block reduces once."""
     sources = [homes.get(each) for each in op.inputs]
     forms = {(each.shape, each.partial) if each else None for each in sources}
+    if "seq" in op.inputs[0].dims and "seq" not in value.dims:  # picking one token sums nothing
+        return (at_rest(op.inputs[0], layout),), at_rest(value, layout)
     if op.is_sum and len(forms) == 1 and (first := sources[0]) and first.partial:
         return tuple(homes[each] for each in op.inputs), Tensor(value, first.shape, first.partial)
     return _contraction(op, value, homes, layout)
 
 
 def _attend(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
-    """Every query needs every key. All-to-all trades the sequence for heads; the other styles fetch the keys."""
-    query, *keys_and_values = op.inputs
+    """Every query needs every key. All-to-all trades the sequence for heads; the other styles fetch the keys.
+
+    A scan runs along the whole sequence, and so always makes the trade.
+    """
+    query, *others = op.inputs
     axes_of = place(tuple(dim for each in op.inputs for dim in each.dims), layout)
-    whole_sequence: dict[str, Axes] = axes_of | {"seq": ()}
-    if layout.cp_style == "all-to-all":
-        whole_sequence |= {each.dims[-2]: axes_of[each.dims[-2]] + axes_of["seq"] for each in op.inputs}
+    whole_sequence: dict[str, Axes] = axes_of | dict.fromkeys(LENGTH_DIMS, ())
+    if layout.cp_style == "all-to-all" or op.kind == "scan":
+        heads = {each.dims[2] for each in op.inputs if each.role == "activation"}
+        whole_sequence |= {dim: axes_of[dim] + axes_of[query.dims[1]] for dim in heads}
         axes_of = whole_sequence
-    inputs = (placed(query, axes_of), *(placed(each, whole_sequence) for each in keys_and_values))
+    inputs = (placed(query, axes_of), *(placed(each, whole_sequence) for each in others))
     return inputs, placed(value, axes_of)
+
+
+def _regroup(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
+    """Each GPU sorts its own tokens into slots of every expert, or sums them back. The traffic follows from that."""
+
+    def local(each: Value) -> Tensor:
+        axes_of = {dim: layout.stream_axes.get(dim, ()) for dim in each.dims}
+        return placed(each, axes_of)
+
+    return tuple(map(local, op.inputs)), local(value)
 
 
 RULES: dict[str, Callable[[Op, Value, Homes, Layout], Placed]] = {
@@ -83,4 +116,7 @@ RULES: dict[str, Callable[[Op, Value, Homes, Layout], Placed]] = {
     "loss": _contraction,
     "pointwise": _pointwise,
     "attend": _attend,
+    "scan": _attend,
+    "dispatch": _regroup,
+    "combine": _regroup,
 }

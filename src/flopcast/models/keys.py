@@ -42,6 +42,10 @@ class Keys:
         self.used |= given
         return next(iter(given.values()), None)
 
+    def peek(self, name: str, annotation: Any) -> Any:
+        """The value of a key that is too long to repeat in a result."""
+        return checked_value(self._config.get(name), annotation | None, f"{self._field}.{name}")
+
     def required(self, names: str, annotation: Any = Size) -> int:
         value = self.get(names, annotation)
         if value is None:
@@ -79,6 +83,11 @@ class Keys:
         """Refuse a key that would change the shapes in a way that flopcast does not model."""
         if (value := self.get(name, annotation)) not in (None, covered):
             raise self.refusal(name, f"{quoted(value)} changes the network in a way that is not modelled")
+
+    def warn_if_set(self, names: str, consequence: str) -> None:
+        for name in names.split():
+            if self.get(name, Count):
+                self._notes.warn(f"{self._field}.{name} is not modelled: {consequence}.")
 
     def refusal(self, name: str, problem: str) -> InputError:
         return InputError(f"{self._field}.{name}: {problem}.")

@@ -6,52 +6,55 @@ from math import prod
 
 from msgspec import Struct
 
-from flopcast.graph.core import DTYPE_BYTES, Graph, Op, Value
+from flopcast.graph.core import DTYPE_BYTES, LENGTH_DIMS, Graph, Value
 
 
 class Model(Struct, frozen=True, eq=False):
     blocks: tuple[Graph, ...]  # the embedding, each distinct layer, the head
     layers: tuple[int, ...]  # for each layer in turn, its index in `blocks`
-    sizes: Mapping[str, int]  # of every dimension but `batch` and `seq`
+    sizes: Mapping[str, int]  # of every dimension but `batch` and `seq`; `target` is as long as `seq` if left out
     max_seq_len: int | None
+
+    @property
+    def has_experts(self) -> bool:
+        return "expert" in self.sizes
+
+    @property
+    def has_target(self) -> bool:
+        return "target" in self.blocks[-1].output.dims
 
     def counted_blocks(self) -> Iterator[tuple[Graph, int]]:
         repeats = Counter((0, *self.layers, len(self.blocks) - 1))
         return ((self.blocks[index], count) for index, count in repeats.items())
 
-    def counted_ops(self, kind: str) -> Iterator[tuple[Op, int]]:
-        return ((op, count) for block, count in self.counted_blocks() for op, _ in block.ops if op.kind == kind)
-
     def width(self, value: Value) -> int:
         """Elements of a weight, or elements per token of an activation."""
-        return prod(self.sizes[dim] for dim in value.dims if dim not in ("batch", "seq"))
+        return prod(self.sizes[dim] for dim in value.dims if dim not in ("batch", *LENGTH_DIMS))
 
-    def parameters(self) -> int:
+    def active_width(self, weight: Value) -> int:
+        """The elements of a weight that one token uses."""
+        width = self.width(weight)
+        return width // self.sizes["expert"] * self.sizes["top_k"] if weight.is_routed else width
+
+    def parameters(self, *, active: bool = False, trained: bool = False) -> int:
+        width = self.active_width if active else self.width
         owned = ((each, count) for block, count in self.counted_blocks() for each in block.weights)
-        return sum(count * self.width(each) for each, count in owned if not each.tied)
-
-    def matmul_flops_per_token(self) -> float:
-        """Products with weights, forward only."""
-        return float(sum(2 * count * self.width(op.inputs[1]) for op, count in self.counted_ops("einsum")))
-
-    def attention_flops_per_token(self, seq_len: int) -> float:
-        """Scores and their product with the values, forward only, over the keys that the mask leaves."""
-        flops = 0.0
-        for op, count in self.counted_ops("attend"):
-            query, _, value = op.inputs
-            heads, head_dim, value_dim = (self.sizes[dim] for dim in (*query.dims[-2:], value.dims[-1]))
-            flops += count * 2 * heads * (head_dim + value_dim) * float(op.mask.visible_keys(seq_len))
-        return flops
-
-    def training_flops_per_token(self, seq_len: int) -> float:
-        """The numerator of MFU: the backward pass counts twice the forward, and recomputation not at all."""
-        return 3 * (self.matmul_flops_per_token() + self.attention_flops_per_token(seq_len))
-
-    def head_in_layers(self, seq_len: int) -> float:
-        """The FLOPs of the head, over those of an average layer."""
-        head = sum(2 * self.width(op.inputs[1]) for op, _ in self.blocks[-1].ops if op.kind == "einsum")
-        return head * len(self.layers) / (self.training_flops_per_token(seq_len) / 3 - head)
+        return sum(count * width(each) for each, count in owned if not each.tied and not (trained and each.frozen))
 
     def kv_bytes_per_token(self, *, windowed: bool) -> int:
-        ops = [(op, count) for op, count in self.counted_ops("attend") if bool(op.mask.window) == windowed]
-        return int(DTYPE_BYTES["half"]) * sum(n * self.width(each) for op, n in ops for each in op.inputs[1:])
+        ops = ((op, count) for block, count in self.counted_blocks() for op, _ in block.ops)
+        widths = (count * self.width(each) for op, count in ops if op.mask.forgets == windowed for each in op.cached)
+        return int(DTYPE_BYTES["half"]) * sum(widths)
+
+    def traits(self) -> list[str]:
+        """What the model has beyond a dense decoder's ops."""
+        ops = [op for block in self.blocks for op, _ in block.ops]
+        masks = [op.mask for op in ops if op.kind == "attend"]
+        has = {
+            "experts": self.has_experts,
+            "latent attention": "kv_rank" in self.sizes,
+            "sparse attention": any(each.top_keys for each in masks),
+            "an encoder": any(not each.causal for each in masks),
+            "state-space layers": any(op.kind == "scan" for op in ops),
+        }
+        return [name for name, is_there in has.items() if is_there]

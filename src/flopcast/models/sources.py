@@ -11,14 +11,13 @@ from flopcast.errors import InputError, quoted, unknown
 from flopcast.job.files import existing_path, read_mapping
 from flopcast.job.validate import checked_value
 from flopcast.models.decoder import Decoder
-from flopcast.models.families import FAMILIES
+from flopcast.models.families import FAMILIES, TEXT_PARTS
 from flopcast.models.keys import Keys
 from flopcast.notes import Notes
 
 _NAME = "_name_or_path"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_TEXT_PARTS = {"gemma3": "gemma3_text"}
-_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+_SHAPE_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "kv_lora_rank", "index_topk")
 
 
 class LoadedModel(Struct, frozen=True):
@@ -57,26 +56,27 @@ def _read(config: Table, notes: Notes) -> tuple[str, Decoder, Keys]:
         raise InputError(f"model.model_type: missing; add one of {', '.join(FAMILIES)}.")
     model_type = checked_value(given, str, "model.model_type").lower()
     if model_type not in FAMILIES:
-        covered = "This release covers dense decoders only; `flopcast list` shows their types."
+        covered = "`flopcast list` shows the types that are covered."
         raise unknown("model.model_type", "model type", given, FAMILIES, covered)
     keys = Keys(config, notes)
-    for key in _EXPERT_KEYS:
-        if config.get(key) not in (None, 0, 1):
-            raise keys.refusal(key, "mixtures of experts are not covered; give a dense model")
+    decoder = FAMILIES[model_type](keys)
+    for key in _SHAPE_KEYS:
+        if key not in keys.seen and config.get(key) not in (None, 0, 1):
+            raise keys.refusal(key, f"would change the shapes, and a {model_type} model has no such key; remove it")
     if config.get("quantization_config"):
         notes.warn("model.quantization_config is ignored: the forecast is for the same shapes in 16 bits.")
-    return model_type, FAMILIES[model_type](keys), keys
+    return model_type, decoder, keys
 
 
 def _text_part(config: Table, notes: Notes) -> Table:
     model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _TEXT_PARTS:
+    if not isinstance(model_type, str) or model_type not in TEXT_PARTS:
         return config
     if "text_config" in config:
         notes.warn("This is a multimodal config: only its text model is counted.")
         tying = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
         config = checked_value(config["text_config"], dict[str, Any], "model.text_config") | tying
-    return config | {"model_type": _TEXT_PARTS[model_type]}
+    return config | {"model_type": TEXT_PARTS[model_type]}
 
 
 def _config_of(name: str, notes: Notes) -> Table:

@@ -11,7 +11,8 @@ from flopcast.errors import InputError
 from flopcast.graph.core import Graph, Op, Value, graph_of
 from flopcast.job.kernels import Moe
 from flopcast.lower.lowering import lower
-from flopcast.models.decoder import Style, mlp
+from flopcast.models.feeds import mlp
+from flopcast.models.style import Style
 from flopcast.notes import Notes
 from flopcast.num import minimum
 from flopcast.operations.formats import layout_of, with_format
@@ -44,7 +45,7 @@ def time_moe(section: Moe, runtime: Runtime) -> Timing:
 
     constants = device.chip.architecture.gemm[layout.recipe.gemm if layout.recipe else "half"]
     choice = Item.of("routing", routing(device, constants, 1.0 * section.tokens, section.experts, section.top_k))
-    move = permutation(device, constants, 2.0 * section.tokens * section.hidden, 2 * copies * section.hidden)
+    move = permutation(device, constants, 2 * (section.tokens + copies) * section.hidden)
     moves = [Item.of(_DISPATCH, move), *products.items, Item.of("combine", move)]
     gradients = [Item.of(f"{name}, gradient", move) for name in ("combine", _DISPATCH)] * section.has_backward
     return Timing([choice, *moves, *gradients])

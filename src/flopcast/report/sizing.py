@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, get_args
 
 from flopcast.explore.variants import Outcome
 from flopcast.report.text import assumed_text, figure, joined, listing, paragraph, short, table
-from flopcast.report.training import LAYOUT_ALIGN, LAYOUT_HEADER, heading, layout_cells, prediction_text
+from flopcast.report.training import heading, layout_rows, prediction_text
 
 if TYPE_CHECKING:
     from flopcast.explore.scaling import Point, Scaling
@@ -58,7 +58,9 @@ def scaling_text(scaling: Scaling) -> str:
         verdict = "Nothing fits. `flopcast fewest-gpus` finds a count that does."
         return joined(verdict, failures, assumed_text(scaling.assumed))
     first, last = (f"{each.job.system.gpus:,}" for each in (results[0], results[-1]))
-    plans = [["GPUs", *LAYOUT_HEADER], *([f"{each.job.system.gpus:,}", *layout_cells(each)] for each in results)]
+    layouts, align = layout_rows(results)
+    counts = ["GPUs", *(f"{each.job.system.gpus:,}" for each in results)]
+    plans = [[count, *layout] for count, layout in zip(counts, layouts, strict=True)]
     is_superlinear = any(round(each.efficiency or 0, 2) > 1 for each in scaling.points)
     # Each count has a split of the layers of its own.
     assumed = dict.fromkeys(note for each in results for note in each.assumed if not note.startswith("plan."))
@@ -66,7 +68,7 @@ def scaling_text(scaling: Scaling) -> str:
         heading(results[0], first if first == last else f"{first} to {last}"),
         f"Strong scaling, against {first} GPUs (searched in {scaling.seconds:.1f} s)\n{_speeds(scaling.points)}",
         paragraph(f"Efficiency passes 100% where {first} GPUs are held back, as by a lack of memory." * is_superlinear),
-        "The best layout at each count\n" + table(plans, f">{LAYOUT_ALIGN}"),
+        "The best layout at each count\n" + table(plans, f">{align}"),
         failures,
         assumed_text([*scaling.assumed, *assumed]),
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from flopcast.forecast.result import Prediction
-from flopcast.job.schema import Plan, Train
+from flopcast.job.schema import Placement, Plan, Train
 from flopcast.report.text import assumed_text, figure, joined, listing, paragraph, short, table
 
 if TYPE_CHECKING:
@@ -25,6 +25,9 @@ _TIME_PARTS = {
     "recompute": ("recomputation", "more GPUs or more memory would let layers keep their activations"),
     "tensor_parallel": ("tensor-parallel traffic", "it grows with tp, and shrinks with overlap and faster links"),
     "context_parallel": ("context-parallel traffic", "it grows with cp, and shrinks with faster links"),
+    "routing": ("routing tokens to experts", "fewer experts a token would shrink it"),
+    "expert_parallel": ("expert traffic", "it shrinks with ep inside an NVLink domain, and with ep_overlap"),
+    "offload": ("waiting for offloaded data", "a larger batch or a faster host would shrink its share"),
     "data_parallel": ("data-parallel traffic", "it shrinks with a larger batch, overlap and a faster network"),
     "pipeline_bubble": ("pipeline bubble", "more micro-batches or virtual stages would shrink it"),
     "pipeline_sends": ("pipeline sends", "fewer virtual stages or a faster network would shrink them"),
@@ -35,7 +38,6 @@ _TIME_PARTS = {
 }
 _USEFUL_PARTS = ("matmul", "attention")
 _MEMORY_PARTS = {"optimizer": "optimizer state", "activations": "activations in flight"}
-LAYOUT_HEADER, LAYOUT_ALIGN = ("dp", "tp", "pp", "cp", "mb", "schedule", "zero", "recompute"), ">>>>><<<"
 _BAR_WIDTH, _LEAST_SHOWN = 28, 0.0005
 
 
@@ -79,31 +81,36 @@ def heading(result: Prediction, gpus: str | None = None) -> str:
     """`gpus` stands in for the job's own number."""
     job, train = result.job, _train(result)
     gpus = gpus or f"{job.system.gpus:,}"
-    what = f"{result.model_name} ({short(result.parameters)} parameters) on {gpus} x {result.gpu_name}"
+    parts = {"active": result.active_parameters, "trained": result.trained_parameters}
+    counts = "".join(f", {short(count)} {name}" for name, count in parts.items() if count < result.parameters)
+    what = f"{result.model_name} ({short(result.parameters)} parameters{counts}) on {gpus} x {result.gpu_name}"
     how = f"{job.software}, {train.precision}, {train.global_batch:,} sequences of {train.seq_len:,} tokens a step"
     return f"{paragraph(what)}\n{paragraph(how)}"
 
 
-def layout_cells(result: Prediction) -> list[str]:
-    """Under LAYOUT_HEADER."""
-    plan = result.job.plan
-    schedule = f"{plan.virtual_stages} virtual" if plan.schedule == "interleaved" else plan.schedule
-    zero = f"{plan.zero}/{plan.shard_group}" if _is_hybrid(plan) else plan.zero
-    recompute = f"{plan.recompute_layers} layers" if _is_partial(result) else plan.recompute
-    cells = (plan.dp, plan.tp, plan.pp, plan.cp, plan.micro_batch, "-" if plan.pp == 1 else schedule, zero, recompute)
-    return [str(cell) for cell in cells]
+def layout_rows(results: Sequence[Prediction]) -> tuple[list[list[str]], str]:
+    """A header and a row for each plan, with the columns' alignment."""
+    degrees = ["dp", "tp", "pp", "cp", *(["ep"] if results[0].job.plan.ep else [])]
+    rows = [[*degrees, "mb", "schedule", "zero", "recompute"]]
+    for result in results:
+        plan = result.job.plan
+        schedule = f"{plan.virtual_stages} virtual" if plan.schedule == "interleaved" else plan.schedule
+        zero = f"{plan.zero}/{plan.shard_group}" if _is_hybrid(plan) else plan.zero
+        recompute = f"{plan.recompute_layers} layers" if _is_partial(result) else plan.recompute
+        counts = (*(getattr(plan, axis) for axis in degrees), plan.micro_batch)
+        rows.append([str(cell) for cell in (*counts, "-" if plan.pp == 1 else schedule, zero, recompute)])
+    return rows, ">" * (len(degrees) + 1) + "<<<"
 
 
 def _ranking(results: Sequence[Prediction]) -> str:
-    header = ["#", *LAYOUT_HEADER, "step s", "MFU", "GiB"]
-    rows = [header]
-    for rank, result in enumerate(results, 1):
-        outcome = (figure(result.step_time_s), f"{result.mfu:.0%}", f"{_needed_gib(result):.0f}")
-        rows.append([str(rank), *layout_cells(result), *outcome])
+    (header, *layouts), align = layout_rows(results)
+    rows = [["#", *header, "step s", "MFU", "GiB"]]
+    for rank, (result, layout) in enumerate(zip(results, layouts, strict=True), 1):
+        rows.append([str(rank), *layout, figure(result.step_time_s), f"{result.mfu:.0%}", f"{_needed_gib(result):.0f}"])
     if results[0].days is not None:
         for row, days in zip(rows, ["days", *(figure(each.days or 0) for each in results)], strict=True):
             row.append(days)
-    return table(rows, f">{LAYOUT_ALIGN}".ljust(len(header), ">"))
+    return table(rows, f">{align}".ljust(len(rows[0]), ">"))
 
 
 def _needed_gib(result: Prediction) -> float:
@@ -111,7 +118,7 @@ def _needed_gib(result: Prediction) -> float:
 
 
 def _is_hybrid(plan: Plan) -> bool:
-    return plan.shard_group not in (None, (plan.dp or 1) * (plan.cp or 1))
+    return plan.shard_group not in (None, (plan.dp or 1) * (1 if plan.tp_style else plan.cp or 1))
 
 
 def _is_partial(result: Prediction) -> bool:
@@ -129,12 +136,17 @@ def _flags(result: Prediction) -> list[str]:
         "recompute_layers": _is_partial(result),
         "sequence_parallel": plan.tp != 1,
         "tp_overlap": plan.tp != 1,
+        "expert_tp": plan.tp != 1 or plan.expert_tp != 1,
+        "ep_overlap": plan.ep != 1,
         "cp_style": plan.cp != 1,
         "dp_overlap": (plan.dp, plan.cp) != (1, 1),
     }
     flags = []
     for name, value in structs.asdict(plan).items():
-        if value is not None and matters.get(name, True):
+        if isinstance(value, Placement):
+            members = structs.asdict(value).items()
+            flags += [f"--set plan.placement.{axis}={count}" for axis, count in members if count > 1]
+        elif value is not None and matters.get(name, True):
             flag, text = name.replace("_", "-"), ",".join(map(str, value)) if isinstance(value, list) else value
             flags.append(f"--{'' if value else 'no-'}{flag}" if isinstance(value, bool) else f"--{flag} {text}")
     return flags
@@ -164,6 +176,8 @@ def _answer(result: Prediction, title: str) -> str:
             9,
         )
     )
+    if result.host_memory_gib is not None:
+        lines.append(paragraph(f"needs {result.host_memory_gib:,.0f} GiB of memory a node", "Host", 9))
     lines.append(paragraph(_limit(result), "Limit", 9))
     return "\n".join(lines)
 

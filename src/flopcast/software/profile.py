@@ -1,6 +1,6 @@
 """A training stack as data. Each file in profiles/ fills these records; what it leaves out takes the default."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct, structs
@@ -15,12 +15,15 @@ from flopcast.job.schema import (
     OptimizerType,
     Recompute,
     Schedule,
+    TpStyle,
     WeightType,
 )
 from flopcast.software.library import AttentionKind, Library, load_library
 
 # What a checkpointed layer computes again; lower/recompute.py has the rule for each.
-RecomputePolicy = Literal["attention", "layer", "layer but qkv", "layer but attention and every second matmul"]
+RecomputePolicy = Literal[
+    "attention", "small ops", "layer", "layer but qkv", "layer but attention and every second matmul"
+]
 
 
 class Facts(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -48,12 +51,15 @@ class Kernels(Facts, frozen=True, kw_only=True):
     fuses_pointwise: bool = False  # without a compiler
     keeps_gathered_inputs: bool = False  # otherwise it keeps the shard, and gathers again going backward
     selective: RecomputePolicy = "attention"
+    selective_with_experts: RecomputePolicy | None = None  # where it means something else
     full: RecomputePolicy = "layer"
     eager_traffic_ratio: float = 1.0  # bytes that uncompiled pointwise ops move, over the least possible
     unfused_loss_traffic_bytes: float = 30.0  # per logit, both passes
     weight_copy_bytes: float = 0.0  # per parameter and micro-batch: casts, copies, gradient accumulation
     launch_s: float  # host time per kernel
     collective_launch_s: float  # host time per collective
+    routing_s: float = 1e-3  # host time per expert layer and pass: sorting tokens, and waiting for their counts
+    expert_launch_s: float = 0.0  # host time per local expert and product, unless one kernel serves them all
 
 
 class Overlap(Facts, frozen=True, kw_only=True):
@@ -64,6 +70,7 @@ class Overlap(Facts, frozen=True, kw_only=True):
     cp_ring: float = 0.0
     pipeline_sends: float = 0.0
     dp: float = 0.0
+    ep: float = 0.7  # all-to-alls beside another micro-batch's kernels, which lose SMs to them; a judgement
 
 
 class Traffic(Facts, frozen=True, kw_only=True):
@@ -95,7 +102,7 @@ class Launch(Facts, frozen=True, kw_only=True):
     """The plans that the stack can start."""
 
     precisions: tuple[str, ...] = ()  # beyond bf16 and fp16
-    axes: tuple[Literal["tp", "pp", "cp"], ...] = ()
+    axes: tuple[Literal["tp", "pp", "cp", "ep"], ...] = ()
     zero: tuple[int, ...] = (0,)
     zero_with_pipeline: tuple[int, ...] = (0,)
     zero_with_shard_group: tuple[int, ...] = ()
@@ -110,6 +117,36 @@ class Launch(Facts, frozen=True, kw_only=True):
     tp_overlap_needs_compiler: bool = False
     tp_overlap_crosses_domains: bool = False  # most write straight into their peers' memory, which needs NVLink
     copies_kv_heads: bool = False  # tp may exceed the number of KV heads
+    free_expert_tp: bool = False  # it is then tp by default; otherwise it is 1 under ep, and tp without
+    experts_need_sequence_parallel: bool = False
+    ep_overlap_schedules: tuple[Schedule, ...] = ()  # if any, it also works without a pipeline
+    offloads: tuple[Literal["optimizer", "parameters", "activations"], ...] = ()
+    tp_styles: tuple[TpStyle, ...] = ("1d",)
+    any_placement: bool = False
+
+
+# What a search tries when it is told not to mind the software.
+_STAGES = (0, 1, 2, 3)
+ANYTHING = Launch(
+    axes=("tp", "pp", "cp", "ep"),
+    zero=_STAGES,
+    zero_with_pipeline=_STAGES,
+    zero_with_shard_group=_STAGES,
+    schedules=get_args(Schedule),
+    cp_styles=get_args(CpStyle),
+    recompute=get_args(Recompute),
+    partial_recompute=True,
+    uneven_stages=True,
+    sequence_parallel=True,
+    tp_overlap=True,
+    copies_kv_heads=True,
+    free_expert_tp=True,
+    experts_need_sequence_parallel=True,
+    ep_overlap_schedules=("interleaved", "dualpipe"),
+    offloads=("optimizer", "parameters", "activations"),
+    tp_styles=get_args(TpStyle),
+    any_placement=True,
+)
 
 
 class Evidence(Facts, frozen=True, kw_only=True):

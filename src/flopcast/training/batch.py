@@ -1,9 +1,12 @@
 """Plans that share a pipeline, with their block costs: the unit that memory and time are computed on."""
 
+from functools import cached_property
+
 import numpy as np
 
 from flopcast.num import Array
 from flopcast.training.blocks import BlockTable
+from flopcast.training.holdings import STATE_PARTS, Holding, holdings_of, state_of
 from flopcast.training.pipeline import Pipeline
 from flopcast.training.plans import Plans
 from flopcast.training.workload import Workload
@@ -15,13 +18,30 @@ class PlanBatch:
     def __init__(self, work: Workload, pipeline: Pipeline, plans: Plans, table: BlockTable) -> None:
         self.work, self.pipeline, self.plans, self.table = work, pipeline, plans, table
         self.blocks = table.block_costs()
-        self.micro_batches = plans.micro_batches(work.global_batch)
+        self.micro_batches = plans.micro_batches(work.global_batch) / pipeline.copies  # that pass through each chunk
         # A tied head shares the embedding's weights only when both are on one GPU.
         self.parameters: Array = self.blocks.parameters - self.blocks.tied_parameters * (pipeline.pp == 1)
         # The ZeRO stage that decides the traffic, which a stack may lower under a pipeline.
         self.traffic_zero: Array = plans.zero
         if pipeline.pp > 1 and work.machine.stack.traffic.pipeline_keeps_gathered:
             self.traffic_zero = np.minimum(plans.zero, 1)
+
+    @cached_property
+    def holdings(self) -> list[Holding]:
+        return list(holdings_of(self.work, self.plans, self.blocks, self.parameters))
+
+    @cached_property
+    def state(self) -> dict[str, Array]:
+        """Bytes between steps, on the GPU or on its host."""
+        states = [state_of(each, self.plans) for each in self.holdings]
+        return {part: sum((each[part] for each in states[1:]), states[0][part]) for part in STATE_PARTS}
+
+    @cached_property
+    def offloaded_bytes(self) -> Array:
+        """What each layer sends to the host for one micro-batch."""
+        kept = self.blocks.saved_bytes - self.blocks.freed_bytes * (self.plans.recompute_layers > 0)
+        kept[[0, -1]] = 0
+        return np.asarray(kept * self.plans.offload_activations)
 
     def take(self, rows: Array) -> "PlanBatch":
         return PlanBatch(self.work, self.pipeline, self.plans.take(rows), self.table.take(rows))

@@ -1,17 +1,22 @@
 """Block costs for many plans. A block is priced once for each distinct combination of what it depends on."""
 
+from collections.abc import Mapping
+from typing import Any, cast
+
 import numpy as np
 from msgspec import Struct, structs
 
-from flopcast.cost.block import PARTS, BlockCost, Pricer
+from flopcast.cost.block import PARTS, BlockCost, Pricer, Traffic
 from flopcast.cost.sizes import Sizes
 from flopcast.lower.lowering import lower
-from flopcast.lower.placement import Layout
-from flopcast.num import Array
-from flopcast.training.plans import CHOICES, Plans, code, distinct_rows, numbers
+from flopcast.lower.placement import EXPERT_AXES, Layout
+from flopcast.num import Array, Num, ceil_div, minimum
+from flopcast.training.plans import CHOICES, INSIDE, Plans, code, distinct_rows, numbers
+from flopcast.training.ranks import Axis, group_along
 from flopcast.training.workload import Workload
 
 _FIELDS = BlockCost.__struct_fields__
+_PRICED_BY = ("tp", "cp", "micro_batch", "tp_overlap", "recompute", "ep", "expert_tp", "panels", *INSIDE)
 
 
 class BlockTable(Struct, frozen=True, eq=False):
@@ -30,42 +35,57 @@ class BlockTable(Struct, frozen=True, eq=False):
 def price_blocks(work: Workload, plans: Plans) -> BlockTable:
     # An axis of size 1 moves nothing, whatever its style.
     style = np.where(plans.cp > 1, plans.cp_style, code("cp_style", "ring"))
-    layouts = style * 2 + plans.sequence_parallel
-    rows, combination = distinct_rows(layouts, plans.tp, plans.cp, plans.micro_batch, plans.tp_overlap, plans.recompute)
-    distinct, blocks = plans.take(rows), work.model.blocks
+    _, layouts = distinct_rows(style, plans.sequence_parallel, plans.tp_style)
+    rows, combination = distinct_rows(layouts, *(getattr(plans, name) for name in _PRICED_BY))
+    distinct, blocks = structs.replace(plans, cp_style=style).take(rows), work.model.blocks
     costs = np.empty((len(_FIELDS), len(blocks), len(rows)))
     parts_s = np.empty((len(PARTS), len(blocks), len(rows)))
     for layout_code in set(layouts[rows].tolist()):
         members = np.flatnonzero(layouts[rows] == layout_code)
         group = distinct.take(members)
-        layout = _layout(work, layout_code // 2, bool(layout_code % 2))
-        at_ends = structs.replace(layout, recipe=None)
-        dims = {**work.model.sizes, "seq": work.seq_len, "batch": numbers(group.micro_batch)}
-        degrees = {"dp": 1.0, "tp": numbers(group.tp), "cp": numbers(group.cp)}
-        pricer = Pricer(work.machine, Sizes(dims, degrees), numbers(group.tp_overlap))
+        layout = _layout(work, group.row(0))
+        axes = ("tp", "cp", *(EXPERT_AXES * work.model.has_experts))
+        groups = {axis: group_along(work.machine.cluster, group, cast(Axis, axis)) for axis in axes}
+        traffic = Traffic(groups, numbers(group.tp_overlap), numbers(group.panels))
+        pricer = Pricer(work.machine, _sizes(work, group, layout), traffic)
         chosen = {mode: group.uses("recompute", mode) for mode in CHOICES["recompute"] if mode != "none"}
         recompute = {mode: numbers(mask) for mode, mask in chosen.items() if mask.any()}
         for index, block in enumerate(blocks):
             is_layer = 0 < index < len(blocks) - 1
-            cost, parts = pricer.price(lower(block, layout if is_layer else at_ends), recompute if is_layer else {})
+            cost, parts = pricer.price(lower(block, layout), recompute if is_layer else {})
             for table, values in ((costs, structs.astuple(cost)), (parts_s, parts.values())):
                 for row, value in zip(table, values, strict=True):
                     row[index, members] = value
     return BlockTable(costs, parts_s, combination)
 
 
-def _layout(work: Workload, cp_style: int, sequence_parallel: bool) -> Layout:
+def _sizes(work: Workload, plans: Plans, layout: Layout) -> Sizes:
+    degrees = {axis: numbers(getattr(plans, axis)) for axis in ("tp", "cp", *EXPERT_AXES)}
+    dims: dict[str, Num] = {**work.model.sizes, "seq": work.seq_len, "batch": numbers(plans.micro_batch)}
+    if "chunk" in dims:
+        dims["chunks"] = ceil_div(work.seq_len, dims["chunk"])
+    if work.model.has_experts:
+        tokens = Sizes(dims, degrees).elements((("batch", ()), ("seq", layout.stream_axes["seq"])))
+        # One GPU cannot get more than all the tokens of its group.
+        load = work.capacity_factor or minimum(work.expert_imbalance, degrees["ep"])
+        dims["slot"] = tokens * degrees["ep"] * degrees["expert_tp"] * load * dims["top_k"] / dims["expert"]
+    return Sizes(dims, degrees)
+
+
+def _layout(work: Workload, plan: Mapping[str, Any]) -> Layout:
     kernels = work.machine.stack.kernels
     return Layout(
-        sequence_parallel=sequence_parallel,
-        cp_style=CHOICES["cp_style"][cp_style],
+        sequence_parallel=plan["sequence_parallel"],
+        tp_style=plan["tp_style"],
+        cp_style=plan["cp_style"],
         attention=work.attention,
         merges_projections=kernels.merges_projections,
         fuses_pointwise=kernels.fuses_pointwise or work.compiled,
         keeps_gathered_inputs=kernels.keeps_gathered_inputs,
-        selective=kernels.selective,
+        selective=work.selective,
         full=kernels.full,
         recipe=work.recipe if work.recipe.weight else None,
+        frozen_format=work.frozen_format if (work.frozen_bytes or 2) < 2 else None,
         fuses_casts=work.compiled and work.machine.runtime.library.fuses_casts,
         gathers_low=work.gathers_low,
     )

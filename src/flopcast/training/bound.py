@@ -6,6 +6,7 @@ Each term is the length of one chain of tasks that must run in turn. The bound i
 import numpy as np
 
 from flopcast.num import Array
+from flopcast.training.split_schedules import SPLIT_SCHEDULES
 from flopcast.training.tasks import Tasks, Timeline
 
 
@@ -15,6 +16,8 @@ def timeline_bound(tasks: Tasks, ranks: Array) -> Timeline:
     pipeline, micro_batches = batch.pipeline, batch.micro_batches
     pp, chunks, counts = pipeline.pp, pipeline.chunks, pipeline.rank_blocks[ranks]
     recomputed = batch.recomputed_share(ranks)
+    if pipeline.schedule in SPLIT_SCHEDULES:
+        return _split_bound(tasks, ranks)
     forward_s, backward_s = tasks.passes_s(counts, recomputed, chunks)
     first_forward_s, first_backward_s = tasks.passes_s(pipeline.blocks[0, ranks], recomputed)
     last_forward_s, last_backward_s = tasks.passes_s(pipeline.blocks[-1, ranks], recomputed)
@@ -45,3 +48,15 @@ def timeline_bound(tasks: Tasks, ranks: Array) -> Timeline:
     remaining_s = last_backward_s + one_round * (backward_s - last_backward_s)
     last_gradients_s = end_s - first_backward_s
     return Timeline(last_gradients_s if chunks == 1 else worked_s - remaining_s, last_gradients_s, end_s)
+
+
+def _split_bound(tasks: Tasks, ranks: Array) -> Timeline:
+    """A rank cannot start before a micro-batch has reached it, and then has all its work to do."""
+    batch = tasks.batch
+    pipeline, recomputed = batch.pipeline, batch.recomputed_share(ranks)
+    stages, fills_s = pipeline.blocks[0], []
+    for hops in (ranks, pipeline.pp - 1 - ranks)[: pipeline.copies]:
+        ahead = (np.cumsum(stages, axis=0) - stages)[hops]
+        fills_s.append(tasks.passes_s(ahead, recomputed, hops[:, None])[0] + hops[:, None] * tasks.delay_s)
+    busy_s = batch.micro_batches * np.add(*tasks.passes_s(pipeline.rank_blocks[ranks], recomputed, pipeline.chunks))
+    return tasks.ending_at(np.min(fills_s, axis=0) + busy_s, ranks)

@@ -13,6 +13,7 @@ from flopcast.cost.groups import group_of
 from flopcast.job.kernels import CollectiveKind
 from flopcast.num import Array
 from flopcast.training.batch import PlanBatch
+from flopcast.training.holdings import Holding
 from flopcast.training.plans import distinct_rows, numbers
 
 Moment = Literal["step start", "each forward", "each backward", "step end"]
@@ -39,17 +40,22 @@ TRANSFERS = (
 
 def replica_traffic_s(batch: PlanBatch) -> dict[Moment, Array]:
     """The time of each block's collectives at each moment, before any overlap, as arrays [block, plan]."""
-    work, plans = batch.work, batch.plans
-    cluster, habits = work.machine.cluster, work.machine.stack.traffic
-    rows, row_of = distinct_rows(plans.tp, plans.shard_group, plans.replicas)
-    tp, shards, replicas = (numbers(each[rows]) for each in (plans.tp, plans.shard_group, plans.replicas))
-    inside = group_of(cluster, shards, tp, habits.dp_nics_per_domain)
-    across = group_of(cluster, replicas / shards, tp * shards, habits.dp_nics_per_domain)
-    parameters = batch.parameters[:, rows]
+    first, *others = (_traffic_s(batch, holding) for holding in batch.holdings)
+    return {moment: sum((each[moment] for each in others), time_s) for moment, time_s in first.items()}
+
+
+def _traffic_s(batch: PlanBatch, holding: Holding) -> dict[Moment, Array]:
+    plans, cluster, habits = batch.plans, batch.work.machine.cluster, batch.work.machine.stack.traffic
+    mesh = (holding.stride, holding.shards, holding.replicas)
+    rows, row_of = distinct_rows(plans.tp, plans.ep, plans.expert_tp, plans.tp_style, *mesh)
+    stride, shards, replicas = (numbers(each[rows]) for each in mesh)
+    inside = group_of(cluster, shards, stride, habits.dp_nics_per_domain)
+    across = group_of(cluster, replicas / shards, stride * shards, habits.dp_nics_per_domain)
+    parameters = holding.parameters[:, rows]
     payloads = {
-        "weights": (parameters * work.gathered_weight_bytes, inside),
-        "gradients": (parameters * work.gradient_bytes, inside),
-        "gradient shards": (parameters * work.gradient_bytes / shards, across),
+        "weights": (parameters * holding.gathered_bytes, inside),
+        "gradients": (parameters * holding.gradient_bytes, inside),
+        "gradient shards": (parameters * holding.gradient_bytes / shards, across),
     }
     scatter: CollectiveKind = "all_reduce" if habits.all_reduces_sharded_gradients else "reduce_scatter"
     times_s = {
@@ -58,6 +64,7 @@ def replica_traffic_s(batch: PlanBatch) -> dict[Moment, Array]:
     }
     traffic_s: dict[Moment, Array] = {}
     for moment, kind, payload, stages in TRANSFERS:
-        happens = np.array([stage in stages for stage in range(4)])[batch.traffic_zero]
+        is_needed = moment != "step start" or holding.gradient_bytes > 0  # frozen weights never change
+        happens = np.array([stage in stages and is_needed for stage in range(4)])[batch.traffic_zero]
         traffic_s[moment] = traffic_s.get(moment, 0.0) + np.take(times_s[kind, payload], row_of, axis=1) * happens
     return traffic_s

@@ -1,16 +1,17 @@
-"""Which plans are possible at all, and which the chosen software can launch.
+"""Which plans are possible at all.
 
 A rule is a mask over plans and a message with a plan's fields in braces. Search drops what a mask marks. A single
-forecast refuses an impossible plan with the message, and warns about one that cannot be launched.
+forecast refuses an impossible plan with the message.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from flopcast.cost.groups import together
+from flopcast.hardware.cluster import Cluster
 from flopcast.num import Array
+from flopcast.training.balance import BALANCED, balanced_split
 from flopcast.training.plans import Plans
 from flopcast.training.workload import Workload
 
@@ -29,6 +30,22 @@ class Rule(NamedTuple):
 def physical_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | None) -> Iterator[Rule]:
     yield from _division_rules(work, plans)
     yield from _pipeline_rules(work, plans, stage_layers)
+    yield from _expert_rules(work, plans)
+    yield from _grid_rules(work, plans)
+    yield from _placement_rules(work, plans)
+    yield Rule(
+        plans.uses("offload", "parameters") & (plans.zero < 3) & (plans.replicas > 1),
+        "plan.offload: parameters are fetched layer by layer, which needs zero 3, not {zero}; change one of them.",
+    )
+    every = most_layers_per_gpu(work, plans.pp, plans.head_layers, stage_layers)
+    yield Rule(
+        plans.uses("offload_activations", True) & (plans.recompute_layers > 0) & (plans.recompute_layers < every),
+        "plan.recompute_layers: with offload_activations, every layer is recomputed or none; leave it out.",
+    )
+    yield Rule(
+        plans.recompute_layers > every,
+        "plan.recompute_layers: no GPU holds {recompute_layers} layers at pp {pp}; lower it, or leave it out for all.",
+    )
     yield Rule(
         plans.replicas % plans.shard_group != 0,
         "plan.shard_group: dp {dp} x cp {cp} is not a multiple of shard_group {shard_group}; choose a divisor.",
@@ -54,9 +71,17 @@ def _division_rules(work: Workload, plans: Plans) -> Iterator[Rule]:
         f"train: global_batch {work.global_batch} is not a multiple of dp {{dp}} x micro_batch {{micro_batch}}; "
         "change one of them.",
     )
-    yield Rule(heads % plans.tp != 0, f"plan.tp: {heads} heads are not a multiple of tp {{tp}}; choose a divisor.")
+    by_head = ~plans.uses("tp_style", "summa-attention")
     yield Rule(
-        (kv_heads % plans.tp != 0) & (plans.tp % kv_heads != 0),
+        by_head & (heads % plans.tp != 0), f"plan.tp: {heads} heads are not a multiple of tp {{tp}}; choose a divisor."
+    )
+    if scan_heads := work.model.sizes.get("scan_heads"):
+        yield Rule(
+            scan_heads % (plans.tp * plans.cp) != 0,
+            f"plan: {scan_heads} state-space heads are not a multiple of tp {{tp}} x cp {{cp}}; choose a divisor.",
+        )
+    yield Rule(
+        by_head & (kv_heads % plans.tp != 0) & (plans.tp % kv_heads != 0),
         f"plan.tp: tp {{tp}} is neither a divisor nor a multiple of {kv_heads} KV heads; choose one that is.",
     )
     yield Rule(
@@ -102,111 +127,81 @@ def _pipeline_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | 
             np.full(len(plans), sum(stage_layers) != work.layers),
             f"plan.stage_layers: sums to {sum(stage_layers)}, but the model has {work.layers} layers; correct it.",
         )
+    if (dual := plans.uses("schedule", "dualpipe") & (plans.pp > 1)).any():
+        yield Rule(dual & (plans.pp % 2 > 0), "plan.schedule: dualpipe needs an even pp, not {pp}; change one of them.")
+        count = plans.micro_batches(work.global_batch)
+        yield Rule(
+            dual & ((count % 2 > 0) | (count < 2 * plans.pp)),
+            f"plan.schedule: dualpipe needs global_batch {work.global_batch} / "
+            "(dp {dp} x micro_batch {micro_batch}) to be even and at least 2 x pp {pp}; change one of them.",
+        )
+
+
+def _expert_rules(work: Workload, plans: Plans) -> Iterator[Rule]:
+    if not work.model.has_experts:
+        return
+    experts = work.model.sizes["expert"]
     yield Rule(
-        plans.recompute_layers > most_layers_per_gpu(work, plans.pp, plans.head_layers, stage_layers),
-        "plan.recompute_layers: no GPU holds {recompute_layers} layers at pp {pp}; lower it, or leave it out for all.",
+        experts % plans.ep != 0, f"plan.ep: {experts} experts are not a multiple of ep {{ep}}; choose a divisor."
     )
+    yield Rule(
+        plans.dp * plans.cp * plans.tp % (plans.ep * plans.expert_tp) != 0,
+        "plan.ep: dp {dp} x tp {tp} x cp {cp} is not a multiple of ep {ep} x expert_tp {expert_tp}; change one.",
+    )
+
+
+def _grid_rules(work: Workload, plans: Plans) -> Iterator[Rule]:
+    summa = plans.tp_style > 0
+    yield Rule(~summa & (plans.panels > 1), "plan.panels: tp_style 1d has no panels; use summa, or leave it out.")
+    if not summa.any():
+        return
+    if beyond := summa_obstacles(work):
+        yield Rule(summa, f"plan.tp_style: {{tp_style}} is not modelled with {beyond[0]}; use 1d.")
+    width = work.model.sizes["embed"]
+    yield Rule(
+        summa & ((width % plans.panels != 0) | (plans.panels % np.lcm(plans.tp, plans.cp) != 0)),
+        f"plan.panels: {{panels}} must divide the width {width}, and be a multiple of tp {{tp}} and of cp {{cp}}; "
+        "change one of them.",
+    )
+    yield Rule(
+        plans.uses("tp_style", "summa-attention") & (plans.cp > 1) & ~plans.uses("cp_style", "all-gather"),
+        "plan.cp_style: summa-attention gathers its keys; use all-gather, not {cp_style}.",
+    )
+
+
+def summa_obstacles(work: Workload) -> list[str]:
+    return [each for each in work.model.traits() if each != "an encoder"] + ["LoRA"] * (work.frozen_bytes is not None)
+
+
+def _placement_rules(work: Workload, plans: Plans) -> Iterator[Rule]:
+    cluster, placed = work.machine.cluster, plans.tp_inside > 0
+    if not placed.any():
+        return
+    yield Rule(placed & (not can_place(cluster)), "plan.placement: needs whole domains on two tiers; leave it out.")
+    inside = {axis: np.maximum(1, getattr(plans, f"{axis}_inside")) for axis in ("tp", "cp", "pp")}
+    inside["dp"] = np.maximum(1, cluster.domain // (inside["tp"] * inside["cp"] * inside["pp"]))
+    for axis, members in inside.items():
+        yield Rule(
+            placed & (getattr(plans, axis) % members != 0),
+            f"plan.placement.{axis}: does not divide {axis} {{{axis}}}; choose a divisor.",
+        )
+
+
+def can_place(cluster: Cluster) -> bool:
+    return cluster.gpus % cluster.domain == 0 and cluster.gpus <= cluster.tiers[:2][-1].gpus
 
 
 def most_layers_per_gpu(work: Workload, pp: Array, head_layers: Array, stage_layers: Sequence[int] | None) -> Array:
     if stage_layers:
         return np.full(len(pp), max(stage_layers))
-    return np.asarray(np.minimum(-(-(work.layers + head_layers) // pp), -(-work.layers // np.maximum(1, pp - 1))))
+    most: Array = np.minimum(-(-(work.layers + head_layers) // pp), -(-work.layers // np.maximum(1, pp - 1)))
+    if (balanced := head_layers == BALANCED).any():
+        degrees = np.broadcast_to(pp, most.shape)
+        for degree in np.unique(degrees[np.broadcast_to(balanced, most.shape)]).tolist():
+            most[balanced & (degrees == degree)] = max(balanced_split(work.layer_flops, degree))
+    return most
 
 
-def launch_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | None) -> Iterator[Rule]:
-    """Each message completes "<software> cannot launch this plan as written: "."""
-    can = work.machine.stack.launch
-    for axis in ("tp", "pp", "cp"):
-        if axis not in can.axes:
-            yield Rule(getattr(plans, axis) > 1, f"it has no {axis} above 1")
-    sharded = plans.replicas > 1
-    yield Rule(sharded & ~plans.uses("zero", *can.zero), f"it has no zero {{zero}}, only {_listed(can.zero)}")
-    yield Rule(
-        sharded & (plans.shard_group < plans.replicas) & ~plans.uses("zero", 0, *can.zero_with_shard_group),
-        "it has no shard_group under zero {zero}",
-    )
-    yield Rule(
-        plans.uses("dp_overlap", True) & ~plans.uses("zero", *can.zero_with_dp_overlap),
-        "it has no dp_overlap under zero {zero}",
-    )
-    yield Rule(~plans.uses("recompute", *can.recompute), "it has no {recompute} recompute")
-    partial = (plans.recompute_layers > 0) & (
-        plans.recompute_layers < most_layers_per_gpu(work, plans.pp, plans.head_layers, stage_layers)
-    )
-    if can.partial_recompute:
-        yield Rule(partial & plans.uses("recompute", "selective"), "its selective recompute covers every layer")
-        yield Rule(
-            partial & (plans.recompute_layers % plans.virtual_stages != 0),
-            "recompute_layers {recompute_layers} is not a multiple of virtual_stages {virtual_stages}",
-        )
-    else:
-        yield Rule(partial, "it recomputes every layer or none")
-    for axis, rules in (("tp", _tp_launch_rules), ("cp", _cp_launch_rules)):
-        if axis in can.axes:
-            yield from (Rule((getattr(plans, axis) > 1) & broken, why) for broken, why in rules(work, plans))
-    if "pp" in can.axes:
-        yield from (Rule((plans.pp > 1) & broken, why) for broken, why in _pp_launch_rules(work, plans, stage_layers))
-
-
-def _tp_launch_rules(work: Workload, plans: Plans) -> Iterator[Rule]:
-    can, sizes = work.machine.stack.launch, work.model.sizes
-    split, overlapped = plans.uses("sequence_parallel", True), plans.uses("tp_overlap", True)
-    yield Rule(split & (not can.sequence_parallel), "it has no sequence_parallel")
-    yield from (Rule(overlapped & broken, why) for broken, why in tp_overlap_obstacles(work, plans.tp, split))
-    yield Rule(
-        split & (work.seq_len % (plans.tp * plans.cp) != 0),
-        f"under sequence_parallel, seq_len {work.seq_len} must be a multiple of tp {{tp}} x cp {{cp}}",
-    )
-    yield Rule(sizes["ffn"] % plans.tp != 0, f"the MLP width {sizes['ffn']} is not a multiple of tp {{tp}}")
-    yield Rule(
-        (plans.tp > sizes["kv_heads"]) & (not can.copies_kv_heads),
-        f"tp {{tp}} exceeds {sizes['kv_heads']} KV heads",
-    )
-
-
-def tp_overlap_obstacles(work: Workload, tp: Array, sequence_parallel: Array) -> Iterator[Rule]:
-    can, everywhere = work.machine.stack.launch, np.ones(len(tp), bool)
-    yield Rule(everywhere & (not can.tp_overlap), "it has no tp_overlap")
-    yield Rule(sequence_parallel == 0, "tp_overlap needs sequence_parallel")
-    yield Rule(everywhere & (can.tp_overlap_needs_compiler and not work.compiled), "tp_overlap needs train.compiled")
-    if not can.tp_overlap_crosses_domains:
-        yield Rule(together(work.machine.cluster, tp, 1) < tp, "tp_overlap needs tp {tp} inside one NVLink domain")
-
-
-def _cp_launch_rules(work: Workload, plans: Plans) -> Iterator[Rule]:
-    styles, kv_heads = work.machine.stack.launch.cp_styles, work.model.sizes["kv_heads"]
-    yield Rule(~plans.uses("cp_style", *styles), f"it has no cp_style {{cp_style}}, only {_listed(styles)}")
-    yield Rule(np.full(len(plans), work.attention != "flash"), "cp needs flash attention")
-    # Each rank takes one early and one late piece of the sequence, which evens out the causal mask.
-    yield Rule(work.seq_len % (2 * plans.cp) != 0, f"seq_len {work.seq_len} is not a multiple of 2 x cp {{cp}}")
-    yield Rule(
-        plans.uses("cp_style", "all-to-all") & (kv_heads % (plans.tp * plans.cp) != 0),
-        f"under all-to-all, {kv_heads} KV heads must be a multiple of tp {{tp}} x cp {{cp}}",
-    )
-
-
-def _pp_launch_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | None) -> Iterator[Rule]:
-    can = work.machine.stack.launch
-    yield Rule(
-        ~plans.uses("schedule", *can.schedules), f"it has no {{schedule}} schedule, only {_listed(can.schedules)}"
-    )
-    yield Rule(
-        ((plans.replicas > 1) | (plans.zero > 0)) & ~plans.uses("zero", *can.zero_with_pipeline),
-        "it has no zero {zero} under a pipeline",
-    )
-    yield Rule(
-        plans.uses("schedule", "interleaved") & (work.global_batch % (plans.dp * plans.micro_batch * plans.pp) != 0),
-        f"interleaving needs global_batch {work.global_batch} to be a multiple of "
-        "dp {dp} x micro_batch {micro_batch} x pp {pp}",
-    )
-    if not can.uneven_stages:
-        uneven = (work.layers % (plans.pp * plans.virtual_stages) != 0) | (len(set(stage_layers or ())) > 1)
-        yield Rule(
-            uneven,
-            f"it needs {work.layers} layers split evenly over pp {{pp}} x virtual_stages {{virtual_stages}}",
-        )
-
-
-def _listed(values: Sequence[object]) -> str:
-    return ", ".join(map(str, values))
+def split_of(work: Workload, plan: Mapping[str, Any], stage_layers: Sequence[int] | None) -> Sequence[int] | None:
+    """The layers on each GPU, unless they are split evenly."""
+    return balanced_split(work.layer_flops, plan["pp"]) if plan["head_layers"] == BALANCED else stage_layers

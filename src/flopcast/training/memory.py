@@ -4,12 +4,11 @@ import numpy as np
 from msgspec import Struct
 
 from flopcast.graph.core import DTYPE_BYTES
-from flopcast.num import GIB, Array
+from flopcast.num import GIB, Array, Num
 from flopcast.training.batch import PlanBatch
 from flopcast.training.workload import WEIGHT_BYTES, Workload
 
-STATE_PARTS = ("weights", "gradients", "optimizer")
-GATHERED_LAYERS = 2  # the one in use, and the next
+RESIDENT_LAYERS = 2  # of those that are gathered or offloaded: the one in use, and the next
 
 
 class Memory(Struct, frozen=True, eq=False):
@@ -29,57 +28,84 @@ def capacity_bytes(work: Workload) -> float:
     )
 
 
-def state_bytes_per_parameter(batch: PlanBatch) -> dict[str, Array]:
-    plans = batch.plans
-    parts = {part: np.zeros(len(plans)) for part in STATE_PARTS}
-    for state in batch.work.machine.stack.memory.state:
-        size = (state.bytes or batch.work.state_bytes[state.part]) / np.where(
-            plans.zero >= state.sharded_from, plans.shard_group, 1
-        )
-        exists = True if state.only_zero is None else plans.uses("zero", *state.only_zero) & (plans.replicas > 1)
-        parts[state.part if state.part in parts else "optimizer"] += size * exists
-    return parts
-
-
 def peak_memory(batch: PlanBatch, ranks: Array) -> Memory:
     counts = batch.pipeline.rank_blocks[ranks]
-    parameters = counts @ batch.parameters
-    parts = {part: parameters * size for part, size in state_bytes_per_parameter(batch).items()}
+    parts = {part: counts @ size * ~_on_host(batch, part) for part, size in batch.state.items()}
     state = parts["weights"] + parts["gradients"] + parts["optimizer"]
-    transient = _activations(batch, ranks, counts) | _weight_buffers(batch, counts, parameters)
+    transient = _activations(batch, ranks, counts) | _weight_buffers(batch, counts)
     transient_bytes = sum(transient.values())
     slack = batch.work.machine.stack.memory.allocator_slack
     return Memory(parts | transient, state, state + transient_bytes, state + transient_bytes * (1 + slack))
 
 
+def host_bytes(batch: PlanBatch, ranks: Array) -> Array:
+    """What each GPU keeps on its host. An optimizer there needs a copy of its share of the gradients too."""
+    counts = batch.pipeline.rank_blocks[ranks]
+    copies = sum(each.parameters / each.shards * each.gradient_bytes for each in batch.holdings)
+    state = sum(size * _on_host(batch, part) for part, size in batch.state.items())
+    activations = (_held(batch, ranks, counts) * batch.offloaded_bytes).sum(axis=1)
+    return np.asarray(counts @ (state + copies * batch.plans.uses("offload", "optimizer")) + activations)
+
+
+def _on_host(batch: PlanBatch, part: str) -> Array:
+    return batch.plans.offload > 0 if part == "optimizer" else batch.plans.uses("offload", "parameters")
+
+
+def _held(batch: PlanBatch, ranks: Array, counts: Array) -> Array:
+    """How many passes through each block are waiting for their gradients, as an array [rank, block, plan]."""
+    pipeline, plans = batch.pipeline, batch.plans
+    in_flight = pipeline.in_flight[ranks][..., None]
+    if plans.ep_overlap.any() and pipeline.schedule != "dualpipe":
+        # To have a forward pass beside each backward one, the rank runs ahead by a chunk, or alone by a layer.
+        ahead = 1 / (pipeline.chunks if pipeline.pp > 1 else batch.work.layers)
+        in_flight = in_flight + ahead * plans.ep_overlap * (np.arange(counts.shape[1]) < counts.shape[1] - 1)[:, None]
+    return np.asarray(np.minimum(in_flight, batch.micro_batches) * counts[..., None])
+
+
 def _activations(batch: PlanBatch, ranks: Array, counts: Array) -> dict[str, Array]:
-    blocks, recomputed = batch.blocks, batch.recomputed_share(ranks)
-    in_flight = np.minimum(batch.pipeline.in_flight[ranks][..., None], batch.micro_batches)  # [rank, block, plan]
-    held = in_flight * counts[..., None]
+    blocks, recomputed, held = batch.blocks, batch.recomputed_share(ranks), _held(batch, ranks, counts)
     activations = (held * blocks.saved_bytes).sum(axis=1) - recomputed * (held * blocks.freed_bytes).sum(axis=1)
-    # The loss works on one micro-batch. Others in flight keep only their 16-bit logits.
-    at_work = counts[:, -1:] * blocks.logits[-1] * batch.work.loss_peak_bytes
-    waiting = (held[:, -1] - counts[:, -1:]) * blocks.logits[-1] * DTYPE_BYTES["half"]
+    if batch.plans.offload_activations.any():
+        away = (held * batch.offloaded_bytes).sum(axis=1)
+        activations -= np.maximum(0, away - RESIDENT_LAYERS * batch.offloaded_bytes.max(axis=0))
+    # The loss works on one micro-batch. Others in flight keep only their 16-bit logits, and chunks not even those.
+    chunks = batch.work.machine.runtime.loss_chunks
+    at_work = counts[:, -1:] * blocks.logits[-1] * batch.work.loss_peak_bytes / chunks
+    waiting = (held[:, -1] - counts[:, -1:]) * blocks.logits[-1] * DTYPE_BYTES["half"] * (chunks == 1)
     # A recomputed layer is whole again during its backward pass. By then the loss has let go of its share.
     one_layer = (blocks.working_bytes + blocks.freed_bytes * (batch.plans.recompute_layers > 0))[1:-1].max(axis=0)
     working = np.maximum(0, _has_layers(counts) * one_layer - at_work)
     return {"activations": activations, "logits": at_work + waiting, "working_buffers": working}
 
 
-def _weight_buffers(batch: PlanBatch, counts: Array, parameters: Array) -> dict[str, Array]:
+def _weight_buffers(batch: PlanBatch, counts: Array) -> dict[str, Array]:
     """Whole copies of weights and gradients that exist only during the step."""
-    work, zero = batch.work, batch.plans.zero * (batch.plans.shard_group > 1)
-    layer = _has_layers(counts) * batch.parameters[1:-1].max(axis=0)
-    head = counts[:, -1:] * batch.blocks.parameters[-1]
-    ends = counts[:, :1] * batch.parameters[0] + counts[:, -1:] * batch.parameters[-1]
-    stays_whole = batch.traffic_zero < zero
-    gathered = np.where(stays_whole, parameters, np.minimum(parameters, GATHERED_LAYERS * layer + ends))
+    work, plans, has_layers = batch.work, batch.plans, _has_layers(counts)
+    gathered_bytes: Num = 0.0
+    gradient_bytes: Num = 0.0
+    for holding in batch.holdings:
+        zero = plans.zero * ((holding.shards > 1) | _on_host(batch, "weights"))
+        gathered_bytes = gathered_bytes + holding.parameters * holding.gathered_bytes * (zero == 3)
+        gradient_bytes = gradient_bytes + holding.parameters * holding.gradient_bytes * (zero >= 2)
+    gathered, gradients, stays_whole = (
+        np.asarray(gathered_bytes),
+        np.asarray(gradient_bytes),
+        batch.traffic_zero < plans.zero,
+    )
+
+    def at_most(size: Array, in_use: Array) -> Array:
+        return np.where(stays_whole, counts @ size, np.minimum(counts @ size, in_use))
+
+    ends = counts[:, :1] * gathered[0] + counts[:, -1:] * gathered[-1]
     # One block's gradient is being reduced while the next one's is computed.
-    unreduced = np.where(stays_whole, parameters, np.minimum(parameters, layer + np.maximum(layer, head)))
-    scratch = (layer + head) * WEIGHT_BYTES * work.machine.stack.memory.weight_gradient_scratch
+    head_parameters = counts[:, -1:] * batch.blocks.parameters[-1] * (work.frozen_bytes is None)
+    layer = has_layers * gradients[1:-1].max(axis=0)
+    head = head_parameters * work.gradient_bytes * (gradients.max(axis=0) > 0)
+    scratch = has_layers * batch.holdings[0].parameters[1:-1].max(axis=0) + head_parameters
     return {
-        "gathered_weights": (zero == 3) * gathered * work.gathered_weight_bytes,
-        "gradient_buffers": (zero >= 2) * unreduced * work.gradient_bytes + scratch,
+        "gathered_weights": at_most(gathered, RESIDENT_LAYERS * has_layers * gathered[1:-1].max(axis=0) + ends),
+        "gradient_buffers": at_most(gradients, layer + np.maximum(layer, head))
+        + scratch * WEIGHT_BYTES * work.machine.stack.memory.weight_gradient_scratch,
     }
 
 

@@ -9,7 +9,9 @@ from msgspec import Struct
 
 from flopcast.job.schema import Schedule
 from flopcast.num import Array
+from flopcast.training.balance import even_split
 from flopcast.training.schedules import most_in_flight
+from flopcast.training.split_schedules import SPLIT_SCHEDULES
 
 
 class Pipeline(Struct, frozen=True, eq=False):
@@ -28,12 +30,18 @@ class Pipeline(Struct, frozen=True, eq=False):
         return int(self.blocks.shape[1])
 
     @property
+    def copies(self) -> int:
+        """Of the model. DualPipe has one for each direction, and each takes half of the micro-batches."""
+        return 2 if self.schedule == "dualpipe" else 1
+
+    @property
     def rank_blocks(self) -> Array:
         return np.asarray(self.blocks.sum(axis=0))
 
     @property
     def rank_layers(self) -> Array:
-        return np.asarray(self.rank_blocks[:, 1:-1].sum(axis=1))
+        """Of one copy."""
+        return np.asarray(self.blocks[: self.chunks // self.copies, :, 1:-1].sum(axis=(0, 2)))
 
     def telling_ranks(self) -> tuple[Array, Array]:
         """Among ranks with the same blocks, the first needs the most memory and the last waits the longest."""
@@ -42,16 +50,9 @@ class Pipeline(Struct, frozen=True, eq=False):
         for rank in range(self.pp):
             first.setdefault(self.blocks[:, rank].tobytes(), rank)
             last[self.blocks[:, rank].tobytes()] = rank
+        if self.schedule in SPLIT_SCHEDULES:  # all ranks hold as much, and under DualPipe the middle waits the longest
+            return np.array(list(first.values())), np.array(sorted({0, self.pp // 2, *last.values(), self.pp - 1}))
         return np.array(list(first.values())), np.array(sorted({0, *last.values()}))
-
-
-def even_split(layers: int, pp: int, head_layers: int = 0) -> tuple[int, ...]:
-    """Spare layers go to the middle: the last rank has the head, and the first the embedding and most activations."""
-    each, spare = divmod(layers + head_layers, pp)
-    if each < head_layers:
-        return (*even_split(layers, pp - 1), 0)
-    first_heavy = 1 if spare < pp - 1 else 0
-    return (*(each + (first_heavy <= rank < first_heavy + spare) for rank in range(pp - 1)), each - head_layers)
 
 
 def pipeline_of(layers: tuple[int, ...], plan: Mapping[str, Any], stage_layers: Sequence[int] | None) -> Pipeline:
@@ -74,8 +75,20 @@ def _pipeline(layers: tuple[int, ...], schedule: Schedule, chunks: int, stage_la
     blocks[0, 0] = blocks[-1, -1] = 1
     blocks = blocks.reshape(*counts.shape, -1)
 
+    if schedule in SPLIT_SCHEDULES:
+        return _split_pipeline(schedule, blocks)
     in_flight = np.empty(blocks.shape[1:])
     in_flight[:, 1:-1] = (most_in_flight(schedule, counts) / np.maximum(1, stage_layers))[:, None]
     for end in (0, -1):
         in_flight[:, end] = most_in_flight(schedule, blocks[..., end])
     return Pipeline(schedule, blocks, in_flight)
+
+
+def _split_pipeline(schedule: Schedule, blocks: Array) -> Pipeline:
+    pp = blocks.shape[1]
+    held = np.arange(pp, 0, -1.0)[:, None] * blocks[0]  # as under 1F1B
+    if schedule == "dualpipe":
+        blocks, held = np.concatenate([blocks, blocks[:, ::-1]]), held + held[::-1]
+    else:  # a layer's activations stay until its weights' gradients are done
+        held[:, 1:-1] = pp * blocks[0, :, 1:-1]
+    return Pipeline(schedule, blocks, held / np.maximum(1, blocks.sum(axis=0)))

@@ -6,18 +6,23 @@ from typing import Any, get_args
 import numpy as np
 from msgspec import Struct, structs
 
-from flopcast.job.schema import CpStyle, Recompute, Schedule
+from flopcast.job.schema import CpStyle, Offload, Recompute, Schedule, TpStyle
 from flopcast.num import Array, Num
 
+SWITCHES = ("sequence_parallel", "tp_overlap", "dp_overlap", "ep_overlap", "offload_activations")
+INSIDE = ("tp_inside", "cp_inside", "pp_inside")
 # A column of one of these fields holds positions in its tuple.
 CHOICES: dict[str, tuple[Any, ...]] = {
     "schedule": get_args(Schedule),
     "recompute": get_args(Recompute),
     "cp_style": get_args(CpStyle),
-    "sequence_parallel": (False, True),
-    "tp_overlap": (False, True),
-    "dp_overlap": (False, True),
+    "tp_style": get_args(TpStyle),
+    "offload": get_args(Offload),
+    **dict.fromkeys(SWITCHES, (False, True)),
 }
+# The values with which a field plays no part.
+IDLE: dict[str, Any] = {"ep": 1, "expert_tp": 1, "ep_overlap": False, "tp_style": "1d", "panels": 1}
+IDLE |= {"offload": "none", "offload_activations": False, "head_layers": 0, **dict.fromkeys(INSIDE, 0)}
 
 
 def code(field: str, value: Any) -> int:
@@ -43,10 +48,20 @@ class Plans(Struct, frozen=True, kw_only=True, eq=False):
     cp_style: Array
     tp_overlap: Array
     dp_overlap: Array
+    ep: Array
+    expert_tp: Array
+    ep_overlap: Array
+    tp_style: Array
+    panels: Array
+    offload: Array
+    offload_activations: Array
+    tp_inside: Array  # a job's placement, where dp has the rest of a domain; all 0 for the usual order of ranks
+    cp_inside: Array
+    pp_inside: Array
 
     @classmethod
     def single(cls, fields: Mapping[str, Any]) -> "Plans":
-        fields = {"head_layers": 0, **fields}
+        fields = IDLE | {name: value for name, value in fields.items() if value is not None}
         return cls(**{name: np.array([code(name, fields[name])]) for name in cls.__struct_fields__})
 
     @classmethod
@@ -74,8 +89,12 @@ class Plans(Struct, frozen=True, kw_only=True, eq=False):
 
     @property
     def replicas(self) -> Array:
-        """The GPUs that hold the same weights. Context ranks share them as data ranks do."""
-        return np.asarray(self.dp * self.cp)
+        """The GPUs that hold the same weights. Context ranks share them as data ranks do, except under SUMMA."""
+        return np.asarray(self.dp * np.where(self.tp_style > 0, 1, self.cp))
+
+    @property
+    def expert_replicas(self) -> Array:
+        return np.asarray(self.dp * self.cp * self.tp // (self.ep * self.expert_tp))
 
     def micro_batches(self, global_batch: int) -> Array:
         return np.asarray(global_batch / (self.dp * self.micro_batch))

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from flopcast.job.schema import Schedule
 from flopcast.num import Array
+from flopcast.training.split_schedules import SPLIT_SCHEDULES, merged
 
 ALL = 2**40  # more tasks than any step has
 
@@ -30,7 +31,7 @@ def warm_up(schedule: Schedule, pp: int, chunks: int) -> Array:
 class TaskOrder(Struct, frozen=True, eq=False):
     """Every task of a step, ordered so that each follows its input and the earlier tasks of its rank."""
 
-    backward: Array
+    phase: Array  # forward, backward, or the weights' gradients where a schedule splits those off
     chunk: Array
     rank: Array
     micro_batch: Array
@@ -39,6 +40,8 @@ class TaskOrder(Struct, frozen=True, eq=False):
 
 @lru_cache(maxsize=16)
 def task_order(schedule: Schedule, pp: int, chunks: int, micro_batches: int) -> TaskOrder:
+    if schedule in SPLIT_SCHEDULES:
+        return TaskOrder(*np.array(merged(schedule, pp, micro_batches)).T)
     shape = (2, micro_batches, chunks, pp)
     backward, micro_batch, chunk, rank = (each.ravel() for each in np.indices(shape))
     # A task's place in its rank's list of forward, or of backward, tasks. A short last round leaves gaps.

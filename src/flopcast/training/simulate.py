@@ -6,6 +6,7 @@ from msgspec import structs
 from flopcast.num import Array
 from flopcast.training.bound import timeline_bound
 from flopcast.training.schedules import task_order
+from flopcast.training.split_schedules import BACKWARD, FORWARD, SPLIT_SCHEDULES
 from flopcast.training.tasks import Tasks, Timeline
 
 # A long step settles into a repeating round of pp micro-batches. Past these limits the rest is extrapolated.
@@ -31,9 +32,11 @@ def walk(tasks: Tasks, micro_batches: int, wait_for_weights: bool = True) -> Arr
     pipeline = tasks.batch.pipeline
     order = task_order(pipeline.schedule, pipeline.pp, pipeline.chunks, micro_batches)
     recomputed = tasks.batch.recomputed_share(np.arange(pipeline.pp))
-    durations_s = np.stack(tasks.passes_s(pipeline.blocks, recomputed))[order.backward, order.chunk, order.rank, 0]
+    forward_s, backward_s = tasks.passes_s(pipeline.blocks, recomputed)
+    later_s = tasks.deferred_s(pipeline.blocks)
+    durations_s = np.stack([forward_s, backward_s - later_s, later_s])[order.phase, order.chunk, order.rank, 0]
     gathered_s = tasks.hidden_gather_s(np.cumsum(pipeline.blocks, axis=0))[order.chunk, order.rank, 0]
-    earliest_s = (gathered_s - durations_s) * ((order.micro_batch == 0) & (order.backward == 0) & wait_for_weights)
+    earliest_s = (gathered_s - durations_s) * ((order.micro_batch == 0) & (order.phase == FORWARD) & wait_for_weights)
 
     delay_s, free_s = float(tasks.delay_s[0]), [0.0] * pipeline.pp
     arrivals_s = [0.0] * (len(durations_s) + 1)  # the spare last entry serves the tasks that have no source
@@ -46,7 +49,9 @@ def walk(tasks: Tasks, micro_batches: int, wait_for_weights: bool = True) -> Arr
         free_s[rank] = end_s = start_s + duration_s
         arrivals_s[task] = end_s + delay_s
 
-    final = np.flatnonzero((order.micro_batch == micro_batches - 1) & (order.backward == 1))
+    if pipeline.schedule in SPLIT_SCHEDULES:
+        return np.stack(structs.astuple(tasks.ending_at(np.array(free_s)[:, None], np.arange(pipeline.pp))))
+    final = np.flatnonzero((order.micro_batch == micro_batches - 1) & (order.phase == BACKWARD))
     starts_s = np.empty((pipeline.chunks, pipeline.pp))
     ends_s = np.array([arrivals_s[task] for task in final.tolist()]) - delay_s
     starts_s[order.chunk[final], order.rank[final]] = ends_s - durations_s[final]

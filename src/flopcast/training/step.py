@@ -6,17 +6,16 @@ import numpy as np
 
 from flopcast.cost.block import PARTS
 from flopcast.cost.collectives import collective_s
-from flopcast.cost.device import streaming
 from flopcast.cost.groups import Group, group_of
 from flopcast.num import Array
 from flopcast.training.bound import timeline_bound
-from flopcast.training.memory import state_bytes_per_parameter
+from flopcast.training.optimizer import update_s
 from flopcast.training.plans import numbers
+from flopcast.training.ranks import group_along, stride
 from flopcast.training.simulate import simulate
 from flopcast.training.tasks import Tasks, Timeline
 
 INPUT_BYTES_PER_TOKEN = 20.0  # a 64-bit id and label, and a 32-bit loss mask
-CLIPPING_BYTES = 3 * 4.0  # the gradient is read for its norm, then read and written to scale it
 
 
 def step_bound_s(tasks: Tasks, ranks: Array) -> Array:
@@ -43,6 +42,8 @@ def step_breakdown_s(tasks: Tasks) -> dict[str, float]:
     parts_s = dict(zip(PARTS, batch.table.parts_s[..., batch.table.combination[0]] @ passes, strict=True))
     parts_s["recompute"] = recomputed[rank, 0] * (passes @ batch.blocks.recompute_s)[0]
     parts_s["pipeline_sends"] = (2 * pipeline.chunks * batch.micro_batches * tasks.blocking_s)[0]
+    parts_s["expert_parallel"] -= (passes @ tasks.hidden_exchange_s)[0]
+    parts_s["offload"] = (passes @ tasks.offload_s)[0]
     # What is left of the rank's busy time is spent waiting for ZeRO's gathers and scatters.
     parts_s["data_parallel"] = busy_s[rank, 0] - sum(parts_s.values())
     idle_s = phases_s.pop("pipeline") - busy_s[rank, 0]
@@ -74,31 +75,23 @@ def _phases_s(tasks: Tasks, timeline: Timeline, ranks: Array) -> dict[str, Array
             return parameters
         return np.asarray(collective_s("all_reduce", parameters * work.gradient_bytes, group))
 
-    usual, pp_stride = cluster.chip.architecture, cluster.gpus // pipeline.pp
+    usual, pp_stride = cluster.chip.architecture, numbers(stride(cluster, plans, "pp"))
     computing_s = batch.micro_batches * (counts @ (batch.blocks.forward_s + batch.blocks.backward_s)).max(axis=0)
-    tied = batch.blocks.tied_parameters[-1]
+    # Weights that two ranks hold: a tied head, and under DualPipe everything.
+    tied = batch.blocks.tied_parameters[-1] * (work.frozen_bytes is None)
+    if pipeline.copies > 1:
+        trained = sum(each.parameters / each.shards for each in batch.holdings if each.gradient_bytes)
+        tied = tied + (counts @ trained).max(axis=0) / pipeline.copies
     tokens = work.global_batch * work.seq_len / plans.dp
     return {
         "pipeline": pipeline_s,
         "stragglers": computing_s * usual.straggler_share * max(0.0, math.log2(cluster.gpus / usual.gpus_per_node)),
         "data_parallel": gather_s + reduced_s.max(axis=0) - pipeline_s,
         "tensor_parallel": summed_s(
-            (counts @ batch.blocks.tp_copied_parameters).max(axis=0), group_of(cluster, numbers(plans.tp), 1)
+            (counts @ batch.blocks.tp_copied_parameters).max(axis=0), group_along(cluster, plans, "tp")
         ),
         "pipeline_sends": summed_s(tied, group_of(cluster, min(2, pipeline.pp), pp_stride * max(1, pipeline.pp - 1))),
-        "optimizer": _optimizer_s(tasks, (counts @ batch.parameters).max(axis=0)),
+        **update_s(batch, counts),
         "casts": (counts @ batch.blocks.once_a_step_s).max(axis=0),
         "input_copy": tokens * INPUT_BYTES_PER_TOKEN / cluster.chip.host_link_bytes_s,
     }
-
-
-def _optimizer_s(tasks: Tasks, parameters: Array) -> Array:
-    """Clipping, Adam on the GPU's share of the parameters, and clearing the gradients."""
-    work = tasks.batch.work
-    cluster = work.machine.cluster
-    # Adam reads and writes its own state and the weights, and reads the gradient in fp32.
-    adam_bytes = 2 * (work.state_bytes["master"] + work.state_bytes["moments"] + work.state_bytes["weights"]) + 4
-    update_bytes = (adam_bytes + CLIPPING_BYTES * work.clip_gradients) / tasks.batch.plans.shard_group
-    moved_bytes = parameters * (update_bytes + state_bytes_per_parameter(tasks.batch)["gradients"])
-    norm_s = collective_s("all_reduce", 4.0 * work.clip_gradients, group_of(cluster, cluster.gpus, 1))
-    return np.asarray(streaming(work.machine.runtime.device, moved_bytes).time_s + norm_s)

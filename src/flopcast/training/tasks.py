@@ -6,10 +6,12 @@ import numpy as np
 from msgspec import Struct
 
 from flopcast.cost.collectives import collective_s
-from flopcast.cost.groups import group_of, together
+from flopcast.cost.groups import together
 from flopcast.num import Array
 from flopcast.training.batch import PlanBatch
 from flopcast.training.data_parallel import replica_traffic_s
+from flopcast.training.ranks import group_along, stride
+from flopcast.training.split_schedules import SPLIT_SCHEDULES
 
 
 class Timeline(Struct, frozen=True, eq=False):
@@ -35,7 +37,7 @@ class Tasks:
         blocks, plans, machine = batch.blocks, batch.plans, batch.work.machine
         traffic_s, hidden = replica_traffic_s(batch), plans.dp_overlap * machine.stack.overlap.dp
         # Replicas' traffic takes turns with a pass's own collectives where both need the same links.
-        leaves = together(machine.cluster, plans.replicas, plans.tp) < plans.replicas
+        leaves = together(machine.cluster, plans.replicas, stride(machine.cluster, plans, "replicas")) < plans.replicas
         forward_taken_s = np.where(leaves, blocks.forward_beyond_s, blocks.forward_inside_s)
         backward_taken_s = np.where(leaves, blocks.backward_beyond_s, blocks.backward_inside_s)
 
@@ -49,11 +51,25 @@ class Tasks:
             split(traffic_s["step start"], forward_taken_s),
             split(traffic_s["step end"], backward_taken_s),
         )
+        # While a pipeline fills and drains, no pass has another beside it.
+        paired = plans.ep_overlap * np.maximum(0, 1 - batch.pipeline.pp / (batch.micro_batches * batch.pipeline.chunks))
+        self.hidden_exchange_s = paired * (blocks.forward_hideable_s + blocks.backward_hideable_s)
+        forward_s = blocks.forward_s - paired * blocks.forward_hideable_s
+        backward_s = blocks.backward_s - paired * blocks.backward_hideable_s
+        redone_s = backward_s + blocks.recompute_s
+        self.offload_s: Array = np.zeros_like(forward_s)
+        if plans.offload_activations.any() or plans.uses("offload", "parameters").any():
+            forward_link_s, backward_link_s = _host_link_s(batch)
+            self.offload_s = np.maximum(0, forward_link_s - forward_s) + np.maximum(0, backward_link_s - redone_s)
+            forward_s = np.maximum(forward_s, forward_link_s)
+            backward_s = np.maximum(backward_s, backward_link_s - blocks.recompute_s)
+            redone_s = backward_s + blocks.recompute_s
+
         # Per block, with the part of ZeRO's traffic that each pass waits for.
         backward = split(traffic_s["each backward"], backward_taken_s)
-        self.forward_s = with_prefetch(blocks.forward_s, split(traffic_s["each forward"], forward_taken_s))
-        self.backward_s = with_prefetch(blocks.backward_s, backward)
-        self.recompute_s = with_prefetch(blocks.backward_s + blocks.recompute_s, backward) - self.backward_s
+        self.forward_s = with_prefetch(forward_s, split(traffic_s["each forward"], forward_taken_s))
+        self.backward_s = with_prefetch(backward_s, backward)
+        self.recompute_s = with_prefetch(redone_s, backward) - self.backward_s
 
         link_s = _send_s(batch) if batch.pipeline.pp > 1 else np.zeros(len(plans))
         # Part of a send holds up the sender. The rest only delays the receiver.
@@ -66,19 +82,42 @@ class Tasks:
         backward_s = counts @ self.backward_s + recomputed * (counts @ self.recompute_s)
         return counts @ self.forward_s + sending_s, backward_s + sending_s
 
+    def deferred_s(self, counts: Array) -> Array:
+        """The part of the backward time that the schedule runs as a task of its own."""
+        is_split = self.batch.pipeline.schedule in SPLIT_SCHEDULES
+        return np.asarray(counts @ np.minimum(self.batch.blocks.deferrable_s, self.backward_s) * is_split)
+
+    def ending_at(self, end_s: Array, ranks: Array) -> Timeline:
+        """Under a schedule that defers them, gradients are complete only in a rank's very last tasks."""
+        complete_s = end_s - self.deferred_s(self.batch.pipeline.rank_blocks[ranks])
+        return Timeline(complete_s, complete_s, end_s)
+
     def hidden_gather_s(self, counts: Array) -> Array:
         """How long the step's first forward pass must wait in all for these blocks' weights."""
         return np.asarray(counts @ self.gather.behind_s)
 
 
+def _host_link_s(batch: PlanBatch) -> tuple[Array, Array]:
+    """How long each block's offloaded tensors take in each pass. The link runs both ways at once."""
+    away, rate = batch.plans.uses("offload", "parameters"), batch.work.machine.cluster.chip.host_link_bytes_s
+    weights = away * sum(each.parameters * each.gathered_bytes / each.shards for each in batch.holdings)
+    gradients = away * sum(each.parameters * each.gradient_bytes / each.shards for each in batch.holdings)
+    activations = batch.offloaded_bytes
+    return np.maximum(weights, activations) / rate, np.maximum(weights + activations, gradients) / rate
+
+
 def _send_s(batch: PlanBatch) -> Array:
     """One micro-batch's stream, over the slowest link between any two neighbours."""
     plans, machine, message_bytes = batch.plans, batch.work.machine, batch.blocks.output_bytes[0]
-    neighbours = group_of(machine.cluster, batch.pipeline.pp, machine.cluster.gpus // batch.pipeline.pp)
+    if batch.work.model.has_target:  # the encoder's result travels beside the decoder's stream
+        message_bytes = message_bytes + batch.blocks.output_bytes[-2]
+    neighbours = group_along(machine.cluster, plans, "pp")
     whole_s = collective_s("send_recv", message_bytes, neighbours)
     if not machine.stack.traffic.splits_pipeline_sends:
         return np.asarray(whole_s)
-    gather_s = collective_s("all_gather", message_bytes, group_of(machine.cluster, plans.tp, 1))
+    gather_s = collective_s("all_gather", message_bytes, group_along(machine.cluster, plans, "tp"))
     return np.where(
-        plans.sequence_parallel, whole_s, collective_s("send_recv", message_bytes / plans.tp, neighbours) + gather_s
+        plans.sequence_parallel + plans.tp_style,
+        whole_s,
+        collective_s("send_recv", message_bytes / plans.tp, neighbours) + gather_s,
     )

@@ -1,18 +1,21 @@
 """Everything about a training job except its plan."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 from msgspec import Struct
 
 from flopcast.cost.block import Machine
-from flopcast.job.schema import Attention
+from flopcast.job.schema import Attention, Optimizer
+from flopcast.models.flops import block_flops
 from flopcast.models.model import Model
-from flopcast.precision.recipe import Recipe
+from flopcast.precision.recipe import Format, Recipe
+from flopcast.software.profile import RecomputePolicy
 
 WEIGHT_BYTES = 2.0  # of the 16-bit copy that kernels read
 
 
-class Workload(Struct, frozen=True, kw_only=True, eq=False):
+class Workload(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     model: Model
     machine: Machine
     seq_len: int
@@ -20,6 +23,11 @@ class Workload(Struct, frozen=True, kw_only=True, eq=False):
     attention: Attention
     recipe: Recipe  # of the layers' linear products; the head and attention stay in 16 bits
     state_bytes: Mapping[str, float]  # per parameter: weights, gradients, master and moments
+    optimizer: Optimizer
+    frozen_format: Format | None  # under LoRA, that of the layers' own weights
+    expert_imbalance: float  # the load of the busiest GPU's experts, over the mean
+    capacity_factor: float | None  # every expert is padded or cut to this share of the mean load
+    host_memory_bytes_s: float  # each GPU's share
     loss_peak_bytes: float  # per logit
     compiled: bool
     clip_gradients: bool
@@ -29,9 +37,25 @@ class Workload(Struct, frozen=True, kw_only=True, eq=False):
     def layers(self) -> int:
         return len(self.model.layers)
 
+    @cached_property
+    def layer_flops(self) -> tuple[float, ...]:
+        """Of each layer in turn, and then of the head."""
+        flops = [block_flops(self.model, each, self.seq_len).training for each in self.model.blocks]
+        return tuple(flops[index] for index in (*self.model.layers, -1))
+
+    @property
+    def frozen_bytes(self) -> float | None:
+        form = self.frozen_format
+        return form.bits / 8 + form.scale_bytes / max(1, form.block[1]) if form else None
+
     @property
     def gradient_bytes(self) -> float:
         return self.state_bytes["gradients"]
+
+    @property
+    def selective(self) -> RecomputePolicy:
+        kernels = self.machine.stack.kernels
+        return (self.model.has_experts and kernels.selective_with_experts) or kernels.selective
 
     @property
     def gathers_low(self) -> bool:

@@ -1,0 +1,40 @@
+"""Columns of plans that grow one field at a time."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from flopcast.job.schema import Plan
+from flopcast.num import Array
+from flopcast.training.plans import code
+
+
+class Grid:
+    """A field that the job gives takes only that value."""
+
+    def __init__(self, fixed: Plan, columns: dict[str, Array]) -> None:
+        self._fixed, self.columns = fixed, columns
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), [0]))
+
+    def take(self, rows: Array | slice) -> "Grid":
+        return Grid(self._fixed, {name: column[rows] for name, column in self.columns.items()})
+
+    def vary(self, field: str, options: Iterable[Any], allowed: Callable[[Array], Array | bool] | None = None) -> None:
+        """`allowed` takes the options' codes as a row, and says which of them each plan so far should try."""
+        given = getattr(self._fixed, field, None)
+        codes = np.array([code(field, each) for each in (options if given is None else [given])], np.int64)
+        shape = (len(self), len(codes))
+        tried = np.broadcast_to(allowed(codes) if allowed and given is None else True, shape)
+        rows, chosen = np.nonzero(tried)
+        self.columns = self.take(rows).columns | {field: codes[chosen]}
+
+    def derive(self, field: str, column: Array) -> None:
+        given = getattr(self._fixed, field)
+        self.columns[field] = column.astype(np.int64) if given is None else np.full(len(column), code(field, given))
+
+    def __getitem__(self, field: str) -> Array:
+        """As a column vector, ready to be compared with a row of options."""
+        return self.columns[field][:, None]

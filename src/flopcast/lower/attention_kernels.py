@@ -1,0 +1,89 @@
+"""The kernels that mix tokens: attention, fused or not, and chunked scans."""
+
+from flopcast.lower.placement import Layout, Shape, Tensor, scratch
+from flopcast.lower.program import Collective, FlashAttention, Kernel, Kernels, Matmul, Pointwise, Step
+from flopcast.lower.shard import Node
+
+Dim = tuple[str, tuple[str, ...]]
+
+
+def attention_kernels(node: Node, layout: Layout) -> Kernels:
+    is_fused = layout.attention == "flash" and layout.tp_style != "summa-attention"
+    return _flash_attention(node, layout) if is_fused else _unfused_attention(node)
+
+
+def _flash_attention(node: Node, layout: Layout) -> Kernels:
+    (query, _, value), (output,) = node.activations, node.outputs
+    operands = (*node.activations, output)
+    ring = query.shape[1][1] if layout.cp_style == "ring" else ()
+    log_sums = scratch("log-sum-exp", query.shape[:-1], "fp32")
+    return Kernels(
+        (FlashAttention("attention", "attention", operands, query, value, node.op.mask, False, ring),),
+        (FlashAttention("attention, gradient", "attention", operands * 2, query, value, node.op.mask, True, ring),),
+        keeps=(output, log_sums),
+    )
+
+
+def _product(name: str, operands: tuple[Tensor, Tensor, Tensor], batch: Shape, *mkn: Dim) -> Kernel:
+    m, k, n = (((each,),) for each in mkn)
+    return Matmul(name, "attention", operands, tuple((each,) for each in operands), m, k, n, batch)
+
+
+def _unfused_attention(node: Node) -> Kernels:
+    """The scores go through memory, and the mask saves nothing.
+
+    Where an axis splits each head, scores are partial sums: each rank gets those of some keys, and shares them again.
+    """
+    (query, key, value), (output,) = node.activations, node.outputs
+    batch, queries, heads, head_dim = query.shape
+    keys, value_dim, across = key.shape[1], value.shape[-1], head_dim[1]
+    rows, shape = (batch, heads, queries), (batch, heads, queries, (keys[0], keys[1] + across))
+    whole = scratch("scores", (*rows, keys))
+    scores, dropped, mask = scratch("scores", shape), scratch("dropped", shape), scratch("mask", shape, "mask")
+
+    def product(name: str, operands: tuple[Tensor, Tensor, Tensor], *mkn: Dim) -> tuple[Step, ...]:
+        kernel = _product(name, operands, (batch, heads), *mkn)
+        kind = "reduce_scatter" if operands[2] is whole else "all_gather"
+        return (kernel, *(Collective(kind, axis, whole, "panels", kernel) for axis in across))  # type: ignore[arg-type]
+
+    row_sums = [Collective("all_reduce", axis, scratch("row sums", rows)) for axis in across]
+    dropout = [Pointwise("dropout", "attention", (scores, dropped, mask), shape, 2)] if node.op.dropout else []
+    forward = (
+        *product("scores", (query, key, whole), queries, head_dim, keys),
+        Pointwise("softmax", "attention", (scores,) * 2, shape, 8),
+        *row_sums,
+        *dropout,
+        *product("mixing", (whole, value, output), queries, keys, value_dim),
+    )
+    backward = (
+        *product("mixing, value gradient", (whole, output, value), keys, queries, value_dim),
+        *product("mixing, score gradient", (output, value, whole), queries, value_dim, keys),
+        *dropout,
+        Pointwise("softmax, gradient", "attention", (scores,) * 3, shape, 5),
+        *row_sums,
+        *product("scores, query gradient", (whole, key, query), queries, keys, head_dim),
+        *product("scores, key gradient", (whole, query, key), keys, queries, head_dim),
+    )
+    return Kernels(forward, backward, keeps=(scores, dropped, mask) if dropout else (scores,))
+
+
+def scan_kernels(node: Node) -> Kernels:
+    """Small products in each chunk, and a pass that carries the state from one chunk to the next.
+
+    The backward pass computes the states again, and then has two products for each.
+    """
+    axes_of = {dim: axes for each in node.inputs for dim, axes in each.shape}
+
+    def dims(*names: str) -> Shape:
+        return tuple((name, axes_of.get(name, ())) for name in names)
+
+    def one_pass() -> list[Kernel]:
+        states = scratch("states", dims("batch", "chunks", "scan_heads", "state", "scan_dim"), "fp32")
+        kernels: list[Kernel] = [Pointwise("state passing", "attention", (states,) * 2, states.shape, 2)]
+        for each, inner, outer in node.op.products:
+            batch, (m, k, n) = dims("batch", "chunks", each), dims("chunk", inner, outer)
+            left, right, result = (scratch("tile", (*batch, *sides)) for sides in ((m, k), (k, n), (m, n)))
+            kernels.append(_product(node.op.name, (left, right, result), batch, m, k, n))
+        return kernels
+
+    return Kernels(tuple(one_pass()), (*one_pass(), *one_pass(), *one_pass()))

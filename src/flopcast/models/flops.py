@@ -1,0 +1,45 @@
+"""A model's FLOPs for each token of its input."""
+
+from math import prod
+from typing import NamedTuple
+
+from flopcast.graph.core import LENGTH_DIMS, Graph, Value
+from flopcast.models.model import Model
+
+
+class Flops(NamedTuple):
+    """Of the forward pass."""
+
+    matmul: float  # products with weights
+    frozen: float  # the part of those whose weights are not trained
+    attention: float  # scores and their product with the values, over the keys that the mask leaves; and scans
+
+    @property
+    def training(self) -> float:
+        """The numerator of MFU: the backward pass counts twice the forward, and recomputation not at all."""
+        return 3 * (self.matmul + self.attention) - self.frozen
+
+
+def model_flops(model: Model, seq_len: int) -> Flops:
+    counted = [(block_flops(model, block, seq_len), count) for block, count in model.counted_blocks()]
+    return Flops(*(float(sum(count * flops[part] for flops, count in counted)) for part in range(len(Flops._fields))))
+
+
+def block_flops(model: Model, block: Graph, seq_len: int) -> Flops:
+    def length(value: Value) -> int:
+        tokens = (model.sizes.get(dim, seq_len) for dim in value.dims if dim in LENGTH_DIMS)
+        return seq_len if value.is_routed else prod(tokens)
+
+    matmul = frozen = attention = 0.0
+    for op, made in block.ops:
+        share = length(made) / seq_len
+        if op.kind == "einsum":
+            flops = 2 * share * model.active_width(op.inputs[1])
+            matmul, frozen = matmul + flops, frozen + flops * op.inputs[1].frozen
+        elif op.kind == "attend":
+            query, keys = op.inputs[:2]
+            attention += (
+                2 * share * (model.width(query) + model.width(made)) * float(op.mask.visible_keys(length(keys)))
+            )
+        attention += 2 * sum(prod(model.sizes[dim] for dim in dims) for dims in op.products)
+    return Flops(matmul, frozen, attention)

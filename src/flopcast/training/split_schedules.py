@@ -1,0 +1,74 @@
+"""Schedules that put off the weights' gradients to fill their bubbles. Each is a list of tasks for every rank."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+
+from flopcast.job.schema import Schedule
+
+FORWARD, BACKWARD, WEIGHTS = range(3)
+Task = tuple[int, int, int]  # its phase, its chunk and its micro-batch
+
+
+def _zero_bubble(rank: int, pp: int, micro_batches: int) -> Iterator[Task]:
+    """ZB-H1 of Qi et al. 2023: 1F1B, with each rank's weight gradients as many micro-batches late as its rank."""
+    ahead = pp - 1 - rank
+    for turn in range(-ahead, micro_batches + rank):
+        for phase, micro_batch in ((FORWARD, turn + ahead), (BACKWARD, turn), (WEIGHTS, turn - rank)):
+            if 0 <= micro_batch < micro_batches:
+                yield phase, 0, micro_batch
+
+
+def _dualpipe(rank: int, pp: int, micro_batches: int) -> Iterator[Task]:
+    """DeepSeek-V3's: micro-batches enter at both ends, and chunk 1 runs from the last rank to the first.
+
+    In the words below, `a` is the chunk whose first stage is nearer, and `b` the other. A backward task computes its
+    weights' gradients at once, and a `D` leaves them to a later `W`.
+    """
+    outer = min(rank, pp - 1 - rank) + 1
+    inner = pp // 2 - outer
+    words = ["Fa"] * 2 * inner + ["Fa", "Fb"] * outer + ["Db", "W", "Fb"] * inner
+    words += ["Fa", "Bb", "Fb", "Ba"] * (micro_batches - pp + outer) + ["Bb", "Fb", "Ba"] * inner
+    words += ["BD"[index >= outer] + "ba"[index % 2] for index in range(2 * outer)]
+    words += ["W", "Da"] * inner + ["W"] * outer
+    done: Counter[tuple[int, int]] = Counter()
+    waiting: deque[Task] = deque()
+    for word in words:
+        if word == "W":
+            yield waiting.popleft()
+            continue
+        phase, chunk = FORWARD if word[0] == "F" else BACKWARD, int((word[1] == "a") == (2 * rank >= pp))
+        micro_batch = done[phase, chunk]
+        done[phase, chunk] += 1
+        yield phase, chunk, micro_batch
+        if word[0] == "B":
+            yield WEIGHTS, chunk, micro_batch
+        elif word[0] == "D":
+            waiting.append((WEIGHTS, chunk, micro_batch))
+
+
+SPLIT_SCHEDULES: dict[Schedule, Callable[[int, int, int], Iterator[Task]]] = {
+    "zero-bubble": _zero_bubble,
+    "dualpipe": _dualpipe,
+}
+
+
+def merged(schedule: Schedule, pp: int, micro_batches: int) -> list[tuple[int, int, int, int, int]]:
+    """Every task with its rank and the position of its source, in an order in which each follows that source."""
+    queues = [deque(SPLIT_SCHEDULES[schedule](rank, pp, micro_batches)) for rank in range(pp)]
+    positions: dict[tuple[Task, int], int] = {}
+    rows: list[tuple[int, int, int, int, int]] = []
+    ready = list(range(pp))
+    while ready:
+        rank = ready.pop()
+        while queues[rank]:
+            phase, chunk, micro_batch = task = queues[rank][0]
+            onward = 1 if phase == chunk else -1
+            has_source = phase != WEIGHTS and 0 <= rank - onward < pp
+            if has_source and (task, rank - onward) not in positions:
+                break
+            positions[queues[rank].popleft(), rank] = len(rows)
+            rows.append((phase, chunk, rank, micro_batch, positions[task, rank - onward] if has_source else -1))
+            if phase != WEIGHTS and 0 <= rank + onward < pp:
+                ready.append(rank + onward)
+    assert not any(queues), "the schedule deadlocks"
+    return rows
