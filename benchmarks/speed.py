@@ -20,6 +20,7 @@ FLOPCAST = [sys.executable, "-m", "flopcast"]
 SINGLE_JOB = Path(__file__).parents[1] / "examples/llama-70b.yaml"
 HEADLINE = "train llama-3.1-70b --gpu h100 --gpus 512 --seq-len 8k --batch-tokens 4M --tokens 15T --price 2.5"
 LARGE_SEARCH = "train llama-3.1-405b --gpu h100 --gpus 16384 --seq-len 8k --batch-tokens 16M --format json"
+EXPERT_SEARCH = "train deepseek-v3 --gpu h100 --gpus 2048 --seq-len 4k --global-batch 15360 --format json"
 REPEATS = 7
 
 
@@ -69,6 +70,7 @@ def main() -> int:
         "single": [*FLOPCAST, "run", str(SINGLE_JOB)],
         "headline": [*FLOPCAST, *HEADLINE.split()],
         "large": [*FLOPCAST, *LARGE_SEARCH.split()],
+        "experts": [*FLOPCAST, *EXPERT_SEARCH.split()],
     }
     # Taking turns lets a busy machine slow every command alike.
     rounds = [{name: process(command) for name, command in commands.items()} for _ in range(REPEATS)]
@@ -77,6 +79,8 @@ def main() -> int:
     passes = [vectorised_pass(found["plans"][0]["job"] | {"plan": {}}) for _ in range(REPEATS)]
     rate = statistics.median(layouts / time_s for layouts, time_s in passes)
     peak_gb, ratio = max(each["large"][1] for each in rounds) / 1e9, wall_s["single"] / wall_s["numpy"]
+    expert_layouts, expert_s = json.loads(rounds[0]["experts"][2])["layouts"], wall_s["experts"]
+    expert_gb = max(each["experts"][1] for each in rounds) / 1e9
 
     rows = [
         ("vectorised pass, layouts a second", f"{rate:,.0f}", "at least 250,000", rate >= 250_000),
@@ -87,6 +91,8 @@ def main() -> int:
             wall_s["large"] < 2.5,
         ),
         ("405B search, peak GB", f"{peak_gb:.2f}", "under 1", peak_gb < 1),
+        (f"DeepSeek-V3, {expert_layouts:,} layouts, s", f"{expert_s:.2f}", "under 5", expert_s < 5),
+        ("DeepSeek-V3 search, peak GB", f"{expert_gb:.2f}", "under 1", expert_gb < 1),
         ("cold single job over a NumPy import", f"{ratio:.2f}", "under 3", ratio < 3),
         ("cold single job, s", f"{wall_s['single']:.2f}", "", True),
         ("70B search on 512 GPUs, s", f"{wall_s['headline']:.2f}", "", True),

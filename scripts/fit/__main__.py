@@ -60,24 +60,39 @@ def fit_kernels(cases: list[dict[str, Any]], left_out_gpu: str | None) -> dict[C
     return values
 
 
-def fit_training(cases: list[dict[str, Any]]) -> dict[Constant, Any]:
-    runs = training_runs([case for case in cases if SUITE_WEIGHTS.get(case["suite"], 1)])
-    problem, best, values = fit(runs, "fitted to training", RUNS)
+def fit_runs(runs: list[Batch], mark: str) -> tuple[dict[Constant, Any], Array]:
+    """The constants, and the size of each run's error when its model is left out."""
+    problem, best, values = fit(runs, mark, RUNS)
     left_out = problem.left_out_errors(best, np.array([json.dumps(run.job.model, sort_keys=True) for run in runs]))
     show_errors(
         "The same for runs: fitted, and with the model left out", problem.suites, problem.errors(best), left_out
     )
-    sizes = np.expm1(np.abs(left_out))
-    for stack in {run.job.software for run in runs}:
-        file, own = f"software/profiles/{stack}.toml", [run.job.software == stack for run in runs]
-        architectures = {run.architecture for run in runs if run.job.software == stack}
-        values[Constant(file, ("evidence", "architectures"))] = sorted(architectures)
-        features = {each for run in runs if run.job.software == stack for each in run.features}
-        values[Constant(file, ("evidence", "features"))] = sorted(features)
-        # A stack with few runs can look good by luck, so none claims less than all stacks together.
-        error = max(np.quantile(sizes[own], 0.8), np.quantile(sizes, 0.8))
-        values[Constant(file, ("evidence", "step_time_error"))] = round(float(error), 3)
+    return values, np.expm1(np.abs(left_out))
+
+
+def fit_training(cases: list[dict[str, Any]]) -> dict[Constant, Any]:
+    """Mixtures of experts scatter far more than dense runs, so they set only their own constants, and afterwards."""
+    fitted = [case for case in cases if SUITE_WEIGHTS.get(case["suite"], 1)]
+    dense, sparse = (training_runs([each for each in fitted if ("ep" in each["job"]["plan"]) == has]) for has in (0, 1))
+    values: dict[Constant, Any] = {}
+    for runs, mark, key in ((dense, "training", "step_time_error"), (sparse, "experts", "expert_step_time_error")):
+        if not runs:
+            continue
+        constants, sizes = fit_runs(runs, f"fitted to {mark}")
+        values |= constants
+        for stack in {run.job.software for run in runs}:
+            # A stack with few runs can look good by luck, so none claims less than all stacks together.
+            error = max(np.quantile(sizes[[run.job.software == stack for run in runs]], 0.8), np.quantile(sizes, 0.8))
+            values[evidence(stack, key)] = round(float(error), 3)
+    for stack in {run.job.software for run in dense}:
+        own = [run for run in dense + sparse if run.job.software == stack]
+        values[evidence(stack, "architectures")] = sorted({run.architecture for run in own})
+        values[evidence(stack, "features")] = sorted({each for run in own for each in run.features})
     return values
+
+
+def evidence(stack: str, key: str) -> Constant:
+    return Constant(f"software/profiles/{stack}.toml", ("evidence", key))
 
 
 def main() -> None:
@@ -90,7 +105,7 @@ def main() -> None:
     cases = [json.loads(line) for file in args.files for line in file.read_text().splitlines()]
     kernels = [case for case in cases if "kernel" in case["job"]]
 
-    for constant in marked("fitted to training"):
+    for constant in marked("fitted to training") + marked("fitted to experts"):
         constant.apply(constant.bounds[1])
     values = {}
     for is_collective in (True, False):

@@ -82,6 +82,8 @@ class TrainingRun(Batch):
         self.job = flopcast.predict(self.job).job
         work = set_up(self.job, self.job.system.gpus, Notes()).work
         self.features = features(work, complete_plan(self.job.plan, work, Notes()).row(0))
+        if work.model.has_experts:  # too noisy to vouch for a plan's features
+            self.features = work.model.traits()
         self.architecture = work.machine.cluster.chip.architecture.name
         self.homes = {
             self.job.software,
@@ -114,10 +116,7 @@ def kernel_batches(cases: list[Case]) -> list[Batch]:
 def training_runs(cases: list[Case]) -> list[Batch]:
     suites = defaultdict(list)
     for case in cases:
-        try:
-            if "step_time_s" in case["measured"]:
-                suites[case["suite"]].append(TrainingRun([case], "step_time_s"))
-        except flopcast.InputError:
-            continue  # a model that flopcast does not cover
+        if "step_time_s" in case["measured"]:
+            suites[case["suite"]].append(TrainingRun([case], "step_time_s"))
     random = np.random.default_rng(0)
     return [runs[i] for runs in suites.values() for i in random.permutation(len(runs))[:MOST_RUNS_PER_SUITE]]

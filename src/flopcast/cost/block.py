@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar, get_args
 from msgspec import Struct
 
 from flopcast.cost.collectives import collective_s
+from flopcast.cost.experts import distinct_share
 from flopcast.cost.groups import Group
 from flopcast.cost.pricing import KernelPricer, Runtime
 from flopcast.cost.sizes import Sizes
@@ -214,6 +215,8 @@ class Pricer:
         if key not in self._collective_times_s:
             pieces, kind = (self._traffic.panels, "broadcast") if step.timing == "panels" else (1.0, kind)
             piece_bytes = self._sizes.bytes([buffer]) / pieces
+            if step.axis == "ep" and self._machine.stack.traffic.deduplicates_tokens:
+                piece_bytes = piece_bytes * distinct_share(self._traffic.groups["ep"], self._sizes.dims["top_k"])
             self._collective_times_s[key] = pieces * collective_s(kind, piece_bytes, self._traffic.groups[step.axis])
         return self._collective_times_s[key]
 

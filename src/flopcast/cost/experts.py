@@ -1,6 +1,7 @@
 """The work around the grouped products of a mixture of experts: routing tokens, and moving them to and fro."""
 
 from flopcast.cost.device import Cost, Device, streaming
+from flopcast.cost.groups import Group
 from flopcast.hardware.architecture import GemmKernels
 from flopcast.num import Num
 
@@ -16,3 +17,9 @@ def routing(device: Device, kernels: GemmKernels, tokens: Num, experts: Num, top
 def permutation(device: Device, kernels: GemmKernels, moved_bytes: Num) -> Cost:
     """Copying each token to its experts, or summing their results back. Both have the same traffic."""
     return streaming(device, moved_bytes, efficiency=kernels.permute_efficiency)
+
+
+def distinct_share(group: Group, top_k: Num) -> Num:
+    """The share of a token's copies that must travel, if it goes once to each domain, or within one to each GPU."""
+    places = group.size / group.spans[0].units ** group.leaves_domain
+    return places * (1 - (1 - 1 / places) ** top_k) / top_k

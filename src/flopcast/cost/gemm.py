@@ -54,9 +54,20 @@ def gemm_s(device: Device, engine: Engine, products: Sequence[Product]) -> Array
     names = [name for name in Product.__struct_fields__ if name != "widths"]
     values = [getattr(product, name) for name in names for product in products]
     stacked = np.array(values if all(map(np.isscalar, values)) else np.broadcast_arrays(*values), np.float64)
-    columns = stacked.reshape(len(names), len(products), *stacked.shape[1:], 1)
-    together = structs.replace(products[0], **dict(zip(names, columns, strict=True)))
-    return np.asarray(np.min(tiled(device, engine, together, *fitting_tiles(device)).time_s, axis=-1))
+    sizes, row_of = _distinct(stacked.reshape(len(names), -1))
+    together = structs.replace(products[0], **dict(zip(names, sizes[..., None], strict=True)))
+    times_s = np.min(tiled(device, engine, together, *fitting_tiles(device)).time_s, axis=-1)
+    return np.asarray(times_s[row_of].reshape(len(products), *stacked.shape[1:]))
+
+
+def _distinct(columns: Array) -> tuple[Array, Array]:
+    """The distinct columns, and the position of each among them. Most plans of a search share most products."""
+    order = np.lexsort(columns)
+    ordered = columns[:, order]
+    is_new = np.concatenate(([True], (ordered[:, 1:] != ordered[:, :-1]).any(axis=0)))
+    position = np.empty_like(order)
+    position[order] = np.cumsum(is_new) - 1
+    return ordered[:, is_new], position
 
 
 def best_tile(device: Device, engine: Engine, product: Product) -> tuple[float, float]:

@@ -29,7 +29,8 @@ class Grid:
         shape = (len(self), len(codes))
         tried = np.broadcast_to(allowed(codes) if allowed and given is None else True, shape)
         rows, chosen = np.nonzero(tried)
-        self.columns = self.take(rows).columns | {field: codes[chosen]}
+        is_unchanged = len(rows) == len(self) and tried.any(axis=1).all()
+        self.columns = (self if is_unchanged else self.take(rows)).columns | {field: codes[chosen]}
 
     def derive(self, field: str, column: Array) -> None:
         given = getattr(self._fixed, field)

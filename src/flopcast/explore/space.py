@@ -27,7 +27,9 @@ MAX_SKELETONS = 400_000  # combinations of degrees, micro-batch and pipeline; ea
 SKELETONS_AT_ONCE = 25_000
 MAX_PP = 512
 FEW_CHUNKS = 4
-LEAST_CP_TOKENS = 2048  # per rank, where other choices multiply the space
+# Where other choices multiply the space: the tokens of a sequence, and of a micro-batch, on each rank.
+LEAST_CP_TOKENS, MOST_TOKENS = 2048, 65536
+SMALL_MICRO_BATCH = 4
 
 
 def legal_plans(work: Workload, fixed: Plan) -> Iterator[Plans]:
@@ -39,9 +41,7 @@ def legal_plans(work: Workload, fixed: Plan) -> Iterator[Plans]:
     vary_summa(skeletons, work)
     vary_placement(skeletons, work, fixed)
     _check_size(skeletons)
-    skeletons.vary(
-        "micro_batch", divisors(work.global_batch), lambda size: work.global_batch // skeletons["dp"] % size == 0
-    )
+    _vary_micro_batch(skeletons, work)
     _check_size(skeletons)
     _vary_pipeline(skeletons, work, fixed)
     _check_size(skeletons)
@@ -58,6 +58,22 @@ def legal_plans(work: Workload, fixed: Plan) -> Iterator[Plans]:
             refusals.append(refusal)
     if len(refusals) * SKELETONS_AT_ONCE >= len(skeletons):
         raise refusals[0]
+
+
+def _is_vast(work: Workload) -> bool:
+    return work.model.has_experts or work.machine.stack.launch is ANYTHING
+
+
+def _vary_micro_batch(grid: Grid, work: Workload) -> None:
+    def suits(size: Array) -> Array:
+        share = work.global_batch // grid["dp"]
+        if not _is_vast(work):
+            return np.asarray(share % size == 0)
+        is_round = (size <= SMALL_MICRO_BATCH) | (size & (size - 1) == 0) | (size == share)
+        is_modest = (size == 1) | (size * work.seq_len <= MOST_TOKENS * grid["cp"])
+        return np.asarray((share % size == 0) & is_round & is_modest)
+
+    grid.vary("micro_batch", divisors(work.global_batch), suits)
 
 
 def _check_size(skeletons: Grid) -> None:
@@ -97,7 +113,7 @@ def _degrees(work: Workload, fixed: Plan) -> Grid:
     )  # at pp 1 it would be asked for in vain
     grid.vary("tp", options("tp", lambda tp: work.model.sizes["heads"] % tp == 0))
     most_cp = work.seq_len
-    if work.model.has_experts or work.machine.stack.launch is ANYTHING:
+    if _is_vast(work):
         # Shorter pieces are tried only as far as the batch is too small to occupy the GPUs.
         most_cp = max(2, work.seq_len // LEAST_CP_TOKENS, gpus // work.global_batch) if fixed.dp is None else most_cp
     grid.vary("cp", options("cp", lambda cp: work.seq_len % cp == 0 and cp <= most_cp))

@@ -36,6 +36,8 @@ def step_time_error(work: Workload, plan: Mapping[str, Any], notes: Notes) -> fl
     if evidence.caveat:
         notes.warn(evidence.caveat)
     error, uncovered = evidence.step_time_error, ""
+    if work.model.has_experts:
+        error = max(error, evidence.expert_step_time_error or UNMEASURED_CHIP_ERROR)
     if new := [each for each in features(work, plan) if each not in evidence.features]:
         error, uncovered = UNMEASURED_FEATURE_FACTOR * error, f" with {' or '.join(new)}"
     if not chip.is_listed or chip.architecture.name not in evidence.architectures:

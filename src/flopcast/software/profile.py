@@ -78,6 +78,7 @@ class Traffic(Facts, frozen=True, kw_only=True):
     pipeline_keeps_gathered: bool = False  # under a pipeline, ZeRO 2 and 3 gather and reduce once a step
     gathers_low_precision: bool = False  # inputs under sequence parallelism, and weights under ZeRO 3
     splits_pipeline_sends: bool = False  # each tp rank sends a slice, and the receivers gather them
+    deduplicates_tokens: bool = False  # a token goes to a GPU or a domain once, however many of its experts are there
     dp_nics_per_domain: int | None = None  # the most that a data-parallel ring uses
 
 
@@ -155,6 +156,7 @@ class Evidence(Facts, frozen=True, kw_only=True):
     architectures: tuple[str, ...]
     features: tuple[str, ...]  # as forecast/evidence.py names them
     step_time_error: float  # four in five measured runs lie within this share, with their model left out of the fit
+    expert_step_time_error: float = 0.0  # the same for mixtures of experts
     caveat: str = ""
 
 
