@@ -4,8 +4,8 @@ import math
 
 from msgspec import Struct, structs
 
-from flopcast.cost.block import Machine
 from flopcast.cost.device import Device
+from flopcast.cost.passes import Machine
 from flopcast.cost.pricing import Runtime
 from flopcast.cost.support import runnable
 from flopcast.errors import InputError

@@ -1,1 +1,1 @@
-"""Single operations: a linear layer, attention, experts, a collective. They use the costs that runs use."""
+"""Single operations: kernels, collectives, a sharded product, an LSTM step. They use the costs that runs use."""

@@ -16,11 +16,22 @@ def model_text(model: Mapping[str, Any]) -> str:
         attention += f"; {model['windowed_layers']} layers see a window of {model['window']:,}"
         kv += f", and {model['windowed_kv_bytes_per_token']:,} more for each token inside the window"
     forward = (figure(model[f"forward_{part}_flops_per_token"] / 1e9) for part in ("matmul", "attention"))
+    counts = f"{model['parameters']:,} ({short(model['parameters'])})"
+    shape = f"{model['layers']} layers, width {sizes['embed']:,}"
+    if "ffn" in sizes:
+        shape += f", MLP width {sizes['ffn']:,}"
+    if "expert" in sizes:
+        counts += f", of which a token uses {model['active_parameters']:,} ({short(model['active_parameters'])})"
+        shape += f"; {sizes['top_k']} of {sizes['expert']} experts of width {sizes['expert_ffn']:,}"
+    if "kv_rank" in sizes:
+        attention += f", from a latent of {sizes['kv_rank']}"
+    if "scan_heads" in sizes:
+        attention += f"; other layers keep a state of {sizes['scan_heads']} x {sizes['scan_dim']} x {sizes['state']}"
     facts = {
-        "Parameters": f"{model['parameters']:,} ({short(model['parameters'])})",
-        "Shape": f"{model['layers']} layers, width {sizes['embed']:,}, MLP width {sizes['ffn']:,}",
+        "Parameters": counts,
+        "Shape": shape,
         "Attention": attention,
-        "Vocabulary": f"{sizes['vocab']:,}, {tied} embeddings",
+        **({} if "patch" in sizes else {"Vocabulary": f"{sizes['vocab']:,}, {tied} embeddings"}),
         "Training": f"{figure(model['model_flops_per_token'] / 1e9)} GFLOP a token at length {model['seq_len']:,} "
         "(causal attention halved)",
         "Forward": "{} GFLOP a token in weight products, {} in attention".format(*forward),

@@ -65,6 +65,7 @@ def _fixes(fixes: Sequence[Fix]) -> str:
             f"{figure(fix.step_time_s)} s a step",
             *([] if fix.days is None else [f"{figure(fix.days)} days"]),
             *([] if fix.cost_usd is None else [f"${short(fix.cost_usd)}"]),
+            *([] if fix.host_memory_gib is None else [f"{fix.host_memory_gib:,.0f} GiB of host memory a node"]),
         ]
         lines += [paragraph(fix.change, f"{rank:>3}", 5), listing(cost, ", ", indent=5)]
     if len({fix.gpu_name for fix in fixes}) > 1:

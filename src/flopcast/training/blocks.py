@@ -6,7 +6,8 @@ from typing import Any, cast
 import numpy as np
 from msgspec import Struct, structs
 
-from flopcast.cost.block import PARTS, BlockCost, Pricer, Traffic
+from flopcast.cost.block import BlockCost, Pricer
+from flopcast.cost.passes import PARTS, Traffic
 from flopcast.cost.sizes import Sizes
 from flopcast.lower.lowering import lower
 from flopcast.lower.placement import EXPERT_AXES, Layout

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from flopcast.cost.block import PARTS
 from flopcast.cost.collectives import collective_s
 from flopcast.cost.groups import Group, group_of
+from flopcast.cost.passes import PARTS
 from flopcast.num import Array
 from flopcast.training.bound import timeline_bound
 from flopcast.training.optimizer import update_s

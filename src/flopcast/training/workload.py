@@ -5,7 +5,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from flopcast.cost.block import Machine
+from flopcast.cost.passes import Machine
 from flopcast.job.schema import Attention, Optimizer
 from flopcast.models.flops import block_flops
 from flopcast.models.model import Model
