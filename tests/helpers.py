@@ -1,5 +1,7 @@
 """Jobs for tests."""
 
+import math
+
 from hypothesis import strategies as st
 
 from flopcast.forecast.plan import complete_plan
@@ -41,6 +43,11 @@ def llama(layers=8, width=1024, heads=16, kv_heads=4, vocab=32000, **more):
     }
 
 
+def moe(layers=4, width=1024, experts=8, **more):
+    sizes = {"num_experts": experts, "num_experts_per_tok": 2, "moe_intermediate_size": 2 * width}
+    return llama(layers, width, **{"model_type": "qwen3_moe"} | sizes | more)
+
+
 def workload(raw, gpus):
     return set_up(checked_job(raw), gpus, Notes()).work
 
@@ -59,11 +66,12 @@ def possible_jobs(draw, most_rounds=4):
         return draw(st.sampled_from(options))
 
     dp, tp, pp, cp, micro_batch = pick(1, 2, 3, 8), pick(1, 2, 8), pick(1, 2, 3, 4, 7), pick(1, 1, 2), pick(1, 2)
-    chunks = pick(1, 1, 2, 3) if pp > 1 else 1
+    chunks = pick(1, 1, 1, 2, 3) if pp > 1 else 1
+    schedules = ["1f1b", "gpipe", "zero-bubble"] + ["dualpipe"] * 2 * (pp % 2 == 0)
     layers = draw(st.integers(pp * chunks, pp * chunks + 9))
     plan = {
         "dp": dp, "tp": tp, "pp": pp, "cp": cp, "micro_batch": micro_batch, "virtual_stages": chunks,
-        "schedule": "interleaved" if chunks > 1 else pick("1f1b", "gpipe"),
+        "schedule": "interleaved" if chunks > 1 else pick(*schedules),
         "zero": pick(0, 1, 2, 3),
         "recompute": pick("none", "selective", "full"),
         "cp_style": pick("ring", "all-to-all", "all-gather"),
@@ -78,12 +86,30 @@ def possible_jobs(draw, most_rounds=4):
         plan["shard_group"] = pick(2, 8)
     model = llama(layers, pick(512, 4096), vocab=pick(1000, 200000), tie_word_embeddings=draw(st.booleans()))
     model |= pick({}, {"model_type": "gemma2", "sliding_window": 256}, {"model_type": "gpt_neox"})
+    kind = pick("dense", "dense", "summa", "experts", "hybrid")
+    if kind == "summa":
+        plan |= {"tp_style": pick("summa", "summa-attention"), "panels": pick(8, 32)}
+        if plan["tp_style"] == "summa-attention":
+            plan["cp_style"] = "all-gather"
+    elif kind != "dense":
+        model |= {"model_type": "qwen3_moe" if kind == "experts" else "qwen3_next", "sliding_window": None}
+        model |= {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+        model["mlp_only_layers"] = pick([], [1])
+        ep = math.gcd(dp * tp * cp, pick(1, 2, 16))
+        plan |= {"ep": ep, "expert_tp": math.gcd(dp * tp * cp // ep, pick(1, 2)), "ep_overlap": draw(st.booleans())}
+    plan["offload"] = pick("none", "none", "optimizer", "parameters" if plan["zero"] == 3 else "none")
+    plan["offload_activations"] = "recompute_layers" not in plan and pick(False, False, True)
+    micro_batches = draw(st.integers(1, most_rounds * pp))
+    if plan["schedule"] == "dualpipe":
+        micro_batches = 2 * max(pp, micro_batches // 2)
     train = {
         "seq_len": pick(512, 4096),
-        "global_batch": dp * micro_batch * draw(st.integers(1, most_rounds * pp)),
+        "global_batch": dp * micro_batch * micro_batches,
         "attention": pick("flash", "unfused"),
         "dropout": draw(st.booleans()),
     }
+    if kind != "summa":
+        train |= pick({}, {}, {"optimizer": "muon"}, {"lora_rank": 8}, {"lora_rank": 64, "frozen_dtype": "nf4"})
     gpu = pick("h100-sxm", "a100-sxm-80gb", "mi300x", "gb200")
     if gpu == "gb200":
         train |= {
@@ -91,4 +117,9 @@ def possible_jobs(draw, most_rounds=4):
             "compiled": draw(st.booleans()),
         }
     system = {"scale_out_gbps_per_gpu": pick(5, 400), "scale_out": pick("infiniband", "efa")}
+    if gpu != "gb200" and dp * tp * pp * cp % 8 == 0 and draw(st.booleans()):
+        room, plan["placement"] = 8, {}
+        for axis in draw(st.permutations(["tp", "cp", "dp", "pp"])):
+            plan["placement"][axis] = math.gcd(plan[axis], room)
+            room //= plan["placement"][axis]
     return job(model, gpu, pick(*stack_names()), system, train, **plan)

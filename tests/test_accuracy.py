@@ -10,7 +10,6 @@ import pytest
 from helpers import job
 
 from flopcast import predict
-from flopcast.models.families import FAMILIES
 
 
 @pytest.mark.parametrize(
@@ -32,16 +31,14 @@ def test_korthikanti_et_al_2022_table_5(model, pp, chunks, batch, full_s, select
         assert result.fits
 
 
-def test_every_dense_run_gets_an_answer_near_its_measurement(shared):
+def test_every_run_gets_an_answer_near_its_measurement(shared):
     errors, false_alarms = {}, []
     for file in sorted((shared / "measured/train").glob("*.jsonl")):
         for case in map(json.loads, file.read_text().splitlines()):
-            raw = case["job"]
-            if raw["model"]["model_type"] in FAMILIES:
-                result = predict(raw)
-                if measured_s := case["measured"].get("step_time_s"):
-                    errors.setdefault(case["suite"], []).append(abs(result.step_time_s / measured_s - 1))
-                    false_alarms.append(not result.fits)
+            result = predict(case["job"])
+            if measured_s := case["measured"].get("step_time_s"):
+                errors.setdefault(case["suite"], []).append(abs(result.step_time_s / measured_s - 1))
+                false_alarms.append(not result.fits)
     for suite in ("megatron-a100", "dgxc", "llm-foundry", "simumax-b200", "ultrascale"):
         assert statistics.median(errors[suite]) <= 0.06, suite
     assert statistics.mean(false_alarms) <= 0.02

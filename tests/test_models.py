@@ -2,12 +2,13 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import llama
+from helpers import job, llama
 
-from flopcast import InputError, describe_model
+from flopcast import InputError, describe_model, predict
 from flopcast.models.families import FAMILIES
 
 # Counted by transformers 5.27 on the meta device. The configs leave keys out, to pin each family's defaults.
+# kimi_k2 is built as deepseek_v3, and the text models of Qwen3-VL have their head added.
 COUNTS = [
     json.loads(line) for line in (Path(__file__).parent / "data/transformers_counts.jsonl").read_text().splitlines()
 ]
@@ -27,18 +28,16 @@ def test_every_family_has_a_count_from_transformers():
 def test_real_configs_give_the_expected_counts(shared):
     folder = shared / "samples/model-configs"
     cases = [json.loads(line) for line in (folder / "expected.jsonl").read_text().splitlines()]
-    dense = [case for case in cases if case["model_type"] in {*FAMILIES, "gemma3"}]
-    assert len(dense) >= 20
-    for case in dense:
+    assert {case["file"] for case in cases} == {file.name for file in folder.glob("*.json")}
+    for case in cases:
         facts = describe_model(folder / case["file"])
-        assert facts["parameters"] == facts["active_parameters"] == case["parameters"], case["file"]
+        assert facts["parameters"] == case["parameters"], case["file"]
+        assert facts["active_parameters"] == case.get("active_parameters", case["parameters"]), case["file"]
         assert facts["kv_bytes_per_token"] == case["kv_bytes_per_token_bf16"], case["file"]
         assert facts["windowed_kv_bytes_per_token"] == case.get("windowed_kv_bytes_per_token_bf16", 0), case["file"]
         assert facts["tied_embeddings"] == case["tied_embeddings"], case["file"]
-    for case in cases:
-        if case not in dense:
-            with pytest.raises(InputError, match="unknown model type"):
-                describe_model(folder / case["file"])
+        is_multimodal = "text model only" in case.get("notes", ())
+        assert any("only its text model" in each for each in facts["warnings"]) == is_multimodal, case["file"]
 
 
 @pytest.mark.parametrize(
@@ -67,6 +66,48 @@ def test_real_configs_give_the_expected_counts(shared):
 )
 def test_presets(preset, parameters):
     assert describe_model(preset)["parameters"] == parameters
+
+
+@pytest.mark.parametrize(
+    ("preset", "parameters", "active", "seq_len"),
+    [  # as transformers builds the published configs, without layers for multi-token prediction
+        ("mixtral-8x7b", 46_702_792_704, 12_879_925_248, 4096),
+        ("qwen3-30b-a3b", 30_532_122_624, 3_353_032_704, 4096),
+        ("qwen3-235b-a22b", 235_093_634_560, 22_190_763_520, 4096),
+        ("deepseek-v2-lite", 15_706_484_224, 2_661_150_208, 4096),
+        ("deepseek-v3", 671_026_404_352, 37_552_282_624, 4096),
+        ("gpt-oss-120b", 116_829_156_672, 5_711_982_912, 4096),
+        ("glm-4.5-air", 106_852_245_504, 13_424_123_904, 4096),
+        ("llama-4-scout", 107_769_861_120, 17_172_894_720, 4096),
+        ("qwen3-next-80b-a3b", 79_674_391_296, 3_874_929_408, 4096),
+        ("nemotron-h-56b", 56_324_350_464, 56_324_350_464, 4096),
+        ("bert-base-uncased", 109_514_298, 109_514_298, 512),
+        ("t5-small", 60_506_624, 60_506_624, 512),
+        ("vit-base-patch16-224", 86_567_656, 86_567_656, 197),
+    ],
+)
+def test_presets_beyond_dense_decoders_train(preset, parameters, active, seq_len):
+    facts = describe_model(preset)
+    assert (facts["parameters"], facts["active_parameters"]) == (parameters, active)
+    result = predict(job(preset, train={"seq_len": seq_len}, dp=8, tp=2, pp=2, ep=8 if active < parameters else 1))
+    assert 0 < result.mfu < 0.7
+    assert sum(result.step_breakdown_s.values()) == pytest.approx(result.step_time_s)
+
+
+def test_the_weather_vit_attends_over_all_its_patches():
+    facts = describe_model("weather-vit", 64800)
+    assert facts["forward_attention_flops_per_token"] == 48 * 4 * 12288 * 64800
+    assert facts["forward_matmul_flops_per_token"] == 2 * 12288 * (48 * 12 * 12288 + 2 * 73 * 16)
+    assert 0 < predict(job("weather-vit", train={"seq_len": 64800}, tp=8, cp=4, pp=4)).mfu < 0.7
+
+
+def test_flops_of_an_encoder_decoder_follow_both_lengths():
+    source, target, d = 512, 128, 512
+    encoder = source * (24 * d * d + 4 * d * source)
+    decoder = target * (28 * d * d + 4 * d * (target / 2 + source)) + source * 4 * d * d
+    result = predict(job("t5-small", train={"seq_len": source, "target_len": target}))
+    expected = 3 * (6 * (encoder + decoder) + target * 2 * d * 32128)
+    assert result.model_flops_per_token * source == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +201,17 @@ def test_a_preset_can_be_changed():
         ("llama-3.1-71b", "nearest: llama-3.1-70b"),
         ("missing/config.json", "no file or folder"),
         (llama(model_type="lama"), "nearest: llama"),
-        (llama(model_type="mixtral"), "dense decoders only"),
+        ({"base": "mixtral-8x7b", "num_experts_per_tok": 9}, "exceeds the 8 experts"),
+        ({"base": "deepseek-v3", "moe_layer_freq": 2}, "moe_layer_freq"),
+        ({"base": "nemotron-h-56b", "moe_latent_size": 1024}, "moe_latent_size"),
+        ({"base": "nemotron-h-56b", "mamba_proj_bias": True}, "mamba_proj_bias"),
+        ({"base": "nemotron-h-56b", "num_hidden_layers": 4}, "118 entries for 4 layers"),
+        ({"base": "bert-base-uncased", "position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ({"base": "bert-base-uncased", "add_cross_attention": True}, "add_cross_attention"),
+        ({"base": "vit-base-patch16-224", "patch_size": 256}, "patch_size"),
+        (llama(model_type="minimax_m2", shared_intermediate_size=512), "shared_intermediate_size"),
+        (llama(model_type="mixtral", kv_lora_rank=512), "kv_lora_rank"),
+        (llama(model_type="deepseek_v3", index_topk=2048), "index_topk"),
         (llama(num_local_experts=8), "num_local_experts"),
         ({"hidden_size": 8}, "model_type: missing"),
         ({"model_type": "llama", "hiden_size": 64, "num_hidden_layers": 2}, "hidden_size: missing"),
@@ -176,3 +227,15 @@ def test_a_preset_can_be_changed():
 def test_refusals(model, message):
     with pytest.raises(InputError, match=message):
         describe_model(model)
+
+
+@pytest.mark.parametrize(
+    ("model", "key"),
+    [
+        (llama(model_type="minimax_m2"), "num_mtp_modules"),
+        (llama(model_type="qwen3_5_text"), "mtp_num_hidden_layers"),
+        ({"base": "nemotron-h-56b"}, "num_nextn_predict_layers"),
+    ],
+)
+def test_layers_that_are_left_out_are_named(model, key):
+    assert any(f"{key} is not modelled" in each for each in describe_model(model | {key: 1})["warnings"])

@@ -1,5 +1,7 @@
 """Schedules, their simulation and its bound."""
 
+import itertools
+
 import numpy as np
 import pytest
 from helpers import batch_behind, job, llama, possible_jobs
@@ -7,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flopcast import predict
-from flopcast.training.balance import even_split
+from flopcast.training.balance import balanced_split, even_split
 from flopcast.training.bound import timeline_bound
 from flopcast.training.pipeline import pipeline_of
 from flopcast.training.schedules import task_order
@@ -31,7 +33,7 @@ def textbook_tasks(schedule, pp, chunks, micro_batches, delay_s=0.0):
 
 def tasks_of_rank(order, rank):
     rows = zip(order.phase, order.micro_batch, order.chunk, order.rank, strict=True)
-    return [("FB"[backward], micro_batch, chunk) for backward, micro_batch, chunk, owner in rows if owner == rank]
+    return [("FBW"[phase], micro_batch, chunk) for phase, micro_batch, chunk, owner in rows if owner == rank]
 
 
 def spelled(order, rank):
@@ -121,3 +123,78 @@ def test_the_slowest_stage_sets_the_pace():
         ).step_time_s
 
     assert step_s([12, 4]) / step_s([8, 8]) == pytest.approx(1.5, rel=0.02)
+
+
+SPLIT_PIPELINES = st.tuples(st.just("zero-bubble"), st.integers(2, 8)) | st.tuples(
+    st.just("dualpipe"), st.sampled_from([2, 4, 6, 8])
+)
+
+
+def split_tasks(schedule, pp, micro_batches, weights_s):
+    """`weights_s` of the 2 s backward are for the weights' gradients."""
+    tasks = textbook_tasks(schedule, pp, 1, micro_batches)
+    tasks.deferred_s = lambda counts: counts @ np.array([[0.0], [weights_s], [0.0]])
+    return tasks
+
+
+def test_zero_bubble_has_the_published_order():
+    order = task_order("zero-bubble", 4, 1, 8)  # Qi et al. 2023, ZB-H1
+    assert spelled(order, 0).startswith("F0 F1 F2 F3 B0 W0 F4 B1 W1 F5")
+    assert spelled(order, 3).startswith("F0 B0 F1 B1 F2 B2 F3 B3 W0 F4 B4 W1")
+    assert spelled(order, 3).endswith("B7 W4 W5 W6 W7")
+
+
+@pytest.mark.parametrize("weights_s", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize(("pp", "micro_batches"), [(2, 4), (4, 8), (8, 20), (4, 202)])
+def test_zero_bubble_has_the_published_bubble(pp, micro_batches, weights_s):
+    end_s = simulate(split_tasks("zero-bubble", pp, micro_batches, weights_s)).end_s.max()
+    assert end_s - 3 * micro_batches == pytest.approx((pp - 1) * (1 + 2 - 2 * weights_s))  # (pp - 1)(F + B - 2W)
+
+
+def test_dualpipe_has_the_published_bubble():
+    # DeepSeek-V3's report: (pp/2 - 1)(F&B + B - 3W), here with F = W = 1, B = 2 and F&B = F + B.
+    for pp, micro_batches in [(2, 4), (4, 8), (8, 20), (4, 202)]:
+        end_s = simulate(split_tasks("dualpipe", pp, micro_batches, 1.0)).end_s.max()
+        assert end_s - 3 * micro_batches == pytest.approx((pp / 2 - 1) * (3 + 2 - 3))
+
+
+def test_a_deferred_weight_gradient_keeps_its_inputs_even_under_recompute():
+    last = predict(job(llama(32, 4096, vocab=1000), pp=8, schedule="zero-bubble", recompute="full")).stages[-1]
+    # It is 7 micro-batches late in 4 layers, whose four products read 1, 1, 1 and 4 times the stream.
+    assert last.peak_memory_gib - last.state_gib > 7 * 4 * 7 * (4096 * 4096 * 2) / 2**30
+
+
+@given(SPLIT_PIPELINES, st.integers(0, 9))
+def test_split_schedules_run_each_task_once_and_hold_the_published_activations(pipeline, spare):
+    schedule, pp = pipeline
+    built = pipeline_of((1,) * pp, {"schedule": schedule, "virtual_stages": 1}, [1] * pp)
+    micro_batches, published = pp + spare, pp + (schedule == "dualpipe")
+    order, most = task_order(schedule, pp, built.chunks, micro_batches), 0
+    for rank in range(pp):
+        tasks = tasks_of_rank(order, rank)
+        for each in itertools.product(range(micro_batches), range(built.chunks)):
+            assert [task[0] for task in tasks if task[1:] == each] == ["F", "B", "W"]
+        most = max(most, np.cumsum([{"F": 1, "B": 0, "W": -1}[way] for way, *_ in tasks]).max())
+    assert most == published
+    assert (built.in_flight * built.rank_blocks)[:, 1].tolist() == [published] * pp
+
+
+def test_dualpipe_holds_each_stage_and_its_mirror():
+    def state_gib(schedule):
+        return np.array([each.state_gib for each in predict(job(pp=4, schedule=schedule)).stages])
+
+    single = state_gib("1f1b")
+    assert state_gib("dualpipe") == pytest.approx(single + single[::-1])
+
+
+@given(st.lists(st.sampled_from([1.0, 1.5, 2.0, 7.0, 30.0]), min_size=2, max_size=10), st.data())
+def test_a_balanced_split_has_the_lightest_worst_stage(costs, data):
+    pp = data.draw(st.integers(1, len(costs)))
+
+    def worst(cuts):
+        return max(sum(costs[start:end]) for start, end in itertools.pairwise([0, *cuts, len(costs)]))
+
+    split = balanced_split(tuple(costs), pp)
+    assert (len(split), sum(split)) == (pp, len(costs) - 1) and min(split) >= 0
+    best = min(map(worst, itertools.combinations(range(1, len(costs)), pp - 1)))
+    assert worst(itertools.accumulate(split[:-1])) <= best * 1.02

@@ -1,19 +1,23 @@
 import itertools
 
+import msgspec
 import pytest
-from helpers import job, llama, workload
+from helpers import job, llama, moe, workload
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from flopcast import InputError, predict, search
 from flopcast.explore import search as searching
 from flopcast.explore import space
 from flopcast.explore.space import legal_plans
+from flopcast.forecast.plan import written
 from flopcast.job.schema import Plan
-from flopcast.software.profile import stack_names
-from flopcast.training.pipeline import even_split
+from flopcast.software.profile import ANYTHING, stack_names
+from flopcast.training.balance import even_split
+from flopcast.training.legality import split_of
 
-DEGREES = ("dp", "tp", "pp", "cp")
+DEGREES = ("dp", "tp", "pp", "cp", "ep")
 
 
 def usable(raw, plan):
@@ -22,7 +26,8 @@ def usable(raw, plan):
         result = predict(raw | {"plan": plan})
     except InputError:
         return None
-    return result if result.fits and not any("cannot launch" in each for each in result.warnings) else None
+    launches = raw.get("research") or not any("cannot launch" in each for each in result.warnings)
+    return result if result.fits and launches else None
 
 
 def every_plan(gpus, layers):
@@ -72,19 +77,57 @@ def test_pruned_search_finds_what_brute_force_finds(software, gpus, layers, voca
     raw = job(llama(layers, 2048, vocab=vocab), gpu, software, system, {"global_batch": 96}, **fixed)
     if "micro_batch" not in fixed:
         raw["train"]["global_batch"] = 2 * gpus
-    work = workload(raw, gpus)
-    (plans,), best_s = legal_plans(work, Plan(**fixed)), {}
-    for plan in map(plans.row, range(len(plans))):
-        plan["stage_layers"] = even_split(layers, plan["pp"], plan.pop("head_layers"))
-        partial = work.machine.stack.launch.partial_recompute and plan["recompute"] == "full"
-        for count in range(1, plan["recompute_layers"] + 1) if partial else [plan["recompute_layers"]]:
+    check_against_brute_force(raw)
+
+
+@pytest.mark.parametrize(
+    ("model", "software", "research", "fixed"),
+    [
+        (moe(mlp_only_layers=[0]), "megatron", False, {"cp": 1, "zero": 1, "recompute": "none"}),
+        (moe(), "torchtitan", False, {"cp": 1, "recompute": "none"}),
+        (moe(mlp_only_layers=[0, 1]), "megatron", True, {"cp": 1, "tp": 1, "zero": 1, "recompute": "none"}),
+        (llama(4), "megatron", True, {"tp": 2, "zero": 0, "recompute": "none"}),
+    ],
+    ids=["experts", "experts under fsdp", "experts in research", "research"],
+)
+def test_pruning_loses_nothing_among_experts_or_in_research(model, software, research, fixed):
+    system = {"gpus": 4, "gpus_per_node": 2}
+    raw = job(model, "h100", software, system, {"global_batch": 8}, micro_batch=1, **fixed)
+    check_against_brute_force(raw | {"research": research})
+
+
+def test_research_is_never_slower_than_the_default_search():
+    raw = job("llama-3.2-1b", system={"gpus": 32}, train={"global_batch": 4})
+    assert search(raw | {"research": True}, 1).plans[0].step_time_s <= search(raw, 1).plans[0].step_time_s
+
+
+def check_against_brute_force(raw):
+    work = workload(raw, raw["system"]["gpus"])
+    if raw.get("research"):
+        work = replace(work, machine=replace(work.machine, stack=replace(work.machine.stack, launch=ANYTHING)))
+    (plans,), best_s = legal_plans(work, Plan(**raw["plan"])), {}
+    for index in range(len(plans)):
+        row = plans.row(index)
+        layers = split_of(work, row, None) or even_split(work.layers, row["pp"], row["head_layers"])
+        plan = msgspec.to_builtins(written(plans.take([index]), work, list(layers)))
+        partial = work.machine.stack.launch.partial_recompute and row["recompute"] == "full"
+        for count in range(1, row["recompute_layers"] + 1) if partial else [plan.get("recompute_layers")]:
             if result := usable(raw, plan | {"recompute_layers": count}):
-                split = tuple(plan[axis] for axis in DEGREES)
+                split = tuple(row[axis] for axis in DEGREES)
                 best_s[split] = min(best_s.get(split, result.step_time_s), result.step_time_s)
     top = max(1, min(3, len(best_s)))
     found = search(raw, top)
     assert [each.step_time_s for each in found.plans] == pytest.approx(sorted(best_s.values())[:top], rel=1e-9)
     assert found.gap == 0
+
+
+@pytest.mark.parametrize("software", stack_names())
+@pytest.mark.parametrize("model", ["deepseek-v2-lite", "t5-small"])
+def test_the_default_search_proposes_only_what_can_be_launched(model, software):
+    found = search(job(model, software=software, system={"gpus": 16}, train={"seq_len": 512}, micro_batch=2))
+    assert found.plans
+    for result in found.plans:
+        assert usable(result.to_dict()["job"], result.job.plan).step_time_s == result.step_time_s
 
 
 @pytest.mark.parametrize("software", stack_names())
