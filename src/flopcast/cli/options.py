@@ -22,6 +22,7 @@ JOB_FLAGS: dict[str, tuple[str, str | None, str]] = {
     "price": ("system.usd_per_gpu_hour", "USD", "Dollars per GPU-hour."),
     "headroom": ("system.headroom_gib", "GIB", "Memory that a plan must leave free on every GPU."),
     "software": ("software", "NAME", "The training stack; megatron by default."),
+    "calibration": ("calibration", "FILE", "Constants from `flopcast calibrate`."),
     "seq-len": ("train.seq_len", "N", "Tokens per sequence; 8k is 8,192."),
     "batch-tokens": ("train.batch_tokens", "N", "Tokens per step; 4M is 4,194,304."),
     "global-batch": ("train.global_batch", "N", "Or sequences per step."),

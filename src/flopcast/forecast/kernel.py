@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct, structs, to_builtins
 
 from flopcast.cost.device import LEVELS, Device
 from flopcast.cost.groups import group_of
@@ -15,6 +15,7 @@ from flopcast.forecast.result import KernelCollective, KernelPart, KernelPredict
 from flopcast.hardware.catalogue import load_chip
 from flopcast.hardware.chip import Chip
 from flopcast.hardware.cluster import Cluster, load_cluster
+from flopcast.job.calibration import in_effect, load_calibration
 from flopcast.job.kernels import Exchange, KernelSection, Lstm, Products, ShardedGemm
 from flopcast.job.schema import Job, System
 from flopcast.notes import Notes
@@ -65,10 +66,16 @@ class KernelSetup(Struct, frozen=True):
 
 
 def set_up_kernel(job: Job, notes: Notes) -> KernelSetup:
+    calibration = load_calibration(job.calibration)
+    with in_effect(calibration, notes):
+        return _set_up(structs.replace(job, calibration=to_builtins(calibration)), notes)
+
+
+def _set_up(job: Job, notes: Notes) -> KernelSetup:
     section, system, cluster = job.kernel, job.system, None
     serves = section.op == "moe" or getattr(section, "phase", "train") != "train"
     usual = "nccl" if isinstance(section, Exchange) else "trtllm" if serves else "torch"
-    software = notes.default("software", job.software, usual).lower().replace("_", "-")
+    software = str(notes.default("software", job.software, usual)).lower().replace("_", "-")
     if isinstance(section, Exchange):
         gpus = _exchanging_gpus(section, system.gpus, notes)
         section = structs.replace(section, gpus=gpus)
@@ -236,7 +243,7 @@ def _lstm_fields(job: Job, chip: Chip, spread: Spread, time_s: float) -> dict[st
     worst = max((stage.memory_bytes for stage in spread.stages), key=lambda parts: sum(parts.values()))
     peak_gib, usable_gib = sum(worst.values()) / GIB, chip.process_memory_bytes / GIB
     # A bare library needs the same context and buffers as PyTorch's own stack.
-    outside_gib = load_stack(job.software if job.software in stack_names() else "fsdp").memory.non_framework_gib
+    outside_gib = load_stack(str(job.software) if job.software in stack_names() else "fsdp").memory.non_framework_gib
     return {
         "parameters": lstm.parameters(job.kernel),
         "tokens_per_s": job.kernel.batch * job.kernel.seq_len / time_s,

@@ -2,7 +2,7 @@
 
 import math
 
-from msgspec import Struct, structs
+from msgspec import Struct, structs, to_builtins
 
 from flopcast.cost.device import Device
 from flopcast.cost.passes import Machine
@@ -11,6 +11,7 @@ from flopcast.cost.support import runnable
 from flopcast.errors import InputError
 from flopcast.graph.adapters import adapted
 from flopcast.hardware.cluster import load_cluster
+from flopcast.job.calibration import Calibration, in_effect, load_calibration
 from flopcast.job.schema import Job, Length, Plan, Train
 from flopcast.job.validate import checked_value
 from flopcast.models.model import Model
@@ -38,17 +39,19 @@ class Setup(Struct, frozen=True, eq=False):
     train: Train
     model_name: str
     notes: Notes
+    calibration: Calibration | None
 
 
 def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
     assert job.model is not None and job.train is not None
     model = load_model(job.model, notes)
-    cluster, system = load_cluster(job.system, gpus, notes)
-    chip = cluster.chip
-    stack = load_stack(
-        notes.default("software", job.software, "maxtext" if chip.architecture.name == "tpu" else "megatron")
-    )
-    library = stack.library
+    calibration = load_calibration(job.calibration)
+    with in_effect(calibration, notes):
+        cluster, system = load_cluster(job.system, gpus, notes)
+        chip = cluster.chip
+        usual = "maxtext" if chip.architecture.name == "tpu" else "megatron"
+        stack = load_stack(str(notes.default("software", job.software, usual)))
+        library = stack.library
     recipe = load_recipe(notes.default("train.precision", job.train.precision, chip.half_unit), "train.precision")
     recipe = runnable(recipe, chip, library, "train.precision", notes, training=True)
     half_unit = chip.half_unit if recipe.weight else recipe.unit
@@ -94,7 +97,8 @@ def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
         headroom_bytes=(system.headroom_gib or 0) * GIB,
     )
     resolved = structs.replace(job, model=model.resolved, system=system, software=stack.name, train=train)
-    return Setup(work, resolved, train, model.name, notes)
+    resolved = structs.replace(resolved, calibration=to_builtins(calibration))
+    return Setup(work, resolved, train, model.name, notes, calibration)
 
 
 def _resolved_train(train: Train, half_unit: str, stack: Stack, notes: Notes) -> Train:

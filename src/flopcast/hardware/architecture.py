@@ -5,6 +5,7 @@ from msgspec import Struct
 
 from flopcast.bundled import Table, bundled, entry
 from flopcast.errors import unknown
+from flopcast.job.calibration import adjusted
 from flopcast.job.schema import Dataflow
 
 
@@ -63,6 +64,8 @@ class Architecture(Constants, frozen=True, kw_only=True):
     last_wave_share: float  # of the last wave's idle time that no other tile shape or schedule recovers
     w_per_tflops: float  # the power that 16-bit products draw at the full clock, per TFLOP/s of the peak
     hbm_power_share: float  # what the whole memory system draws at full HBM bandwidth, as a share of that
+    idle_power_share: float  # what a GPU that waits at the full clock draws, as a share of that
+    link_power_share: float  # what its links and their kernels add while they are busy
     hot_power_ratio: float  # a node that has trained for minutes is hot, and its GPUs leak this much more
     burst_s: float  # a kernel much shorter than this ends before the clock falls
     straggler_share: float  # how much longer a step waits for its slowest GPU, for each doubling beyond a node
@@ -92,7 +95,7 @@ def load_architecture(name: str, usual: Table) -> Architecture:
     tables = bundled("hardware/architectures.toml")
     if name not in tables:
         raise unknown("system.gpu.architecture", "architecture", name, tables)
-    table = entry(tables, name)
+    table = adjusted(f"architectures.{name}", entry(tables, name))
     gemm, flash = (
         {kind: entry(each, kind) for kind in each} for each in (table["gemm"], table["attention"]["kernels"])
     )

@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 
 from flopcast.bundled import bundled, entry
 from flopcast.errors import InputError, unknown
+from flopcast.job.calibration import adjusted
 from flopcast.job.schema import TierSpec, Topology
 from flopcast.notes import Notes
 
@@ -45,7 +46,7 @@ class Tier(Struct, frozen=True, kw_only=True):
 def load_fabric(name: str, field: str, *, between_domains: bool | None = None) -> Fabric:
     tables = bundled("hardware/fabrics.toml")
     if name in tables:
-        fabric = msgspec.convert(entry(tables, name) | {"name": name}, Fabric)
+        fabric = msgspec.convert(adjusted(f"fabrics.{name}", entry(tables, name)) | {"name": name}, Fabric)
         if between_domains in (None, fabric.between_domains):
             return fabric
     known = [each for each in tables if between_domains in (None, load_fabric(each, field).between_domains)]

@@ -56,6 +56,11 @@ class System(Section, frozen=True, kw_only=True):
     host_memory_gb_s: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
     headroom_gib: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     usd_per_gpu_hour: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    gpu_mtbf_hours: Annotated[float, Meta(ge=0.001, le=1e15)] | None = None
+    restart_s: Annotated[float, Meta(ge=0, le=1e7)] | None = None
+    storage_gb_s: Annotated[float, Meta(ge=0.001, le=1e9)] | None = None
+    pue: Annotated[float, Meta(ge=1, le=10)] | None = None
+    carbon_g_per_kwh: Annotated[float, Meta(ge=0, le=1e4)] | None = None
 
 
 class Train(Section, frozen=True, kw_only=True):
@@ -81,6 +86,9 @@ class Train(Section, frozen=True, kw_only=True):
     fused_cross_entropy: bool | None = None
     compiled: bool | None = None
     clip_gradients: bool | None = None
+    failures: bool | None = None
+    checkpoint_interval_s: Annotated[float, Meta(ge=0.001, le=1e9)] | None = None
+    checkpoint_write_s: Annotated[float, Meta(ge=0, le=1e7)] | None = None
 
 
 class Placement(Section, frozen=True, kw_only=True):
@@ -124,8 +132,9 @@ class Job(Section, frozen=True, kw_only=True):
 
     model: str | dict[str, Any] | None = None
     system: System
-    software: str | None = None
+    software: str | dict[str, Any] | None = None
     train: Train | None = None
     kernel: Any = None  # one of the records in job/kernels.py
     plan: Plan = Plan()
     research: bool | None = None  # a search also tries what the software cannot launch
+    calibration: str | dict[str, Any] | None = None

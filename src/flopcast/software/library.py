@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from flopcast.bundled import Table, bundled, entry
+from flopcast.job.calibration import adjusted
 
 AttentionKind = Literal["cudnn", "transformer-engine", "flash2", "triton", "serving"]
 
@@ -29,4 +30,4 @@ def libraries() -> Table:
 
 
 def load_library(name: str) -> Library:
-    return msgspec.convert(entry(libraries(), name) | {"name": name}, Library)
+    return msgspec.convert(adjusted(f"libraries.{name}", entry(libraries(), name)) | {"name": name}, Library)

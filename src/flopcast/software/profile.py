@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 
 from flopcast.bundled import ROOT, bundled
 from flopcast.errors import unknown
+from flopcast.job.calibration import adjusted
 from flopcast.job.schema import (
     Attention,
     CpStyle,
@@ -185,4 +186,6 @@ def load_stack(name: str) -> Stack:
     plain = name.lower().replace("_", "-")
     if plain not in stack_names():
         raise unknown("software", "training stack", name, stack_names())
-    return msgspec.convert(bundled(f"software/profiles/{plain}.toml") | {"name": plain}, Stack)
+    return msgspec.convert(
+        adjusted(f"stacks.{plain}", bundled(f"software/profiles/{plain}.toml")) | {"name": plain}, Stack
+    )

@@ -1,0 +1,106 @@
+"""A calibration: constants that replace the built-in ones while a job is set up.
+
+A constant's name is its kind of home, the home, and its path there: `fabrics.efa.large_hop_s`.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from flopcast.bundled import Table, bundled
+from flopcast.errors import InputError, quoted, unknown
+from flopcast.job.files import read_mapping
+from flopcast.job.schema import Section
+from flopcast.job.validate import checked, checked_value
+from flopcast.notes import Notes
+
+VERSION = 1
+HOMES = ("architectures", "fabrics", "libraries", "stacks", "engines")
+
+
+class Coverage(Section, frozen=True, kw_only=True):
+    """The user's own runs of one stack on one GPU."""
+
+    software: str
+    gpu: str
+    runs: Annotated[int, Meta(ge=1, le=10**9)]
+    most_gpus: Annotated[int, Meta(ge=1, le=10**9)]
+    features: list[str] = []  # noqa: RUF012
+    error: Annotated[float, Meta(ge=0, le=1000)]  # four in five such runs should lie within this share
+
+
+class Calibration(Section, frozen=True, kw_only=True):
+    flopcast_calibration: Annotated[int, Meta(ge=1, le=10**6)]  # the version of the format
+    constants: dict[str, Any]
+    covers: list[Coverage] = []  # noqa: RUF012
+    sources: list[str] = []  # noqa: RUF012
+
+
+_ACTIVE: ContextVar[tuple[Mapping[str, float], set[str]] | None] = ContextVar("calibration", default=None)
+
+
+def bounds_of(name: str) -> tuple[float, float, float]:
+    """The least value, the prior and the most."""
+    bounds, path = bundled("job/bounds.toml"), name.split(".")
+    for start in range(len(path)):
+        if found := bounds.get(".".join(path[start:])):
+            return found[0], found[1], found[2]
+    raise unknown("calibration.constants", "constant", name, bounds)
+
+
+def load_calibration(source: str | Mapping[str, Any] | None) -> Calibration | None:
+    if source is None:
+        return None
+    raw = read_mapping(source) if isinstance(source, str) else source
+    if not isinstance(version := raw.get("flopcast_calibration"), int):
+        what = quoted(source) if isinstance(source, str) else "this"
+        raise InputError(f"calibration: {what} is not a calibration; `flopcast calibrate -o FILE` writes one.")
+    if version > VERSION:
+        raise InputError(f"calibration: its format is version {version}, and this release reads {VERSION}; upgrade.")
+    calibration = checked(raw, Calibration, "calibration")
+    for name, value in calibration.constants.items():
+        if str(name).split(".")[0] not in HOMES or name.count(".") < 2:
+            raise InputError(f"calibration.constants: {quoted(name)} must start with one of {', '.join(HOMES)}.")
+        low, _, high = bounds_of(name)
+        allowed = Annotated[float, Meta(ge=low, le=high)]
+        calibration.constants[name] = checked_value(value, allowed, f"calibration.constants.{name}")
+    return calibration
+
+
+@contextmanager
+def in_effect(calibration: Calibration | None, notes: Notes) -> Iterator[None]:
+    """Whatever is loaded inside takes the calibration's constants."""
+    if calibration is None:
+        yield
+        return
+    used: set[str] = set()
+    token = _ACTIVE.set((calibration.constants, used))
+    try:
+        yield
+    finally:
+        _ACTIVE.reset(token)
+    if used:
+        notes.assume("calibration", f"{len(used)} of its constants apply")
+    else:
+        homes = ", ".join(sorted({name.split(".")[1] for name in calibration.constants})) or "nothing"
+        notes.warn(f"The calibration has no effect on this job: its constants are for {homes}.")
+
+
+def adjusted(home: str, table: Table) -> Table:
+    """The table of a home such as `fabrics.efa`, with the constants in effect."""
+    constants, used = _ACTIVE.get() or ({}, set())
+    for name, value in constants.items():
+        if name.startswith(f"{home}."):
+            table = _with(table, name.removeprefix(f"{home}.").split("."), value, name)
+            used.add(name)
+    return table
+
+
+def _with(table: Any, path: list[str], value: float, name: str) -> Table:
+    if not isinstance(table, dict):
+        raise InputError(f"calibration.constants: there is no constant {quoted(name)}; remove it.")
+    key, *rest = path
+    return table | {key: _with(table.get(key, {}), rest, value, name) if rest else value}
