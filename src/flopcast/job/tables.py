@@ -1,0 +1,123 @@
+"""Reading a table as spreadsheets save it: any usual separator, a title above the header, decimal commas."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from flopcast.errors import InputError, quoted
+
+MAX_TITLE_LINES = 50
+_SEPARATORS = ",;\t|"
+_EMPTY = ("", "-", "na", "n/a", "null", "none")
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
+# 1,234 and 1.234: a whole number or a fraction, depending on who wrote it.
+_EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+class Row(NamedTuple):
+    place: str
+    cells: dict[str, str]  # by column name
+
+
+class Table(NamedTuple):
+    name: str
+    headings: dict[str, str]  # as written, by column name
+    rows: list[Row]
+    decimal_marks: dict[str, str]  # for the columns whose mark is known
+
+    def number(self, row: Row, column: str, whole: bool = False) -> float:
+        """A cell's number. In a column of `whole` numbers, 4,096 and 4.096 are both 4096."""
+        cell, where = row.cells[column], f"{row.place}: {self.headings[column]}"
+        digits = re.sub(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))", "", cell)
+        mark = _decimal_mark(digits)
+        if _EITHER_WAY.fullmatch(digits):
+            if whole and not digits.endswith(".000"):
+                return float(re.sub("[.,]", "", digits))
+            if (mark := "." if whole else self.decimal_marks.get(column)) is None:
+                either = f"{digits.replace(',', '.')} or {digits.replace(',', '')}"
+                raise InputError(f"{where}: {quoted(cell)} could be {either}; write it as one of those.")
+        grouping = r"(?<=\d)\.(?=\d{3}(?!\d))" if mark == "," else r"(?<=\d),(?=\d{3}(?!\d))"
+        digits = re.sub(grouping, "", digits).replace(mark or ".", ".")
+        if not _PLAIN_NUMBER.fullmatch(digits):
+            problem = f"{quoted(cell)} is not a number" if cell else "is empty"
+            raise InputError(f"{where}: {problem}; write one like {'4096' if whole else '2.5'}, or remove the row.")
+        return float(digits)
+
+
+def is_empty(cell: str) -> bool:
+    return cell.lower() in _EMPTY
+
+
+def column_name(heading: str) -> str:
+    """`Time (us)` is `time_us`. Dots stay, since they join the parts of a field."""
+    text = unicodedata.normalize("NFKC", heading).lower().replace("\u03bc", "u")
+    return re.sub(r"[^\w.]+", "_", text).strip("_")
+
+
+def read_table(text: str, name: str, is_header: Callable[[list[str]], bool]) -> Table | None:
+    """The table under the first line whose column names pass `is_header`, or None if there is no such line."""
+    lines = text.split("\n", MAX_TITLE_LINES)
+    for above, line in enumerate(lines[:MAX_TITLE_LINES]):
+        for separator in _SEPARATORS:
+            cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
+            if is_header([column_name(cell) for cell in cells]):
+                return _table(_records("\n".join(lines[above:]), separator, name, above), separator, name)
+    return None
+
+
+def _records(text: str, separator: str, name: str, above: int) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    while True:
+        place = f"{name}, line {above + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise InputError(f"{place}: not valid CSV: {error}; check its quotes.") from None
+        if cells is None:
+            return
+        yield place, [unicodedata.normalize("NFKC", cell).strip() for cell in cells]
+
+
+def _table(records: Iterator[tuple[str, list[str]]], separator: str, name: str) -> Table:
+    header_place, headings = next(records)
+    names = [column_name(each) for each in headings]
+    if twice := [each for index, each in enumerate(names) if each and each in names[:index]]:
+        raise InputError(f"{header_place}: the column {quoted(twice[0])} is given twice; keep one.")
+    width = max(index for index, each in enumerate(names, 1) if each)
+    rows = []
+    for place, cells in records:
+        # Blank rows, comments, Markdown's rule and the header again, where files were joined.
+        if not "".join(cells).strip("-: ") or cells[0].startswith("#") or cells == headings:
+            continue
+        if any(cells[len(names) :]):
+            way_out = "put quotes around a cell that holds the separator, and write decimals with a point"
+            raise InputError(f"{place}: has {len(cells)} cells, but the header has {width}; {way_out}.")
+        padded = [*cells, *[""] * len(names)]
+        rows.append(Row(place, {column: cell for column, cell in zip(names, padded, strict=False) if column}))
+    if not rows:
+        raise InputError(f"{name}: the table has a header but no rows; add a row for each measurement.")
+    columns = {column: heading for column, heading in zip(names, headings, strict=True) if column}
+    marks = {column: _column_mark([row.cells[column] for row in rows], separator) for column in columns}
+    return Table(name, columns, rows, {column: mark for column, mark in marks.items() if mark})
+
+
+def _decimal_mark(digits: str) -> str | None:
+    """The mark that one number shows to be decimal."""
+    marks = re.findall("[.,]", digits)
+    if not marks or _EITHER_WAY.fullmatch(digits):
+        return None
+    last: str = marks[-1]
+    return last if marks.count(last) == 1 else ",."[last == ","]
+
+
+def _column_mark(cells: list[str], separator: str) -> str | None:
+    shown = {mark for cell in cells if cell[-1:].isdigit() and (mark := _decimal_mark(cell))}
+    if shown:
+        return shown.pop() if len(shown) == 1 else None
+    if not any("," in cell for cell in cells):
+        return "."
+    # Spreadsheets separate with semicolons where the comma is the decimal mark.
+    return "," if separator == ";" else None
