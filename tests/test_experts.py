@@ -109,7 +109,7 @@ def test_imbalance_between_gpus_needs_expert_parallelism():
 def test_all_to_all_is_slower_across_nodes_and_overlap_hides_some():
     inside, across = (predict(job("qwen3-30b-a3b", dp=16, ep=ep, zero=1)) for ep in (8, 16))
     hidden = predict(job("qwen3-30b-a3b", dp=16, ep=16, zero=1, ep_overlap=True))
-    assert inside.step_time_s < across.step_time_s
+    assert inside.step_breakdown_s["expert_parallel"] < across.step_breakdown_s["expert_parallel"]
     assert hidden.step_time_s < across.step_time_s
     assert hidden.peak_memory_gib > across.peak_memory_gib
 
@@ -144,7 +144,7 @@ def test_sparse_attention_reads_the_top_keys_after_scoring_all():
 @pytest.mark.parametrize(
     ("raw", "message"),
     [
-        (job("mixtral-8x7b", dp=6, ep=3), "8 experts"),
+        (job("mixtral-8x7b", train={"global_batch": 6}, dp=6, ep=3), "8 experts"),
         (job("mixtral-8x7b", dp=16, ep=16), "8 experts"),
         (job("mixtral-8x7b", dp=4, ep=8), "ep 8"),
         (job("mixtral-8x7b", dp=8, ep=8, expert_tp=2), "expert_tp 2"),

@@ -9,6 +9,7 @@ from flopcast.models.families import FAMILIES
 
 # Counted by transformers 5.27 on the meta device. The configs leave keys out, to pin each family's defaults.
 # kimi_k2 is built as deepseek_v3, and the text models of Qwen3-VL have their head added.
+# An untied BERT keeps a second output bias that it never uses, which is left out.
 COUNTS = [
     json.loads(line) for line in (Path(__file__).parent / "data/transformers_counts.jsonl").read_text().splitlines()
 ]

@@ -73,15 +73,14 @@ def test_a_fixed_field_that_is_in_the_way_is_freed():
 
 def test_changes_are_combined_where_none_is_enough():
     # 8.03B parameters take 135 GiB at 18 bytes, 120 with 16-bit gradients, 105 with 16-bit moments and 90 with both.
-    raw = job(gpu={"base": "h100", "usable_gib": 100}, system={"gpus": 1}, train={"seq_len": 512, "global_batch": 1})
-    raw["plan"] = {"offload": "none"}
+    gpu = {"base": "h100", "usable_gib": 105}
+    raw = job("llama-3.1-8b", gpu, "nanotron", {"gpus": 1}, {"seq_len": 512, "global_batch": 1})  # it has no offload
     in_place = [each for each in fields_of(search(raw).fixes) if "train.grad_dtype" in each]
     assert in_place == [{"train.grad_dtype", "train.optimizer_dtype"}]
 
 
 def test_more_gpus_and_shorter_sequences_are_the_last_resort():
-    raw = job("llama-3.1-70b", software="fsdp", system={"gpus": 2}, train={"seq_len": "1M", "global_batch": 2})
-    raw["plan"] = {"offload": "none", "offload_activations": False}
+    raw = job("llama-3.1-70b", software="nanotron", system={"gpus": 2}, train={"seq_len": "32M", "global_batch": 2})
     assert fields_of(search(raw).fixes) == [{"system.gpus", "train.seq_len", "train.global_batch"}]
 
 

@@ -1,7 +1,6 @@
 """Measurements, in batches that one call of the cost code can price."""
 
 import json
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +14,20 @@ from flopcast.forecast.evidence import features
 from flopcast.forecast.kernel import set_up_kernel
 from flopcast.forecast.plan import complete_plan
 from flopcast.forecast.resolve import set_up
+from flopcast.forecast.training import batch_of
 from flopcast.job.validate import checked_job
 from flopcast.notes import Notes
-from flopcast.num import Array
+from flopcast.num import GIB, Array
 from flopcast.operations.formats import layout_of
+from flopcast.training.memory import peak_memory
+from flopcast.training.step import step_time_s
+from flopcast.training.tasks import Tasks
 
 SIZES = (
     *("m", "k", "n", "tokens", "hidden", "expert_hidden", "experts", "top_k"),
     *("batch", "seq_len", "kv_len", "heads", "kv_heads", "bytes"),
 )
-MOST_RUNS_PER_SUITE = 50
+MOST_RUNS = 90  # of a suite
 Case = dict[str, Any]
 
 
@@ -79,24 +82,39 @@ class KernelBatch(Batch):
 class TrainingRun(Batch):
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.job = flopcast.predict(self.job).job
-        work = set_up(self.job, self.job.system.gpus, Notes()).work
-        self.features = features(work, complete_plan(self.job.plan, work, Notes()).row(0))
-        if work.model.has_experts:  # too noisy to vouch for a plan's features
+        self.suite, result = self.cases[0]["suite"], flopcast.predict(self.job)
+        self.job, self.gpus = result.job, result.job.system.gpus
+        work = set_up(self.job, self.gpus, Notes()).work
+        self.plan = complete_plan(self.job.plan, work, Notes())
+        self.features, self.has_experts = features(work, self.plan.row(0)), work.model.has_experts
+        if self.has_experts:  # too noisy to vouch for a plan's features
             self.features = work.model.traits()
-        self.architecture = work.machine.cluster.chip.architecture.name
-        self.homes = {
-            self.job.software,
-            self.job.system.scale_out,
-            *lineage("hardware/architectures.toml", self.architecture),
-        }
+        self.architecture, gpu = work.machine.cluster.chip.architecture.name, self.job.system.gpu
+        self.gpu = gpu if isinstance(gpu, str) else gpu["base"]
+        # A model stays the same model when a benchmark cuts its layers or lengthens its positions.
+        self.model = f"{self.cases[0]['job']['model']['model_type']} {work.model.sizes['embed']}"
+        fabrics = [self.job.system.scale_out] * (self.gpus > work.machine.cluster.domain)
+        self.homes = {self.job.software, *fabrics, *lineage("hardware/architectures.toml", self.architecture)}
         self.tables = {*_gemm_tables(work.recipe.gemm), work.machine.runtime.library.attention}
 
     def depends_on(self, constant: Constant) -> bool:
-        return super().depends_on(constant) and (len(constant.path) == 2 or constant.path[-2] in self.tables)
+        plan, key = self.job.plan, constant.path[-1]
+        is_idle = {
+            "tp_chunked": not plan.tp_overlap or plan.tp == 1,
+            "tp_backward": plan.tp == 1,
+            "cp_ring": plan.cp == 1,
+            "pipeline_sends": plan.pp == 1,
+            "dp": not plan.dp_overlap,
+        }
+        is_own = len(constant.path) == 2 or constant.path[-2] in self.tables
+        return super().depends_on(constant) and is_own and not is_idle.get(key)
 
     def log_errors(self) -> Array:
-        return np.array([math.log(flopcast.predict(self.job).step_time_s / self.measured[0])])
+        batch = batch_of(set_up(self.job, self.gpus, Notes()).work, self.plan, self.job.plan.stage_layers)
+        if self.metric == "step_time_s":
+            return np.log(step_time_s(Tasks(batch)) / self.measured)
+        reserved = peak_memory(batch, np.arange(batch.pipeline.pp)).reserved / GIB
+        return np.log((reserved[0] if self.metric.startswith("stages.0") else reserved.max()) / self.measured)
 
 
 def _gemm_tables(kind: str) -> set[str]:
@@ -113,10 +131,11 @@ def kernel_batches(cases: list[Case]) -> list[Batch]:
     return [KernelBatch(members, metric) for (metric, _), members in groups.items()]
 
 
-def training_runs(cases: list[Case]) -> list[Batch]:
+def training_runs(cases: list[Case], *metrics: str) -> list[TrainingRun]:
+    """A sample of each suite's runs that have one of these measures."""
     suites = defaultdict(list)
     for case in cases:
-        if "step_time_s" in case["measured"]:
-            suites[case["suite"]].append(TrainingRun([case], "step_time_s"))
+        for metric in case["measured"].keys() & metrics:
+            suites[case["suite"]].append(([case], metric))
     random = np.random.default_rng(0)
-    return [runs[i] for runs in suites.values() for i in random.permutation(len(runs))[:MOST_RUNS_PER_SUITE]]
+    return [TrainingRun(*runs[i]) for runs in suites.values() for i in random.permutation(len(runs))[:MOST_RUNS]]

@@ -21,7 +21,11 @@ class Constant(NamedTuple):
 
     @property
     def bounds(self) -> tuple[float, float, float]:
-        return bounds_of(".".join(self.path))
+        return bounds_of(".".join((self.home, *self.path)))
+
+    @property
+    def value(self) -> float:
+        return float(reduce(lambda table, key: table[key], self.path, bundled(self.file)))
 
     def set_in(self, root: Any, value: float) -> None:
         reduce(lambda table, key: table[key], self.path[:-1], root)[self.path[-1]] = value

@@ -11,7 +11,7 @@ from flopcast.cost.sizes import Sizes
 from flopcast.job.schema import Recompute
 from flopcast.lower.placement import Tensor
 from flopcast.lower.program import Cast, FlashAttention, Kernel, Loss, Program
-from flopcast.num import Num, maximum, minimum, smooth_max
+from flopcast.num import Num, maximum, smooth_max
 
 N = TypeVar("N", bound=Num)
 
@@ -54,7 +54,7 @@ class Pricer:
         sizes, machine, weights = self._sizes, self._machine, program.weight_gradients
         parameters = self._elements(weights)
         self._kernels.price(step for step in program.forward + program.backward if isinstance(step, Kernel))
-        forward, backward = self._passes.run(program.forward), self._passes.run(program.backward)
+        forward, backward = self._passes.run(program.forward), self._passes.run(program.backward, backward=True)
         trained = [each for each in weights if not each.value.frozen]
         adapters = trained if len(trained) < len(weights) else []
         copied_bytes = self._elements(trained) * machine.stack.kernels.weight_copy_bytes
@@ -64,6 +64,7 @@ class Pricer:
         # The host launches kernels while the GPU runs earlier ones, so a pass lasts as long as the slower of them.
         forward_s, backward_s = (smooth_max(each.gpu_s, each.host_s) for each in (forward, backward))
 
+        deferrable = self._passes.run(program.deferrable)
         saved_bytes = sizes.bytes(program.checkpointing["none"].saved)
         recompute_s: Num = 0.0
         freed_bytes: Num = 0.0
@@ -83,7 +84,8 @@ class Pricer:
         cost: BlockCost[Num] = BlockCost(
             forward_s=forward_s,
             backward_s=backward_s,
-            deferrable_s=minimum(backward_s, sum((self._kernels.times_s[each] for each in program.deferrable), 0.0)),
+            deferrable_s=backward_s
+            - smooth_max(backward.gpu_s - deferrable.gpu_s, backward.host_s - deferrable.host_s),
             recompute_s=recompute_s,
             forward_hideable_s=self._passes.hideable_s(forward),
             backward_hideable_s=self._passes.hideable_s(backward),

@@ -45,6 +45,7 @@ def route_times_s(
     in_steps = kind != "send_recv"  # a lone message has no pipeline to fill
     start_s = _most(group, lambda span: span.fabric.large_start_s) * in_steps
     ramp_s = _most(group, lambda span: span.fabric.ramp_s) * in_steps
+    lockstep = _most(group, lambda span: span.fabric.lockstep_share)
     for algorithm in algorithms:
         for route in ALGORITHMS[algorithm](kind, group):
             transfer_s = size_bytes * route.byte_s
@@ -53,7 +54,8 @@ def route_times_s(
             elif route.protocol == "small":
                 time_s = route.delay_s + transfer_s
             else:  # several slices are under way at once, so one's delay passes while another is sent
-                time_s = (route.delay_s * route.delay_s + transfer_s * transfer_s) ** 0.5 + (ramp_s * transfer_s) ** 0.5
+                time_s = (route.delay_s * route.delay_s + transfer_s * transfer_s) ** 0.5
+                time_s = time_s + lockstep * (route.delay_s + transfer_s - time_s) + (ramp_s * transfer_s) ** 0.5
             time_s = time_s + start_s * (route.protocol == "large")
             yield algorithm, route, (floor_s + time_s) * happens
 

@@ -45,7 +45,7 @@ def together(cluster: Cluster, size: Num, stride: Num, tier: int = 0) -> Array:
     return np.where(members * stride >= cluster.gpus, members // -(-members // room), np.gcd(members, room))
 
 
-def group_of(cluster: Cluster, size: Num, stride: Num, most_nics: int | None = None) -> Group:
+def group_of(cluster: Cluster, size: Num, stride: Num, most_nics: float | None = None) -> Group:
     """The group of `size` ranks that lie `stride` apart."""
     spans: list[Span] = []
     below: Num = 1.0

@@ -63,7 +63,7 @@ class PassTimer:
         self._kernels = kernels
         self._collective_times_s: dict[object, Num] = {}
 
-    def run(self, steps: tuple[Step, ...]) -> Pass:
+    def run(self, steps: tuple[Step, ...], *, backward: bool = False) -> Pass:
         facts, done = self._machine.stack.kernels, Pass(defaultdict(float))
         hideable_s: dict[tuple[Kernel, str], Num] = defaultdict(float)
         panels, in_panels = self._traffic.panels, set()
@@ -83,11 +83,17 @@ class PassTimer:
             elif not self.is_cached(step):
                 done.parts_s[step.part] += self._kernels.times_s[step]
                 done.host_s += self._host_s(step)
-        for (kernel, part), time_s in hideable_s.items():
-            done.parts_s[part] -= minimum(time_s, self._kernels.times_s[kernel])
+        longer_s: dict[Kernel, Num] = {}
         for product in (step for step in steps if isinstance(step, Matmul) and step in in_panels):
-            done.parts_s[product.part] += self._pieces_s(product, panels, product.operands[2] * 2)
+            # The block of the output stays in place: each panel adds to it, or reads its gradient.
+            longer_s[product] = self._pieces_s(
+                product, panels, product.operands[0] if backward else product.operands[2] * 2
+            )
+            done.parts_s[product.part] += longer_s[product]
             done.host_s += (panels - 1) * facts.launch_s
+        for (kernel, part), time_s in hideable_s.items():
+            done.parts_s[part] -= minimum(time_s, self._kernels.times_s[kernel] + longer_s.get(kernel, 0.0))
+        done.host_s *= self._machine.cluster.chip.architecture.host_time_ratio
         return done
 
     def hideable_s(self, done: Pass) -> Num:
@@ -102,7 +108,7 @@ class PassTimer:
         facts = self._machine.stack.kernels
         if isinstance(kernel, Routing):
             return facts.routing_s
-        experts = self._sizes.elements(kernel.batch) if isinstance(kernel, Matmul) and kernel.grouped else 0.0
+        experts = self._sizes.elements(kernel.batch) if isinstance(kernel, Matmul) and self._kernels.is_one_by_one(kernel) else 0.0
         return facts.launch_s * self._kernels.launches(kernel) + facts.expert_launch_s * experts
 
     def _pieces_s(self, product: Matmul, pieces: Num, repeated: Iterable[Tensor]) -> Num:

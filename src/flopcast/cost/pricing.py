@@ -26,6 +26,8 @@ class Runtime(Struct, frozen=True, kw_only=True, eq=False):
     loss_traffic_bytes: float = 0.0  # per logit, both passes
     loss_chunks: int = 1
     grouped_kernels: bool = True  # experts have kernels of their own, and not the usual ones on several streams
+    fused_experts: bool = False  # one of the usual kernels serves them all, and casts what it makes
+    expert_time_ratio: float = 1.0  # otherwise: their time, over that of one batched product
 
 
 class KernelPricer:
@@ -40,10 +42,19 @@ class KernelPricer:
             if isinstance(kernel, Matmul):
                 engine, product = self.product(kernel)
                 alike[engine, product.widths][kernel] = product
+            elif self._runtime.fused_experts and isinstance(kernel, Cast) and _is_inside_experts(kernel):
+                self.times_s[kernel] = 0.0
             else:
                 self.times_s[kernel] = self.cost(kernel).time_s
         for (engine, _), products in alike.items():
-            self.times_s.update(zip(products, gemm_s(self._runtime.device, engine, [*products.values()]), strict=True))
+            times_s = gemm_s(self._runtime.device, engine, [*products.values()])
+            for kernel, time_s in zip(products, times_s, strict=True):
+                self.times_s[kernel] = time_s * self._runtime.expert_time_ratio if self.is_one_by_one(kernel) else time_s
+
+    def is_one_by_one(self, kernel: Kernel) -> bool:
+        """Each expert is a launch of its own."""
+        runtime = self._runtime
+        return isinstance(kernel, Matmul) and kernel.grouped and not (runtime.grouped_kernels or runtime.fused_experts)
 
     def launches(self, kernel: Kernel) -> Num:
         match kernel:
@@ -132,6 +143,10 @@ class KernelPricer:
             mask=kernel.mask,
             unit=self._runtime.half_unit,
         )
+
+
+def _is_inside_experts(cast: Cast) -> bool:
+    return not cast.of_weights and any("expert_ffn" in each.value.dims for each in cast.moves)
 
 
 def _width(tensor: Tensor) -> float:

@@ -72,11 +72,12 @@ def _search(job: Job, top: int) -> SearchResult:
     winners, simulated, gap = _fastest(setup.work, screened, fixed, top)
 
     results = [prediction_of(setup, screened.fitting.take([row]), fixed.stage_layers) for row in winners]
-
+    if job.research:
+        results = _with_launchable(results, job, top)
     stopped = f"The search stopped after {simulated} simulations; an untried plan may beat the last by {gap:.1%}."
     return SearchResult(
         plans=sorted(results, key=lambda each: each.step_time_s),
-        closest=None if winners else prediction_of(setup, screened.leanest, fixed.stage_layers),
+        closest=None if results else prediction_of(setup, screened.leanest, fixed.stage_layers),
         layouts=screened.layouts,
         fitting=len(screened.fitting),
         simulated=simulated,
@@ -84,6 +85,23 @@ def _search(job: Job, top: int) -> SearchResult:
         seconds=time.perf_counter() - started_s,
         warnings=[stopped] if gap else [],
     )
+
+
+def _with_launchable(results: list[Prediction], job: Job, top: int) -> list[Prediction]:
+    """The whole space is narrowed more than the software's own, whose winners it must not lose."""
+    try:
+        launchable = _search(structs.replace(job, research=None), top).plans
+    except InputError:
+        return results
+
+    def split(result: Prediction) -> tuple[int | None, ...]:
+        return result.job.plan.tp, result.job.plan.cp, result.job.plan.pp, result.job.plan.ep
+
+    for new in launchable:
+        if all(new.step_time_s < each.step_time_s for each in results if split(each) == split(new)):
+            new = structs.replace(new, job=structs.replace(new.job, research=True))
+            results = [new, *(each for each in results if split(each) != split(new))]
+    return sorted(results, key=lambda each: each.step_time_s)[:top]
 
 
 def gpus_of(job: Job, notes: Notes) -> int:

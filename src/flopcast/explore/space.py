@@ -64,16 +64,25 @@ def _is_vast(work: Workload) -> bool:
     return work.model.has_experts or work.machine.stack.launch is ANYTHING
 
 
-def _vary_micro_batch(grid: Grid, work: Workload) -> None:
-    def suits(size: Array) -> Array:
-        share = work.global_batch // grid["dp"]
-        if not _is_vast(work):
-            return np.asarray(share % size == 0)
-        is_round = (size <= SMALL_MICRO_BATCH) | (size & (size - 1) == 0) | (size == share)
-        is_modest = (size == 1) | (size * work.seq_len <= MOST_TOKENS * grid["cp"])
-        return np.asarray((share % size == 0) & is_round & is_modest)
+def _most_cp(work: Workload, fixed: Plan) -> int:
+    """In a vast space, short pieces are tried only as far as the batch is too small to occupy the GPUs."""
+    if _is_vast(work) and fixed.dp is None:
+        return max(2, work.seq_len // LEAST_CP_TOKENS, work.machine.cluster.gpus // work.global_batch)
+    return work.seq_len
 
-    grid.vary("micro_batch", divisors(work.global_batch), suits)
+
+def _suits_micro_batch(work: Workload, size: Array, dp: Array, cp: Array) -> Array:
+    share = work.global_batch // dp
+    if not _is_vast(work):
+        return np.asarray(share % size == 0)
+    is_round = (size <= SMALL_MICRO_BATCH) | (size & (size - 1) == 0) | (size == share)
+    is_modest = (size == 1) | (size * work.seq_len <= MOST_TOKENS * cp)
+    return np.asarray((share % size == 0) & is_round & is_modest)
+
+
+def _vary_micro_batch(grid: Grid, work: Workload) -> None:
+    sizes = divisors(work.global_batch)
+    grid.vary("micro_batch", sizes, lambda size: _suits_micro_batch(work, size, grid["dp"], grid["cp"]))
 
 
 def _check_size(skeletons: Grid) -> None:
@@ -108,14 +117,10 @@ def _degrees(work: Workload, fixed: Plan) -> Grid:
     def options(axis: str, fits: Callable[[int], bool]) -> list[int]:
         return [each for each in divisors(spare) if fits(each) and (each == 1 or axis in axes)] or [1]
 
-    least_pp = (
-        2 if fixed.schedule in ("gpipe", "zero-bubble", "dualpipe") else 1
-    )  # at pp 1 it would be asked for in vain
+    # At pp 1 such a schedule would be asked for in vain.
+    least_pp = 2 if fixed.schedule in ("gpipe", "zero-bubble", "dualpipe") else 1
     grid.vary("tp", options("tp", lambda tp: work.model.sizes["heads"] % tp == 0))
-    most_cp = work.seq_len
-    if _is_vast(work):
-        # Shorter pieces are tried only as far as the batch is too small to occupy the GPUs.
-        most_cp = max(2, work.seq_len // LEAST_CP_TOKENS, gpus // work.global_batch) if fixed.dp is None else most_cp
+    most_cp = _most_cp(work, fixed)
     grid.vary("cp", options("cp", lambda cp: work.seq_len % cp == 0 and cp <= most_cp))
     grid.vary("pp", [pp] if pp else options("pp", lambda pp: least_pp <= pp <= min(MAX_PP, work.layers)))
     model_parallel = grid.columns["tp"] * grid.columns["cp"] * grid.columns["pp"]

@@ -69,6 +69,8 @@ def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
         loss_traffic_bytes=FUSED_LOSS_TRAFFIC_BYTES if fused else stack.kernels.unfused_loss_traffic_bytes,
         loss_chunks=min(train.loss_chunks or 1, train.seq_len),
         grouped_kernels=False,
+        fused_experts=recipe.name in stack.kernels.fused_expert_recipes,
+        expert_time_ratio=stack.kernels.expert_time_ratio,
     )
     types = (train.weight_dtype, train.grad_dtype, train.master_dtype, train.optimizer_dtype)
     weights, gradients, master, moment = (TYPE_BYTES[str(each)] for each in types)

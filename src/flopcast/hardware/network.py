@@ -30,6 +30,7 @@ class Fabric(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     large_hop_s: float  # one step of a ring or a tree, with its handshake
     large_start_s: float  # filling the pipeline of a large message
     ramp_s: float  # smaller messages go in smaller slices, which cost the geometric mean of this and their transfer
+    lockstep_share: float = 0.0  # of a ring's steps, those whose handshake does not pass while a slice is sent
     own_copy_share: float = 0.0  # a rank's own piece takes this share of the time of one that travels
     tree_crowding: float = 0.0  # a tree's far edges collide: its load grows by this share with each level
     host_link_share: float = math.inf  # where NICs hang off the CPU, the share of the host link that they get

@@ -59,8 +59,11 @@ class Kernels(Facts, frozen=True, kw_only=True):
     weight_copy_bytes: float = 0.0  # per parameter and micro-batch: casts, copies, gradient accumulation
     launch_s: float  # host time per kernel
     collective_launch_s: float  # host time per collective
+    optimizer_traffic_ratio: float = 1.0  # bytes that clipping and the update move, over the least possible
     routing_s: float = 1e-3  # host time per expert layer and pass: sorting tokens, and waiting for their counts
     expert_launch_s: float = 0.0  # host time per local expert and product, unless one kernel serves them all
+    expert_time_ratio: float = 1.0  # the time of experts that are launched one by one, over one batched product's
+    fused_expert_recipes: tuple[str, ...] = ()  # one kernel serves all experts, with their activation and its casts
 
 
 class Overlap(Facts, frozen=True, kw_only=True):
@@ -75,12 +78,13 @@ class Overlap(Facts, frozen=True, kw_only=True):
 
 
 class Traffic(Facts, frozen=True, kw_only=True):
-    all_reduces_sharded_gradients: bool = False  # where a reduce-scatter would do
+    all_reduces_under_zero: tuple[int, ...] = ()  # the stages at which it does that where a reduce-scatter would do
+    syncs_every_micro_batch: bool = False  # without a pipeline, even what could wait for the end of the step
     pipeline_keeps_gathered: bool = False  # under a pipeline, ZeRO 2 and 3 gather and reduce once a step
-    gathers_low_precision: bool = False  # inputs under sequence parallelism, and weights under ZeRO 3
+    gathered_recipes: tuple[str, ...] = ()  # inputs under sequence parallelism travel in these, and so do fp32 weights
     splits_pipeline_sends: bool = False  # each tp rank sends a slice, and the receivers gather them
     deduplicates_tokens: bool = False  # a token goes to a GPU or a domain once, however many of its experts are there
-    dp_nics_per_domain: int | None = None  # the most that a data-parallel ring uses
+    dp_nics_per_domain: float | None = None  # the most NICs' worth that a data-parallel ring gets
 
 
 class State(Facts, frozen=True, kw_only=True):
@@ -96,7 +100,15 @@ class Memory(Facts, frozen=True, kw_only=True):
     state: tuple[State, ...]
     unfused_loss_bytes: float = 8.0  # per logit, at the peak
     weight_gradient_scratch: bool = False  # a 16-bit buffer for each distinct weight
-    allocator_slack: float = 0.1  # reserved beyond allocated, as a share of what is not state
+    bucket_bytes: float = 0.0  # flat buffers for reducing gradients under ZeRO 2 and 3
+    workspace_gib: float = 0.0  # libraries' scratch, which stays between steps
+    gather_buffers: float = 0.0  # whole hidden states that stay allocated, for the gathers of sequence parallelism
+    zero_1_freed_bytes: float = 0.0  # per parameter: gradient copies that exist between steps, but not at the peak
+    allocator_slack: float = 0.1  # reserved beyond allocated, as a share of what one micro-batch needs
+    in_flight_slack: float = 0.1  # the same for the activations of the others in a pipeline
+    state_slack: float = 0.01  # and for the state
+    held_blocks_per_layer: float = 0.0  # whole hidden states that the allocator keeps for tp's stream, if in flight
+    most_held_blocks: float = 0.0
     non_framework_gib: float = 1.5  # the CUDA context and communication buffers
 
 

@@ -59,4 +59,9 @@ def _split_bound(tasks: Tasks, ranks: Array) -> Timeline:
         ahead = (np.cumsum(stages, axis=0) - stages)[hops]
         fills_s.append(tasks.passes_s(ahead, recomputed, hops[:, None])[0] + hops[:, None] * tasks.delay_s)
     busy_s = batch.micro_batches * np.add(*tasks.passes_s(pipeline.rank_blocks[ranks], recomputed, pipeline.chunks))
-    return tasks.ending_at(np.min(fills_s, axis=0) + busy_s, ranks)
+    end_s = np.min(fills_s, axis=0) + busy_s
+    # One micro-batch's round trip, without the weights' gradients, which need not hold it up.
+    whole, least_recomputed = stages.sum(axis=0), batch.recomputed_share(np.array([pipeline.rank_layers.argmax()]))
+    trip_s = np.add(*tasks.passes_s(whole, least_recomputed[0], pipeline.pp)) - tasks.deferred_s(whole)
+    end_s[0] = np.maximum(end_s[0], trip_s + 2 * (pipeline.pp - 1) * tasks.delay_s)
+    return tasks.ending_at(end_s, ranks)

@@ -4,7 +4,7 @@ State is sharded inside a shard group and copied across groups. Plain data paral
 of one GPU, and ZeRO without HSDP the case of a single group.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -36,6 +36,7 @@ TRANSFERS = (
     Transfer("step end", "reduce_scatter", "gradients", zero=(1,)),
     Transfer("step end", "all_reduce", "gradient shards", zero=(0, 1, 2, 3)),
 )
+_SOONER: dict[Moment, Moment] = {"step start": "each forward", "step end": "each backward"}
 
 
 def replica_traffic_s(batch: PlanBatch) -> dict[Moment, Array]:
@@ -57,14 +58,18 @@ def _traffic_s(batch: PlanBatch, holding: Holding) -> dict[Moment, Array]:
         "gradients": (parameters * holding.gradient_bytes, inside),
         "gradient shards": (parameters * holding.gradient_bytes / shards, across),
     }
-    scatter: CollectiveKind = "all_reduce" if habits.all_reduces_sharded_gradients else "reduce_scatter"
-    times_s = {
-        (kind, payload): collective_s(scatter if kind == "reduce_scatter" else kind, *payloads[payload])
-        for kind, payload in {(each.kind, each.payload) for each in TRANSFERS}
-    }
-    traffic_s: dict[Moment, Array] = {}
+    pairs = {(each.kind, each.payload) for each in TRANSFERS}
+    pairs |= {("all_reduce", "gradients")} if habits.all_reduces_under_zero else set()
+    times_s = {(kind, payload): collective_s(kind, *payloads[payload]) for kind, payload in pairs}
+    is_eager = habits.syncs_every_micro_batch and batch.pipeline.pp == 1
+    traffic_s: dict[Moment, Array] = dict.fromkeys(get_args(Moment), np.zeros_like(holding.parameters))
     for moment, kind, payload, stages in TRANSFERS:
-        is_needed = moment != "step start" or holding.gradient_bytes > 0  # frozen weights never change
+        is_needed = is_eager or moment != "step start" or holding.gradient_bytes > 0  # frozen weights never change
         happens = np.array([stage in stages and is_needed for stage in range(4)])[batch.traffic_zero]
-        traffic_s[moment] = traffic_s.get(moment, 0.0) + np.take(times_s[kind, payload], row_of, axis=1) * happens
+        time_s = np.take(times_s[kind, payload], row_of, axis=1)
+        if kind == "reduce_scatter" and habits.all_reduces_under_zero:
+            whole_s = np.take(times_s["all_reduce", payload], row_of, axis=1)
+            time_s = np.where(plans.uses("zero", *habits.all_reduces_under_zero), whole_s, time_s)
+        moment = _SOONER.get(moment, moment) if is_eager else moment
+        traffic_s[moment] = traffic_s[moment] + time_s * happens
     return traffic_s

@@ -29,13 +29,29 @@ def capacity_bytes(work: Workload) -> float:
 
 
 def peak_memory(batch: PlanBatch, ranks: Array) -> Memory:
-    counts = batch.pipeline.rank_blocks[ranks]
+    counts, plans, facts = batch.pipeline.rank_blocks[ranks], batch.plans, batch.work.machine.stack.memory
     parts = {part: counts @ size * ~_on_host(batch, part) for part, size in batch.state.items()}
-    state = parts["weights"] + parts["gradients"] + parts["optimizer"]
-    transient = _activations(batch, ranks, counts) | _weight_buffers(batch, counts)
-    transient_bytes = sum(transient.values())
-    slack = batch.work.machine.stack.memory.allocator_slack
-    return Memory(parts | transient, state, state + transient_bytes, state + transient_bytes * (1 + slack))
+    gathered_bytes = batch.blocks.output_bytes[0] * plans.tp * (plans.tp > 1) * plans.sequence_parallel
+    resting = facts.workspace_gib * GIB + facts.gather_buffers * gathered_bytes
+    state = sum(parts.values()) + resting
+    if facts.zero_1_freed_bytes:
+        trained = sum(each.parameters * (each.replicas > 1) for each in batch.holdings if each.gradient_bytes)
+        freed = counts @ trained * facts.zero_1_freed_bytes * (plans.zero == 1)
+        parts["gradients"] = np.maximum(0, parts["gradients"] - freed)
+
+    held = _held(batch, ranks, counts)
+    transient = _activations(batch, ranks, counts, held) | _weight_buffers(batch, counts)
+    layers_in_flight, layers = held[:, 1:-1].sum(axis=1), counts[:, 1:-1].sum(axis=1, keepdims=True)
+    waiting = transient["activations"] * (1 - layers / np.maximum(1, layers_in_flight))
+    slack = (
+        facts.state_slack * state
+        + facts.allocator_slack * (sum(transient.values()) - waiting)
+        + facts.in_flight_slack * waiting
+        + gathered_bytes * np.minimum(facts.held_blocks_per_layer * layers_in_flight, facts.most_held_blocks)
+    )
+    parts |= transient | {"working_buffers": transient["working_buffers"] + resting}
+    allocated = np.asarray(sum(parts.values()))
+    return Memory(parts, state, allocated, allocated + slack)
 
 
 def host_bytes(batch: PlanBatch, ranks: Array) -> Array:
@@ -62,9 +78,12 @@ def _held(batch: PlanBatch, ranks: Array, counts: Array) -> Array:
     return np.asarray(np.minimum(in_flight, batch.micro_batches) * counts[..., None])
 
 
-def _activations(batch: PlanBatch, ranks: Array, counts: Array) -> dict[str, Array]:
-    blocks, recomputed, held = batch.blocks, batch.recomputed_share(ranks), _held(batch, ranks, counts)
-    activations = (held * blocks.saved_bytes).sum(axis=1) - recomputed * (held * blocks.freed_bytes).sum(axis=1)
+def _activations(batch: PlanBatch, ranks: Array, counts: Array, held: Array) -> dict[str, Array]:
+    blocks, recomputed = batch.blocks, batch.recomputed_share(ranks)
+    freed = (held * blocks.freed_bytes).sum(axis=1)
+    if (deferred := batch.pipeline.deferred[ranks, None]).any():  # those layers have been recomputed already
+        freed = np.maximum(0, freed - deferred * (counts @ blocks.freed_bytes))
+    activations = (held * blocks.saved_bytes).sum(axis=1) - recomputed * freed
     if batch.plans.offload_activations.any():
         away = (held * batch.offloaded_bytes).sum(axis=1)
         activations -= np.maximum(0, away - RESIDENT_LAYERS * batch.offloaded_bytes.max(axis=0))
@@ -105,7 +124,8 @@ def _weight_buffers(batch: PlanBatch, counts: Array) -> dict[str, Array]:
     return {
         "gathered_weights": at_most(gathered, RESIDENT_LAYERS * has_layers * gathered[1:-1].max(axis=0) + ends),
         "gradient_buffers": at_most(gradients, layer + np.maximum(layer, head))
-        + scratch * WEIGHT_BYTES * work.machine.stack.memory.weight_gradient_scratch,
+        + scratch * WEIGHT_BYTES * work.machine.stack.memory.weight_gradient_scratch
+        + np.minimum(counts @ gradients, work.machine.stack.memory.bucket_bytes),
     }
 
 

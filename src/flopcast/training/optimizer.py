@@ -30,7 +30,8 @@ def update_s(batch: PlanBatch, counts: Array) -> dict[str, Array]:
 
     on_host = plans.offload > 0
     norm_s = collective_s("all_reduce", 4.0 * work.clip_gradients, group_of(cluster, cluster.gpus, 1))
-    gpu_s = streaming(device, most(updated_bytes * ~on_host + batch.state["gradients"])).time_s + norm_s
+    least_bytes = most(updated_bytes * ~on_host + batch.state["gradients"])
+    gpu_s = streaming(device, least_bytes * work.machine.stack.kernels.optimizer_traffic_ratio).time_s + norm_s
     if work.optimizer == "muon":
         gpu_s = gpu_s + most(shares * _orthogonalising_s(work))
     if not on_host.any():

@@ -35,6 +35,14 @@ class Pipeline(Struct, frozen=True, eq=False):
         return 2 if self.schedule == "dualpipe" else 1
 
     @property
+    def deferred(self) -> Array:
+        """The most micro-batches for which each rank's layers wait only for their weights' gradients."""
+        ranks = np.arange(self.pp)
+        if self.schedule == "dualpipe":
+            return np.asarray((np.minimum(ranks, ranks[::-1]) + 1) / self.copies)
+        return ranks * (self.schedule == "zero-bubble")
+
+    @property
     def rank_blocks(self) -> Array:
         return np.asarray(self.blocks.sum(axis=0))
 

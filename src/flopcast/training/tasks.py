@@ -47,10 +47,8 @@ class Tasks:
         def with_prefetch(compute_s: Array, transfer: Overlapped) -> Array:
             return np.asarray(transfer.open_s + np.maximum(compute_s, transfer.behind_s))
 
-        self.gather, self.reduce = (
-            split(traffic_s["step start"], forward_taken_s),
-            split(traffic_s["step end"], backward_taken_s),
-        )
+        self.gather = split(traffic_s["step start"], forward_taken_s)
+        self.reduce = split(traffic_s["step end"], backward_taken_s * (batch.pipeline.schedule not in SPLIT_SCHEDULES))
         # While a pipeline fills and drains, no pass has another beside it.
         paired = plans.ep_overlap * np.maximum(0, 1 - batch.pipeline.pp / (batch.micro_batches * batch.pipeline.chunks))
         self.hidden_exchange_s = paired * (blocks.forward_hideable_s + blocks.backward_hideable_s)

@@ -59,7 +59,7 @@ class Workload(Struct, frozen=True, kw_only=True, eq=False, dict=True):
 
     @property
     def gathers_low(self) -> bool:
-        return self.recipe.gathers_low and self.machine.stack.traffic.gathers_low_precision
+        return self.recipe.name in self.machine.stack.traffic.gathered_recipes
 
     @property
     def gathered_weight_bytes(self) -> float:

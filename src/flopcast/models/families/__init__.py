@@ -39,7 +39,7 @@ FAMILIES: dict[str, Callable[[Keys], Decoder]] = {
     "qwen3_5_text": hybrids.qwen3_5,
     "qwen3_moe": experts.qwen3_moe,
     "qwen3_next": hybrids.qwen3_next,
-    "qwen3_vl_moe_text": experts.qwen3_moe,
+    "qwen3_vl_moe_text": experts.qwen3_vl_moe,
     "qwen3_vl_text": dense.qwen3,
     "t5": encoders.t5,
     "vit": encoders.vit,

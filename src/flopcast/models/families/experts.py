@@ -51,6 +51,12 @@ def qwen3_moe(keys: Keys) -> Decoder:
     return qwen_experts(keys, decoder, experts=128, top_k=8, width=768)
 
 
+def qwen3_vl_moe(keys: Keys) -> Decoder:
+    style = attention_biases(keys, Style(qk_norm="each head"))
+    decoder = llama_like(keys, style, ffn=5632, vocab=151936, heads=16, kv_heads=16)
+    return qwen_experts(keys, decoder, experts=60, top_k=4, width=1408)
+
+
 def minimax_m2(keys: Keys) -> Decoder:
     keys.must_be("shared_intermediate_size", Count, 0)
     keys.warn_if_set("num_mtp_modules", "the layers for multi-token prediction are left out")
