@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from flopcast.calibrate.measure import measure
+    from flopcast.calibrate.score import Validation, validate
     from flopcast.errors import InputError
     from flopcast.explore.fixes import Fix
     from flopcast.explore.gpus import fewest_gpus
@@ -30,6 +32,7 @@ __all__ = [
     "Scaling",
     "SearchResult",
     "Sizing",
+    "Validation",
     "compare_recipes",
     "describe_model",
     "fewest_gpus",
@@ -37,9 +40,11 @@ __all__ = [
     "linear_layers",
     "list_builtins",
     "longest_sequence",
+    "measure",
     "predict",
     "search",
     "strong_scaling",
+    "validate",
 ]
 
 _HOMES = {
@@ -61,6 +66,9 @@ _HOMES = {
     "fewest_gpus": "explore.gpus",
     "largest_batch": "explore.largest",
     "longest_sequence": "explore.largest",
+    "measure": "calibrate.measure",
+    "validate": "calibrate.score",
+    "Validation": "calibrate.score",
 }
 
 if not TYPE_CHECKING:

@@ -37,9 +37,9 @@ def gemm_runs(table: Table, fields: Mapping[str, Any], notes: Notes) -> Iterator
         notes.warn(f"{table.name}: the times are from {table.headings[timing]}; not read: {', '.join(ignored)}.")
     for row in table.rows:
         given = {column: cell for column, cell in row.cells.items() if not is_empty(cell)}
+        kernel = _kernel(table, row, given)
         if "gpu" not in given and fields.keys().isdisjoint({"system.gpu", "system.gpu.base"}):
             raise InputError(f"{row.place}: it does not name its GPU; pass --gpu, or fill in a `gpu` column.")
-        kernel = _kernel(table, row, given)
         job = {"system": {"gpu": catalogue_part(given.get("gpu", "")) or given.get("gpu")}, "kernel": kernel}
         run = {
             "label": "x".join(str(kernel[size]) for size in _SIZES),

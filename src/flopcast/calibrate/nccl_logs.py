@@ -31,7 +31,8 @@ _DEVICE = re.compile(
 )
 _START = re.compile(r"# *(nThread \d+ nGpus|Collective test starting)")
 _END = re.compile(r"Out of bounds values|Avg bus bandwidth")
-_FAILURE = re.compile(r"Test (NCCL |CUDA |HIP )?failure.*|Out of bounds values.*FAILED|nccl\w+Error.*|CUDA error.*")
+_TEST_FAILURE = r"Test (NCCL|CUDA|HIP) failure|: Test failure"
+_FAILURE = re.compile(rf"({_TEST_FAILURE}).*|Out of bounds values.*FAILED|nccl\w+Error.*|CUDA error.*")
 _PROGRAMS = {
     "allreduce": "all_reduce",
     "allgather": "all_gather",
@@ -57,13 +58,14 @@ class NcclLog(Struct, frozen=True, kw_only=True):
     gpus: int | None
     nodes: int | None
     device_name: str | None
+    gpus_per_thread: int | None
     rows: list[NcclRow]
     status: Status
     problem: str  # why its times cannot be used, if they cannot
 
 
 def is_nccl_log(text: str) -> bool:
-    return any(_START.search(line) or _ROW.search(line) or "Test NCCL failure" in line for _, line in _lines(text))
+    return any(_START.search(line) or _ROW.search(line) or re.search(_TEST_FAILURE, line) for _, line in _lines(text))
 
 
 def parse_nccl_logs(text: str, file_name: str = "") -> list[NcclLog]:
@@ -111,6 +113,7 @@ def _log(lines: list[tuple[int, str]], file_name: str) -> NcclLog:
         gpus=gpus,
         nodes=_nodes(devices, gpus),
         device_name=" and ".join(sorted(names)) or None,
+        gpus_per_thread=int(driven[1]) if (driven := re.search(r"nGpus (\d{1,6})", text)) else None,
         rows=[NcclRow(number, int(row["size"]), float(row["time"])) for number, row in rows.items()],
         status=status,
         problem=problem or _odd_layout(devices, gpus),

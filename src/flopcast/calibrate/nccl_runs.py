@@ -11,6 +11,7 @@ from flopcast.job.kernels import CollectiveKind
 from flopcast.notes import Notes
 
 USUAL_GPUS_PER_NODE = 8
+_LAUNCH_BOUND_BYTES = 2**24  # about 100 us over NVLink
 
 
 def nccl_runs(text: str, name: str, fields: Mapping[str, Any], unusable: list[str], notes: Notes) -> Iterator[Document]:
@@ -23,6 +24,11 @@ def nccl_runs(text: str, name: str, fields: Mapping[str, Any], unusable: list[st
             unusable.append(f"{where}: {problem}")
             continue
         job = _job(log, where, fields, notes)
+        if (log.gpus_per_thread or 1) > 1 and rows[0].size_bytes < _LAUNCH_BOUND_BYTES:
+            notes.warn(
+                f"{where}: one thread launched on {log.gpus_per_thread} GPUs in turn, which slows small sizes as no "
+                "training job does; run a process for each GPU (-g 1)."
+            )
         for row in rows:
             kernel = job["kernel"] | {"bytes": row.size_bytes}
             label = f"{kernel['op']}-{kernel['gpus']}gpu-{row.size_bytes}"

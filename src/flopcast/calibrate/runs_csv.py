@@ -14,6 +14,13 @@ from flopcast.job.tables import Row, Table, is_empty
 from flopcast.notes import Notes
 
 _VERDICTS = ("measured.oom", "measured.fits")
+_LARGE_COUNTS = (
+    "job.train.seq_len",
+    "job.train.global_batch",
+    "job.train.batch_tokens",
+    "job.system.gpus",
+    "job.plan.dp",
+)
 
 
 def is_runs_header(columns: list[str]) -> bool:
@@ -43,6 +50,8 @@ def _value(table: Table, row: Row, column: str, path: str) -> object:
     cell = row.cells[column]
     if path.startswith("measured.") and path not in _VERDICTS:
         return table.number(row, column)
+    if path in _LARGE_COUNTS and re.fullmatch(r"\d{1,3}([., ]\d{3})+", cell):
+        return table.number(row, column, whole=True)
     has_decimal_comma = re.fullmatch(r"\d+,(\d{1,2}|\d{4,})", cell) and path != "job.plan.stage_layers"
     return cell.replace(",", ".") if has_decimal_comma and path.startswith("job.") else cell
 

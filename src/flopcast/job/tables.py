@@ -34,10 +34,9 @@ class Table(NamedTuple):
         digits = re.sub(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))", "", cell)
         mark = _decimal_mark(digits)
         if _EITHER_WAY.fullmatch(digits):
-            if whole and not digits.endswith(".000"):
-                return float(re.sub("[.,]", "", digits))
-            if (mark := "." if whole else self.decimal_marks.get(column)) is None:
-                either = f"{digits.replace(',', '.')} or {digits.replace(',', '')}"
+            mark = self._mark_of_wholes(column, digits[-4]) if whole else self.decimal_marks.get(column)
+            if mark is None:
+                either = f"{digits.replace(',', '.')} or {re.sub('[.,]', '', digits)}"
                 raise InputError(f"{where}: {quoted(cell)} could be {either}; write it as one of those.")
         grouping = r"(?<=\d)\.(?=\d{3}(?!\d))" if mark == "," else r"(?<=\d),(?=\d{3}(?!\d))"
         digits = re.sub(grouping, "", digits).replace(mark or ".", ".")
@@ -45,6 +44,15 @@ class Table(NamedTuple):
             problem = f"{quoted(cell)} is not a number" if cell else "is empty"
             raise InputError(f"{where}: {problem}; write one like {'4096' if whole else '2.5'}, or remove the row.")
         return float(digits)
+
+    def _mark_of_wholes(self, column: str, written: str) -> str | None:
+        """8.000 is eight beside 4096.000, and eight thousand beside 4.096 or 512."""
+        for row in self.rows:
+            if _decimal_mark(row.cells[column]) == written:
+                return written
+            if not row.cells[column].endswith(f"{written}000"):
+                return ",."[written == ","]
+        return None
 
 
 def is_empty(cell: str) -> bool:
@@ -89,8 +97,8 @@ def _table(records: Iterator[tuple[str, list[str]]], separator: str, name: str) 
     width = max(index for index, each in enumerate(names, 1) if each)
     rows = []
     for place, cells in records:
-        # Blank rows, comments, Markdown's rule and the header again, where files were joined.
-        if not "".join(cells).strip("-: ") or cells[0].startswith("#") or cells == headings:
+        # Blank rows, comments, Markdown's rule and fence, and the header again where files were joined.
+        if not "".join(cells).strip("-: ") or cells[0].startswith(("#", "```")) or cells == headings:
             continue
         if any(cells[len(names) :]):
             way_out = "put quotes around a cell that holds the separator, and write decimals with a point"

@@ -1,0 +1,84 @@
+"""The commands that take measurements, and that score forecasts against them."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+import flopcast as api
+from flopcast.cli.options import JOB_FLAGS, F, output_options, set_option, settings_of
+from flopcast.cli.output import complain, emit, show, warn
+from flopcast.errors import InputError
+from flopcast.report.machine import json_line
+from flopcast.report.text import listing, paragraph
+
+_CASE_FLAGS = ("gpu", "software", "calibration")
+_MOST_ERRORS_SHOWN = 20
+
+
+def case_options(command: F) -> F:
+    """The flags that change the job of every case."""
+    command = set_option(command)
+    for flag in reversed(_CASE_FLAGS):
+        _, form, text = JOB_FLAGS[flag]
+        text = "Replaces the stack or library of every case." if flag == "software" else text
+        command = click.option(f"--{flag}", metavar=form, help=text)(command)
+    return command
+
+
+def case_fields(flags: dict[str, Any]) -> dict[str, Any]:
+    given = {JOB_FLAGS[flag][0]: flags[flag] for flag in _CASE_FLAGS if flags[flag] is not None}
+    return given | settings_of(flags["settings"])
+
+
+@click.command()
+@click.argument("files", nargs=-1, metavar="[CASES]...")
+@click.option("--case", metavar="ID", help="Show where this one case and its forecast part.")
+@click.option("--worst", default="5", metavar="N", show_default=True, help="How many of the worst cases to list.")
+@case_options
+@output_options
+def validate(
+    files: tuple[str, ...], case: str | None, worst: Any, form: str, output: Path | None, **flags: Any
+) -> None:
+    """Error against measured runs.
+
+    CASES are files of measured runs, logs of nccl-tests, or GEMM timings in CSV; - is standard input. Without any, the
+    published runs that ship with flopcast are scored. A case that gets no answer counts as wrong, and the exit status
+    is 2.
+    """
+    from flopcast.report.validation import validation_text
+
+    found = api.validate(files or None, case_fields(flags), case=case, worst=worst)
+    rows = (len(found.cases) == 1 and found.cases[0].comparisons) or found.scores
+    if len(found.unanswered) < len(found.cases) or output is None:  # errors alone are not worth an earlier result
+        show(found, rows, lambda: validation_text(found), form, output)
+    warn(found.warnings)
+    places = defaultdict(list)
+    for outcome in found.cases:
+        if outcome.error:
+            places[outcome.error].append(f"{outcome.place} ({outcome.id})")
+    for error, (first, *others) in list(places.items())[:_MOST_ERRORS_SHOWN]:
+        complain(f"{first}{f' and {len(others):,} more' if others else ''}: {error}")
+    if len(places) > _MOST_ERRORS_SHOWN:
+        complain(f"{len(places) - _MOST_ERRORS_SHOWN:,} more errors; --format json lists them all.")
+    if places:
+        raise SystemExit(2)
+
+
+@click.command()
+@click.option("--device", metavar="NAME", help="cpu, cuda or cuda:1; by default the first GPU, or else the CPU.")
+@click.option("--gpu", metavar="NAME|FILE", help="The part that the device is, if its name does not tell.")
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write the timings to this file.")
+def measure(device: str | None, gpu: str | None, output: Path | None) -> None:
+    """Time GEMMs, attention and copies on this machine.
+
+    Needs PyTorch. Writes JSON Lines that validate and calibrate read.
+    """
+    if output is not None and not output.parent.is_dir():  # found out before the timings, not after
+        raise InputError(f"cannot write {output}: there is no folder {output.parent}; choose another path.")
+    found = api.measure(device, gpu, progress=lambda line: click.echo(paragraph(line), err=True))
+    emit("\n".join(map(json_line, found.runs)), output)
+    if found.assumed:
+        click.echo(listing(found.assumed, "; ", "Assumed", 9), err=True)
+    warn(found.warnings)

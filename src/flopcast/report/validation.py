@@ -1,0 +1,130 @@
+"""Forecasts against measurements, for people."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from flopcast.calibrate.compare import Comparison, Gap, Outcome
+from flopcast.calibrate.score import Score, Validation
+from flopcast.report.text import assumed_text, duration, figure, joined, paragraph, printable, table
+
+_NAME_WIDTH = 34
+_LEAST_SHOWN = 0.002  # of the breakdown's total
+_KEY = (
+    "Error is the median of |forecast / measured - 1|, and p90 its 90th percentile. A bias above zero means forecasts "
+    "are too high. In range is the share of runs inside step_time_range_s."
+)
+
+
+def validation_text(found: Validation) -> str:
+    if len(found.cases) == 1:
+        return joined(_case_text(found.cases[0]), *map(_gap_text, found.gaps or []), assumed_text(found.assumed))
+    return joined(_scores_text(found), paragraph(_KEY), _worst_text(found), assumed_text(found.assumed))
+
+
+def _scores_text(found: Validation) -> str:
+    counts = Counter(each.suite for each in found.cases)
+    groups = [(suite, count, [each for each in found.scores if each.suite == suite]) for suite, count in counts.items()]
+    groups += [("All suites", len(found.cases), found.overall)] * (len(groups) > 1)
+    rows = [["", "n", "error", "p90", "bias", "in range"]]
+    titles: dict[int, list[str]] = {}  # by the row that they stand above
+    for suite, count, scores in groups:
+        verdicts = "".join(
+            f", {each.wrong} of {each.count:,} verdicts on fit wrong" for each in scores if _is_fit(each)
+        )
+        titles.setdefault(len(rows), []).append(paragraph(f"{suite}: {count:,} case{'s' * (count != 1)}{verdicts}"))
+        rows += [_score_row(each) for each in scores if not _is_fit(each)]
+    lines = [*table(rows, "<>>>>>").split("\n"), ""]
+    return "\n".join(each for index, line in enumerate(lines) for each in (*titles.get(index, ()), line)).rstrip()
+
+
+def _is_fit(score: Score) -> bool:
+    return score.wrong is not None
+
+
+def _score_row(score: Score) -> list[str]:
+    errors = (_percent(score.error_percent), _percent(score.p90_percent), _percent(score.bias_percent, "+"))
+    inside = "" if score.inside_range_percent is None else f"{score.inside_range_percent:.0f}%"
+    return [_name(score.metric), f"{score.count:,}", *errors, inside]
+
+
+def _worst_text(found: Validation) -> str:
+    misses = [
+        paragraph(f"{each.id}: {each.metric} {_pair(each)}", f"{_percent(each.error_percent, '+'):>9}", 11)
+        for each in found.worst
+    ]
+    misjudged = [each for each in found.cases if None not in (each.ran, each.fits) and each.fits != each.ran]
+    misses += [paragraph(f"{each.id}: {_verdict(each)}", f"{'fit':>9}", 11) for each in misjudged[: len(found.worst)]]
+    worst = "\n".join(["Worst (--case ID shows where one parts from its forecast)", *misses]) if misses else ""
+    count = len(found.unanswered)
+    return joined(worst, paragraph(f"No answer for {count:,} of the cases, which count as wrong.") if count else "")
+
+
+def _pair(comparison: Comparison) -> str:
+    measured, forecast = (_amount(comparison.metric, each) for each in (comparison.measured, comparison.forecast))
+    return f"measured {measured}, forecast {forecast}"
+
+
+def _case_text(outcome: Outcome) -> str:
+    rows = [["", "measured", "forecast", "error"]]
+    for each in outcome.comparisons:
+        amounts = (_amount(each.metric, number) for number in (each.measured, each.forecast))
+        rows.append([_name(each.metric), *amounts, _percent(each.error_percent, "+")])
+    remarks = [_range_remark(each, each.forecast_range) for each in outcome.comparisons if each.forecast_range]
+    remarks += [f"Memory: {_verdict(outcome)}."] * (None not in (outcome.ran, outcome.fits))
+    figures = table(rows, "<>>>") if outcome.comparisons else ""
+    return joined(paragraph(outcome.id), figures, "\n".join(map(paragraph, remarks)))
+
+
+def _range_remark(comparison: Comparison, limits: Sequence[float]) -> str:
+    low, high = (_amount(comparison.metric, each) for each in limits)
+    return f"The measurement is {'inside' if comparison.inside_range else 'OUTSIDE'} the range of {low} to {high}."
+
+
+def _verdict(outcome: Outcome) -> str:
+    really = "it ran" if outcome.ran else "it ran out of memory"
+    if outcome.fits == outcome.ran:
+        return f"{really}, as forecast"
+    return f"{really}, but was forecast {'to fit' if outcome.fits else 'not to fit'}"
+
+
+def _gap_text(gap: Gap) -> str:
+    def amount(number: float | None, sign: bool = False) -> str:
+        return "" if number is None else ("-" if number < 0 else "+" * sign) + _amount(gap.breakdown, abs(number))
+
+    least = _LEAST_SHOWN * sum(each.forecast for each in gap.parts)
+    parts = [each for each in gap.parts if each.measured is not None or each.forecast >= least]
+    has_measured = any(each.measured is not None for each in parts)
+    rows = [[gap.breakdown, "forecast", "measured", "gap", "change"]]
+    for each in parts:
+        own_gap = None if each.measured is None else each.measured - each.forecast
+        is_candidate = each.measured is None and gap.gap is not None
+        change = (_percent(each.change_to_close_percent, "+") or "too small") if is_candidate else ""
+        rows.append([each.name, amount(each.forecast), amount(each.measured), amount(own_gap, True), change])
+    columns = [0, 1, *([2, 3] if has_measured else []), *([] if gap.gap is None else [4])]
+    figures = table([[row[index] for index in columns] for row in rows], "<".ljust(len(columns), ">"))
+    if gap.gap is None:
+        return figures
+    lead = f"The measured {gap.total} is {amount(abs(gap.gap))} {'above' if gap.gap > 0 else 'below'} the forecast."
+    if has_measured:
+        lead += f" The measured parts leave {amount(gap.unexplained, True)} of that unexplained."
+    return f"{paragraph(f'{lead} To close the gap, one part alone would have to change by this much:')}\n{figures}"
+
+
+def _amount(metric: str, number: float | None) -> str:
+    if number is None:
+        return "none"
+    keys = metric.split(".")
+    if any(key.endswith("_s") and not key.endswith(("_per_s", "_gb_s")) for key in keys):
+        return duration(number)
+    return figure(number) + " GiB" * any(key.endswith("_gib") for key in keys)
+
+
+def _percent(number: float | None, sign: str = "") -> str:
+    if number is None or math.isinf(number):
+        return "" if number is None else "no answer"
+    return f"{number:{sign}.1f}%" if abs(number) < 999.95 else f"{1 + number / 100:.3g}x"
+
+
+def _name(text: str) -> str:
+    return printable(text if len(text) <= _NAME_WIDTH else f"...{text[3 - _NAME_WIDTH :]}")
