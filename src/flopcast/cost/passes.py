@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, get_args
 
+import numpy as np
 from msgspec import Struct
 
 from flopcast.cost.collectives import collective_s
@@ -75,7 +76,8 @@ class PassTimer:
                     in_panels.add(step.beside)
                 time_s = self._collective_s(step)
                 done.parts_s[part] += time_s
-                done.host_s += facts.collective_launch_s * (group.size > 1)
+                # It starts when the last of its hosts has launched it, and the latest of n is this much later.
+                done.host_s += facts.collective_launch_s * np.log2(group.size) ** 0.5
                 done.beyond_s += time_s * group.leaves_domain
                 done.inside_s += time_s * (1 - group.leaves_domain)
                 if step.beside and step.timing != "blocking":
@@ -108,7 +110,7 @@ class PassTimer:
         facts = self._machine.stack.kernels
         if isinstance(kernel, Routing):
             return facts.routing_s
-        experts = self._sizes.elements(kernel.batch) if isinstance(kernel, Matmul) and self._kernels.is_one_by_one(kernel) else 0.0
+        experts = self._sizes.elements(kernel.batch) if isinstance(kernel, Matmul) and kernel.grouped else 0.0
         return facts.launch_s * self._kernels.launches(kernel) + facts.expert_launch_s * experts
 
     def _pieces_s(self, product: Matmul, pieces: Num, repeated: Iterable[Tensor]) -> Num:

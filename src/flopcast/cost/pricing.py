@@ -10,6 +10,7 @@ from flopcast.cost.device import Cost, Device, streaming
 from flopcast.cost.experts import permutation, routing
 from flopcast.cost.gemm import Engine, Product, best_tile, gemm_s, tiled
 from flopcast.cost.sizes import Sizes
+from flopcast.graph.core import DTYPE_BYTES
 from flopcast.lower.placement import Tensor
 from flopcast.lower.program import Cast, FlashAttention, Kernel, Loss, Matmul, Permutation, Pointwise, Routing
 from flopcast.num import Num
@@ -23,11 +24,13 @@ class Runtime(Struct, frozen=True, kw_only=True, eq=False):
     library: Library
     half_unit: str  # the 16-bit format of whatever no recipe covers
     pointwise_traffic_ratio: float = 1.0
+    scores_traffic_ratio: float = 1.0
     loss_traffic_bytes: float = 0.0  # per logit, both passes
     loss_chunks: int = 1
     grouped_kernels: bool = True  # experts have kernels of their own, and not the usual ones on several streams
-    fused_experts: bool = False  # one of the usual kernels serves them all, and casts what it makes
-    expert_time_ratio: float = 1.0  # otherwise: their time, over that of one batched product
+    expert_gap_s: float = 0.0  # these three are explained with a stack's kernels
+    expert_bias_bytes: float = 0.0
+    split_attention_share: float = 0.0
 
 
 class KernelPricer:
@@ -42,19 +45,18 @@ class KernelPricer:
             if isinstance(kernel, Matmul):
                 engine, product = self.product(kernel)
                 alike[engine, product.widths][kernel] = product
-            elif self._runtime.fused_experts and isinstance(kernel, Cast) and _is_inside_experts(kernel):
-                self.times_s[kernel] = 0.0
             else:
-                self.times_s[kernel] = self.cost(kernel).time_s
+                self.times_s[kernel] = self.cost(kernel).time_s * self._split_ratio(kernel)
         for (engine, _), products in alike.items():
             times_s = gemm_s(self._runtime.device, engine, [*products.values()])
-            for kernel, time_s in zip(products, times_s, strict=True):
-                self.times_s[kernel] = time_s * self._runtime.expert_time_ratio if self.is_one_by_one(kernel) else time_s
+            for (kernel, product), time_s in zip(products.items(), times_s, strict=True):
+                is_grouped = isinstance(kernel, Matmul) and kernel.grouped
+                self.times_s[kernel] = time_s + self._runtime.expert_gap_s * product.batch if is_grouped else time_s
 
-    def is_one_by_one(self, kernel: Kernel) -> bool:
-        """Each expert is a launch of its own."""
-        runtime = self._runtime
-        return isinstance(kernel, Matmul) and kernel.grouped and not (runtime.grouped_kernels or runtime.fused_experts)
+    def _split_ratio(self, kernel: Kernel) -> Num:
+        if not isinstance(kernel, FlashAttention):
+            return 1.0
+        return 1 + self._runtime.split_attention_share * (1 - 1 / self._sizes.degree(kernel.query.shape[1][1]))
 
     def launches(self, kernel: Kernel) -> Num:
         match kernel:
@@ -75,7 +77,10 @@ class KernelPricer:
                 work, calls = self._attending(kernel), self.launches(kernel)
                 return flash(device, runtime.library.attention, work, backward=kernel.backward, calls=calls)
             case Pointwise():
-                ratio = runtime.pointwise_traffic_ratio if kernel.part == "pointwise" else 1.0
+                ratios = {"pointwise": runtime.pointwise_traffic_ratio, "attention": runtime.scores_traffic_ratio}
+                ratio = ratios.get(kernel.part, 1.0)
+                if kernel.name == "bias gradient" and kernel.moves[0].value.is_routed:
+                    ratio = ratio + runtime.expert_bias_bytes / DTYPE_BYTES["half"]
                 flops = kernel.flops_per_element * sizes.elements(kernel.over)
                 efficiency = self._cast_efficiency(kernel.hosts_cast) if kernel.hosts_cast else 1.0
                 return streaming(device, ratio * sizes.bytes(kernel.moves), flops, efficiency=efficiency)
@@ -143,10 +148,6 @@ class KernelPricer:
             mask=kernel.mask,
             unit=self._runtime.half_unit,
         )
-
-
-def _is_inside_experts(cast: Cast) -> bool:
-    return not cast.of_weights and any("expert_ffn" in each.value.dims for each in cast.moves)
 
 
 def _width(tensor: Tensor) -> float:

@@ -65,12 +65,14 @@ def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
         device=Device(chip, repeats=math.inf),
         library=library,
         half_unit=half_unit,
-        pointwise_traffic_ratio=1.0 if compiled else stack.kernels.eager_traffic_ratio,
+        pointwise_traffic_ratio=stack.kernels.compiled_traffic_ratio if compiled else stack.kernels.eager_traffic_ratio,
+        scores_traffic_ratio=stack.kernels.scores_traffic_ratio,
         loss_traffic_bytes=FUSED_LOSS_TRAFFIC_BYTES if fused else stack.kernels.unfused_loss_traffic_bytes,
         loss_chunks=min(train.loss_chunks or 1, train.seq_len),
         grouped_kernels=False,
-        fused_experts=recipe.name in stack.kernels.fused_expert_recipes,
-        expert_time_ratio=stack.kernels.expert_time_ratio,
+        expert_gap_s=stack.kernels.expert_gap_s,
+        expert_bias_bytes=stack.kernels.expert_bias_bytes,
+        split_attention_share=stack.kernels.split_attention_share,
     )
     types = (train.weight_dtype, train.grad_dtype, train.master_dtype, train.optimizer_dtype)
     weights, gradients, master, moment = (TYPE_BYTES[str(each)] for each in types)

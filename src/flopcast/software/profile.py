@@ -55,6 +55,9 @@ class Kernels(Facts, frozen=True, kw_only=True):
     selective_with_experts: RecomputePolicy | None = None  # where it means something else
     full: RecomputePolicy = "layer"
     eager_traffic_ratio: float = 1.0  # bytes that uncompiled pointwise ops move, over the least possible
+    compiled_traffic_ratio: float = 1.0  # the same under train.compiled
+    scores_traffic_ratio: float = 1.0  # and for the softmax and dropout of unfused attention
+    split_attention_share: float = 0.0  # the time that attention gains when cp cuts it into many calls to be merged
     unfused_loss_traffic_bytes: float = 30.0  # per logit, both passes
     weight_copy_bytes: float = 0.0  # per parameter and micro-batch: casts, copies, gradient accumulation
     launch_s: float  # host time per kernel
@@ -62,8 +65,8 @@ class Kernels(Facts, frozen=True, kw_only=True):
     optimizer_traffic_ratio: float = 1.0  # bytes that clipping and the update move, over the least possible
     routing_s: float = 1e-3  # host time per expert layer and pass: sorting tokens, and waiting for their counts
     expert_launch_s: float = 0.0  # host time per local expert and product, unless one kernel serves them all
-    expert_time_ratio: float = 1.0  # the time of experts that are launched one by one, over one batched product's
-    fused_expert_recipes: tuple[str, ...] = ()  # one kernel serves all experts, with their activation and its casts
+    expert_gap_s: float = 0.0  # GPU time that each of those launches loses, as its first wave fills and its last drains
+    expert_bias_bytes: float = 0.0  # moved for each output of an expert that has a bias, in unfused fp32 ops
 
 
 class Overlap(Facts, frozen=True, kw_only=True):
