@@ -7,9 +7,9 @@ import pytest
 from helpers import job
 
 import flopcast
-from flopcast.calibrate.cases import read_cases
-from flopcast.calibrate.devices import catalogue_part
-from flopcast.calibrate.nccl_logs import parse_nccl_logs
+from flopcast.calibration.cases import read_cases
+from flopcast.calibration.devices import catalogue_part
+from flopcast.calibration.nccl_logs import parse_nccl_logs
 from flopcast.errors import InputError
 from flopcast.notes import Notes
 

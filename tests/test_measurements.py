@@ -165,7 +165,7 @@ def test_measure_refuses_a_device_that_is_not_there(device):
 def test_the_gpu_path_on_a_simulated_clock(monkeypatch):
     """Every kernel takes 250 us, whether it is launched or replayed from a graph."""
     torch = pytest.importorskip("torch")
-    from flopcast.calibrate import stopwatch
+    from flopcast.calibration import stopwatch
 
     clock = SimpleNamespace(ms=0.0, graph=None)
 

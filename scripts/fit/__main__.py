@@ -16,7 +16,7 @@ import numpy as np
 from cases import Batch, kernel_batches, training_runs
 from constants import Constant, marked, store
 
-from flopcast.calibrate.solver import Problem
+from flopcast.calibration.solver import Problem
 from flopcast.num import Array
 
 # Kernel timings scatter by about 10 % and whole runs by 2 %. The prior weighs as much as this error over one suite.

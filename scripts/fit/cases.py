@@ -27,7 +27,7 @@ SIZES = (
     *("m", "k", "n", "tokens", "hidden", "expert_hidden", "experts", "top_k"),
     *("batch", "seq_len", "kv_len", "heads", "kv_heads", "bytes"),
 )
-MOST_RUNS = 90  # of a suite
+MOST_RUNS = 200  # of a suite
 Case = dict[str, Any]
 
 

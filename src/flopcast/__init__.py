@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from flopcast.calibrate.measure import measure
-    from flopcast.calibrate.score import Validation, validate
+    from flopcast.calibration.measure import measure
+    from flopcast.calibration.score import Validation, validate
     from flopcast.errors import InputError
     from flopcast.explore.fixes import Fix
     from flopcast.explore.gpus import fewest_gpus
@@ -66,9 +66,9 @@ _HOMES = {
     "fewest_gpus": "explore.gpus",
     "largest_batch": "explore.largest",
     "longest_sequence": "explore.largest",
-    "measure": "calibrate.measure",
-    "validate": "calibrate.score",
-    "Validation": "calibrate.score",
+    "measure": "calibration.measure",
+    "validate": "calibration.score",
+    "Validation": "calibration.score",
 }
 
 if not TYPE_CHECKING:

@@ -32,8 +32,8 @@ class Document(NamedTuple):
 def read_documents(source: str) -> list[Document]:
     """Every document of a file, or of standard input for `-`."""
     name = "standard input" if source == "-" else source
-    text = _decode(_read_bytes(source, name), name)
-    found = _parser(source, text)(text, name)
+    text = decode(read_bytes(source, name), name)
+    found = parser_for(source, text)(text, name)
     if len(found) == 1 and isinstance(found[0].content, list):
         found = [Document(f"{name}, item {index}", item) for index, item in enumerate(found[0].content, 1)]
     if not found:
@@ -79,7 +79,7 @@ def write_whole(target: Path, text: str) -> None:
         raise InputError(f"cannot write {target}: {error.strerror}; choose another path.") from None
 
 
-def _read_bytes(source: str, name: str) -> bytes:
+def read_bytes(source: str, name: str) -> bytes:
     try:
         if source == "-":
             data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
@@ -93,7 +93,7 @@ def _read_bytes(source: str, name: str) -> bytes:
     return data
 
 
-def _decode(data: bytes, name: str) -> str:
+def decode(data: bytes, name: str) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
     elif b"\0" in data[:2]:
@@ -110,7 +110,7 @@ def _decode(data: bytes, name: str) -> str:
     raise InputError(f"{name}: not a text file; save it as UTF-8.")
 
 
-def _parser(source: str, text: str) -> Callable[[str, str], list[Document]]:
+def parser_for(source: str, text: str) -> Callable[[str, str], list[Document]]:
     by_suffix = {".json": _json, ".jsonl": _json, ".ndjson": _json, ".toml": _toml, ".yaml": _yaml, ".yml": _yaml}
     if parser := by_suffix.get(Path(source).suffix.lower()):
         return parser

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from flopcast.calibrate.compare import Comparison, Gap, Outcome
-from flopcast.calibrate.score import Score, Validation
+from flopcast.calibration.compare import Comparison, Gap, Outcome
+from flopcast.calibration.score import Score, Validation
 from flopcast.report.text import assumed_text, duration, figure, joined, paragraph, printable, table
 
 _NAME_WIDTH = 34

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from flopcast.calibrate.devices import catalogue_part
+from flopcast.calibration.devices import catalogue_part
 from flopcast.errors import InputError
 from flopcast.forecast.result import Result
 from flopcast.hardware.catalogue import load_chip
 from flopcast.notes import Notes
 
 if TYPE_CHECKING:
-    from flopcast.calibrate.stopwatch import Host
+    from flopcast.calibration.stopwatch import Host
 
 Kernel = dict[str, Any]
 
@@ -50,7 +50,7 @@ def measure(
     described = None if gpu is None else load_chip(gpu, notes)[1]
     if find_spec("torch") is None:
         raise InputError("measure: needs PyTorch; install it with `pip install 'flopcast[torch]'`.")
-    from flopcast.calibrate.stopwatch import open_device, usual_device
+    from flopcast.calibration.stopwatch import open_device, usual_device
 
     host = open_device(notes.default("device", device, usual_device()))
     if described and not host.is_gpu:
@@ -95,7 +95,7 @@ def _kind(kernel: Kernel) -> str:
 
 
 def _timings(host: "Host", progress: Callable[[str], object], notes: Notes) -> list[tuple[str, Kernel, float]]:
-    from flopcast.calibrate.stopwatch import time_kernel
+    from flopcast.calibration.stopwatch import time_kernel
 
     kernels, timed, too_slow = _kernels(host.is_gpu, host.dtype), [], set()
     for number, (label, kernel) in enumerate(kernels.items(), 1):

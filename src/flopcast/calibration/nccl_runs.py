@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
-from flopcast.calibrate.devices import catalogue_part
-from flopcast.calibrate.nccl_logs import NcclLog, parse_nccl_logs
+from flopcast.calibration.devices import catalogue_part
+from flopcast.calibration.nccl_logs import NcclLog, parse_nccl_logs
 from flopcast.errors import InputError, quoted
 from flopcast.job.files import Document
 from flopcast.job.kernels import CollectiveKind

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, to_builtins
 
-from flopcast.calibrate.cases import PUBLISHED, Case, Source, read_cases
-from flopcast.calibrate.compare import Comparison, Gap, Outcome, forecast_of, gaps_of, outcome_of
+from flopcast.calibration.cases import PUBLISHED, Case, Source, read_cases
+from flopcast.calibration.compare import Comparison, Gap, Outcome, forecast_of, gaps_of, outcome_of
 from flopcast.errors import InputError, quoted, unknown
 from flopcast.forecast.result import Result
 from flopcast.job.calibration import load_calibration

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from flopcast.calibrate.cases import Case
+from flopcast.calibration.cases import Case
 from flopcast.errors import InputError, unknown
 from flopcast.forecast.predict import predict
 from flopcast.forecast.result import Result

@@ -9,14 +9,14 @@ from typing import Any
 
 from msgspec import Struct, to_builtins
 
-from flopcast.calibrate.gemm_csv import gemm_runs, is_gemm_header
-from flopcast.calibrate.nccl_logs import is_nccl_log
-from flopcast.calibrate.nccl_runs import nccl_runs
-from flopcast.calibrate.runs_csv import is_runs_header, table_runs
+from flopcast.calibration.gemm_csv import gemm_runs, is_gemm_header
+from flopcast.calibration.nccl_logs import is_nccl_log
+from flopcast.calibration.nccl_runs import nccl_runs
+from flopcast.calibration.runs_csv import is_runs_header, table_runs
 from flopcast.errors import InputError, quoted
 from flopcast.hardware.catalogue import load_chip
 from flopcast.job.edit import with_fields, with_paths_from
-from flopcast.job.files import Document, _decode, _parser, _read_bytes
+from flopcast.job.files import Document, decode, parser_for, read_bytes
 from flopcast.job.quantities import PLAIN, parse_quantity
 from flopcast.job.tables import read_table
 from flopcast.job.validate import checked_value, plain_key
@@ -68,7 +68,7 @@ def read_cases(sources: Iterable[Source], fields: Mapping[str, Any], notes: Note
 
 def _documents(source: str, fields: Mapping[str, Any], unusable: list[str], notes: Notes) -> Iterable[Document]:
     name = "standard input" if source == "-" else source
-    text = _decode(_read_bytes(source, name), name)
+    text = decode(read_bytes(source, name), name)
     if not text.strip():
         raise InputError(f"{name}: the file is empty.")
     if not text.lstrip("[ \t\n").startswith("{"):
@@ -78,7 +78,7 @@ def _documents(source: str, fields: Mapping[str, Any], unusable: list[str], note
             return gemm_runs(table, fields, notes) if is_gemm_header([*table.headings]) else table_runs(table, notes)
         if "measured" not in text.lower():
             raise InputError(f"{name}: holds no measurements that flopcast knows; give {_KINDS}.")
-    return _parser(source, text)(text, name)
+    return parser_for(source, text)(text, name)
 
 
 def _runs(document: Document) -> Iterator[Document]:

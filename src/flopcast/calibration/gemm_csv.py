@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from flopcast.calibrate.devices import catalogue_part
+from flopcast.calibration.devices import catalogue_part
 from flopcast.errors import InputError, quoted
 from flopcast.job.files import Document
 from flopcast.job.kernels import Gemm
