@@ -9,7 +9,7 @@ from flopcast.forecast.resolve import set_up
 from flopcast.forecast.training import batch_of
 from flopcast.job.validate import checked_job
 from flopcast.notes import Notes
-from flopcast.software.profile import stack_names
+from flopcast.software.stacks import stack_names
 
 GIB = 2**30
 

@@ -13,7 +13,8 @@ from flopcast.explore import space
 from flopcast.explore.space import legal_plans
 from flopcast.forecast.plan import written
 from flopcast.job.schema import Plan
-from flopcast.software.profile import ANYTHING, stack_names
+from flopcast.software.profile import ANYTHING
+from flopcast.software.stacks import stack_names
 from flopcast.training.balance import even_split
 from flopcast.training.legality import split_of
 

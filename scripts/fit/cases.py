@@ -83,7 +83,7 @@ class TrainingRun(Batch):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.suite, result = self.cases[0]["suite"], flopcast.predict(self.job)
-        self.job, self.gpus = result.job, result.job.system.gpus
+        self.job, self.gpus, self.stack = result.job, result.job.system.gpus, result.job.software
         work = set_up(self.job, self.gpus, Notes()).work
         self.plan = complete_plan(self.job.plan, work, Notes())
         self.features, self.has_experts = features(work, self.plan.row(0)), work.model.has_experts

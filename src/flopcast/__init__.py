@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from flopcast.calibration.fit import Calibrated, calibrate
     from flopcast.calibration.measure import measure
     from flopcast.calibration.score import Validation, validate
     from flopcast.errors import InputError
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Calibrated",
     "Fix",
     "InputError",
     "Job",
@@ -33,6 +35,7 @@ __all__ = [
     "SearchResult",
     "Sizing",
     "Validation",
+    "calibrate",
     "compare_recipes",
     "describe_model",
     "fewest_gpus",
@@ -66,6 +69,8 @@ _HOMES = {
     "fewest_gpus": "explore.gpus",
     "largest_batch": "explore.largest",
     "longest_sequence": "explore.largest",
+    "calibrate": "calibration.fit",
+    "Calibrated": "calibration.fit",
     "measure": "calibration.measure",
     "validate": "calibration.score",
     "Validation": "calibration.score",

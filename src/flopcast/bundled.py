@@ -18,9 +18,13 @@ def bundled(path: str) -> Table:
 def entry(tables: Table, name: str) -> Table:
     """One table of a file, completed from the table that its `like` key names."""
     own = dict(tables[name])
-    return _merged(entry(tables, own.pop("like")), own) if "like" in own else own
+    return merged(entry(tables, own.pop("like")), own) if "like" in own else own
 
 
-def _merged(base: Table, own: Table) -> Table:
-    inner = {key: _merged(base[key], value) for key, value in own.items() if key in base and isinstance(value, dict)}
+def _are_tables(*values: Any) -> bool:
+    return all(isinstance(each, dict) for each in values)
+
+
+def merged(base: Table, own: Table) -> Table:
+    inner = {key: merged(base[key], value) for key, value in own.items() if _are_tables(base.get(key), value)}
     return base | own | inner

@@ -11,7 +11,7 @@ class Notes:
         self.warnings: list[str] = []
 
     def assume(self, field: str, value: object, why: str = "") -> None:
-        text = {True: "true", False: "false"}[value] if isinstance(value, bool) else value
+        text = str(value).lower() if isinstance(value, bool) else f"{value:.12g}" if isinstance(value, float) else value
         self.assumed.append(f"{field}: {text}" + (f" ({why})" if why else ""))
 
     def default(self, field: str, given: T | None, fallback: T, why: str = "") -> T:

@@ -55,16 +55,21 @@ def validate(
     every job. `case` keeps only the case of that id. A job that cannot be forecast counts as wrong, and is named in
     `unanswered`; a file that cannot be read raises InputError.
     """
-    notes, fields = Notes(), dict(fields or {})
+    notes = Notes()
     worst = checked_value(worst, Annotated[int, Meta(ge=0, le=10**6)], "worst")
     if sources is None:
         notes.assume("cases", "the published runs that ship with flopcast")
         sources = PUBLISHED
+    cases = cases_of(sources, fields, notes)
+    return score_cases(cases if case is None else [_named(cases, case)], worst, notes)
+
+
+def cases_of(sources: Source | Iterable[Source], fields: Mapping[str, Any] | None, notes: Notes) -> list[Case]:
+    fields = dict(fields or {})
     if fields.get("calibration") is not None:  # a bad file is one error, and a good one is read once
         given = checked_value(to_builtins(fields["calibration"], enc_hook=str), str | dict[str, Any], "calibration")
         fields["calibration"] = to_builtins(load_calibration(given))
-    cases = read_cases([sources] if isinstance(sources, str | PathLike | Mapping) else sources, fields, notes)
-    return score_cases(cases if case is None else [_named(cases, case)], worst, notes)
+    return read_cases([sources] if isinstance(sources, str | PathLike | Mapping) else sources, fields, notes)
 
 
 def _named(cases: list[Case], name: str) -> Case:

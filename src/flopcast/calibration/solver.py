@@ -57,13 +57,20 @@ class Problem:
         self._low, self.prior, self._high = np.log([constant.bounds for constant in constants]).T
         self._slopes: tuple[bytes, Array, Array] | None = None
 
-    def errors(self, logs: Array, rows: Array | None = None) -> Array:
-        """Of every case, or of those in the mask `rows`, with zeros for the rest."""
+    def apply(self, logs: Array) -> None:
         for constant, value in zip(self.constants, np.exp(logs).tolist(), strict=True):
             constant.apply(value)
-        wanted = [True] * len(self.batches) if rows is None else [each.any() for each in np.split(rows, self._ends[:-1])]
+
+    def errors(self, logs: Array, rows: Array | None = None) -> Array:
+        """Of every case, or of those in the mask `rows`, with zeros for the rest."""
+        self.apply(logs)
+        wanted = (
+            [True] * len(self.batches) if rows is None else [each.any() for each in np.split(rows, self._ends[:-1])]
+        )
         pairs = zip(self.batches, wanted, strict=True)
-        return np.concatenate([each.log_errors() if is_wanted else np.zeros(len(each.cases)) for each, is_wanted in pairs])
+        return np.concatenate(
+            [each.log_errors() if is_wanted else np.zeros(len(each.cases)) for each, is_wanted in pairs]
+        )
 
     def slopes(self, logs: Array) -> tuple[Array, Array]:
         """The errors, and how each moves with each constant. Only the batches that a constant touches are priced."""
@@ -81,35 +88,36 @@ class Problem:
             self._slopes = logs.tobytes(), errors, slopes
         return self._slopes[1:]
 
-    def solve(self, start: Array | None = None, rounds: int = MOST_ROUNDS, rows: Array | None = None) -> Array:
-        """The best logarithms for every case, or for those in the mask `rows`. They are left applied."""
+    def solve(self, start: Array | None = None, rounds: int = MOST_ROUNDS) -> Array:
+        """The best logarithms, which are left applied."""
         best, reach = self.prior if start is None else start, FIRST_REACH
-        weights = self.weights if rows is None else self.weights * rows
+        weights = self.weights
         for _ in range(rounds):
             errors, slopes = self.slopes(best)
             cost, trial = self._cost(errors, best, weights), self._linear_best(errors, slopes, best, weights, reach)
-            gain = cost - self._cost(self.errors(trial, rows), trial, weights)
+            gain = cost - self._cost(self.errors(trial), trial, weights)
             best, reach = (trial, reach) if gain > 0 else (best, float(np.abs(trial - best).max()) / 3)
             if abs(gain) <= SETTLED * cost:
                 break
-        self.errors(best, np.zeros(len(self.suites), bool))
+        self.apply(best)
         return best
 
     def left_out_errors(self, best: Array, labels: Array, corrections: int = 0) -> Array:
-        """Each case's error under constants that were fitted without all the cases of its label.
-
-        Every refit uses the slopes at the best fit. A correction prices the other cases again, and refits from there.
-        """
-        errors, slopes = self.slopes(best)
-        left_out = np.empty(len(errors))
+        """Each case's error under constants that were fitted without all the cases of its label."""
+        left_out = np.empty(len(labels))
         for label in np.unique(labels):
-            kept = labels != label
-            without = self._linear_best(errors, slopes, best, self.weights * kept)
-            for _ in range(corrections):
-                without = self._linear_best(self.errors(without, kept), slopes, without, self.weights * kept)
-            left_out[~kept] = self.errors(without, ~kept)[~kept]
-        self.errors(best, np.zeros(len(errors), bool))
+            rows = labels == label
+            left_out[rows] = self.errors(self.without(best, rows, corrections), rows)[rows]
+        self.apply(best)
         return left_out
+
+    def without(self, best: Array, rows: Array, corrections: int = 0) -> Array:
+        """A refit without these cases, along the slopes at the best fit. A correction prices the rest again first."""
+        errors, slopes = self.slopes(best)
+        logs = self._linear_best(errors, slopes, best, self.weights * ~rows)
+        for _ in range(corrections):
+            logs = self._linear_best(self.errors(logs, ~rows), slopes, logs, self.weights * ~rows)
+        return logs
 
     def _residuals(self, errors: Array, logs: Array, weights: Array) -> Array:
         softened = errors / (1 + (errors / self._typical_error) ** 2) ** 0.25

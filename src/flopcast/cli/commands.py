@@ -8,7 +8,7 @@ import click
 
 import flopcast as api
 from flopcast.cli.gemm import gemm
-from flopcast.cli.measurements import measure, validate
+from flopcast.cli.measurements import calibrate, measure, validate
 from flopcast.cli.options import job_from, job_options, model_option, output_options, overrides, top_option
 from flopcast.cli.output import complain, emit, merged_warnings, show, warn
 from flopcast.cli.sizing import fewest_gpus, largest_batch, longest_sequence, scaling
@@ -42,7 +42,7 @@ def flopcast() -> None:
     """
 
 
-for command in (gemm, fewest_gpus, largest_batch, longest_sequence, scaling, validate, measure):
+for command in (gemm, fewest_gpus, largest_batch, longest_sequence, scaling, validate, calibrate, measure):
     flopcast.add_command(command)
 
 

@@ -31,6 +31,7 @@ USUAL_GPU = "h100-sxm"
 @click.option("--after", metavar="OP", help="An op after it.")
 @click.option("--sustained", is_flag=True, default=None, help="Back to back, not in a short burst.")
 @click.option("--software", metavar="NAME", help="Whose kernels; torch by default.")
+@click.option("--calibration", metavar="FILE", help="Constants from `flopcast calibrate`.")
 @click.option("--formula", is_flag=True, help="Print closed forms in M, K and N.")
 @set_option
 @output_options
@@ -45,6 +46,7 @@ def gemm(recipes: tuple[str, ...], formula: bool, form: str, output: Path | None
     if formula and len(shapes) > 1 and form == "table":
         raise InputError("--formula: a table of several shapes has no room for it; give one shape, or --format json.")
     given = {"system.gpu": flags["gpu"], "software": flags["software"], "kernel.pass": flags["passes"]}
+    given["calibration"] = flags["calibration"]
     given |= {f"kernel.{key}": flags[key] for key in ("before", "after", "sustained")}
     fields = {field: value for field, value in given.items() if value is not None} | settings_of(flags["settings"])
     results: list[dict[str, Any]] = []

@@ -1,15 +1,20 @@
 """The commands that take measurements, and that score forecasts against them."""
 
+import json
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import click
+from msgspec import Meta
 
 import flopcast as api
-from flopcast.cli.options import JOB_FLAGS, F, output_options, set_option, settings_of
+from flopcast.cli.options import JOB_FLAGS, F, format_option, output_options, set_option, settings_of
 from flopcast.cli.output import complain, emit, show, warn
 from flopcast.errors import InputError
+from flopcast.job.edit import with_paths_from
+from flopcast.job.files import read_mapping
+from flopcast.job.validate import checked_value
 from flopcast.report.machine import json_line
 from flopcast.report.text import listing, paragraph
 
@@ -67,6 +72,53 @@ def validate(
 
 
 @click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--step-time", metavar="SECONDS", help="FILE is one job, and this is how long its steps took.")
+@case_options
+@format_option
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write the calibration here.")
+def calibrate(files: tuple[str, ...], step_time: str | None, form: str, output: Path | None, **flags: Any) -> None:
+    """Fit constants to your own measurements, for --calibration.
+
+    FILEs are measured runs, logs of nccl-tests, GEMM timings in CSV, or what `flopcast measure` wrote. Constants move
+    only as far as the evidence warrants. With --calibration, the fit starts from that one.
+    """
+    from flopcast.report.calibration import calibration_text
+
+    if output is not None:
+        _check_folder(output)
+        if any(output.resolve() == Path(file).resolve() for file in files):
+            raise InputError(f"-o: {output} holds the measurements; choose another path.")
+    if step_time is not None and len(files) > 1:
+        raise InputError(f"--step-time: belongs to one job, but there are {len(files)} files; give one.")
+    sources: list[Any] = list(files)
+    if step_time is not None:
+        job = with_paths_from(read_mapping(files[0]), Path(files[0]).parent)
+        sources = [{"suite": Path(files[0]).stem, "job": job, "measured": {"step_time_s": _seconds(step_time)}}]
+    found = api.calibrate(sources, case_fields(flags))
+    if output is not None:
+        emit(json.dumps(found.calibration, indent=2), output)
+    if str(output) != "-":
+        show(found, found.moves, lambda: calibration_text(found, str(output) if output else None), form, None)
+    warn(found.warnings)
+
+
+def _seconds(text: str) -> float:
+    """As 7.6, 7.6s or 450ms."""
+    text = text.strip().lower()
+    number = checked_value(
+        text.removesuffix("ms").removesuffix("s"), Annotated[float, Meta(ge=1e-6, le=1e9)], "--step-time"
+    )
+    return float(number / 1000 if text.endswith("ms") else number)
+
+
+def _check_folder(output: Path) -> None:
+    """Found out before the work, not after."""
+    if not output.parent.is_dir():
+        raise InputError(f"cannot write {output}: there is no folder {output.parent}; choose another path.")
+
+
+@click.command()
 @click.option("--device", metavar="NAME", help="cpu, cuda or cuda:1; by default the first GPU, or else the CPU.")
 @click.option("--gpu", metavar="NAME|FILE", help="The part that the device is, if its name does not tell.")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write the timings to this file.")
@@ -75,8 +127,8 @@ def measure(device: str | None, gpu: str | None, output: Path | None) -> None:
 
     Needs PyTorch. Writes JSON Lines that validate and calibrate read.
     """
-    if output is not None and not output.parent.is_dir():  # found out before the timings, not after
-        raise InputError(f"cannot write {output}: there is no folder {output.parent}; choose another path.")
+    if output is not None:
+        _check_folder(output)
     found = api.measure(device, gpu, progress=lambda line: click.echo(paragraph(line), err=True))
     emit("\n".join(map(json_line, found.runs)), output)
     if found.assumed:

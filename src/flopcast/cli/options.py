@@ -20,8 +20,11 @@ JOB_FLAGS: dict[str, tuple[str, str | None, str]] = {
     "gpus-per-node": ("system.gpus_per_node", "N", "GPUs in one machine."),
     "scale-out": ("system.scale_out", "NAME", "infiniband, roce, efa, slingshot or ethernet."),
     "price": ("system.usd_per_gpu_hour", "USD", "Dollars per GPU-hour."),
+    "pue": ("system.pue", "X", "Facility energy over that of the GPUs."),
+    "carbon": ("system.carbon_g_per_kwh", "G", "Grams of CO2 per kWh."),
+    "failures": ("train.failures", None, "Count failures and checkpoints in the days; on by default."),
     "headroom": ("system.headroom_gib", "GIB", "Memory that a plan must leave free on every GPU."),
-    "software": ("software", "NAME", "The training stack; megatron by default."),
+    "software": ("software", "NAME|FILE", "The training stack, or your own profile; megatron by default."),
     "calibration": ("calibration", "FILE", "Constants from `flopcast calibrate`."),
     "seq-len": ("train.seq_len", "N", "Tokens per sequence; 8k is 8,192."),
     "batch-tokens": ("train.batch_tokens", "N", "Tokens per step; 4M is 4,194,304."),
@@ -66,6 +69,13 @@ set_option = click.option(
     metavar="FIELD=VALUE",
     help="Set any field of the job, as in train.seq_len=32k or system.gpu.memory_gb=96.",
 )
+format_option = click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "json", "csv"], case_sensitive=False),
+    default="table",
+    help="table by default.",
+)
 top_option = click.option("--top", default="5", metavar="N", show_default=True, help="How many layouts to show.")
 
 
@@ -78,10 +88,8 @@ def job_options(command: F) -> F:
 
 
 def output_options(command: F) -> F:
-    formats = click.Choice(["table", "json", "csv"], case_sensitive=False)
     to_file = click.Path(dir_okay=False, path_type=Path)
-    command = click.option("-o", "--output", type=to_file, help="Write the result to this file.")(command)
-    return click.option("--format", "form", type=formats, default="table", help="table by default.")(command)
+    return format_option(click.option("-o", "--output", type=to_file, help="Write the result to this file.")(command))
 
 
 def job_from(file: str | None, flags: dict[str, Any]) -> Any:

@@ -5,13 +5,13 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from flopcast.cost.passes import PARTS, Machine, PassTimer, Traffic, paced_s
+from flopcast.cost.passes import PARTS, Machine, PassTimer, Traffic
 from flopcast.cost.pricing import KernelPricer
 from flopcast.cost.sizes import Sizes
 from flopcast.job.schema import Recompute
 from flopcast.lower.placement import Tensor
 from flopcast.lower.program import Cast, FlashAttention, Kernel, Loss, Program
-from flopcast.num import Num, maximum
+from flopcast.num import Num, maximum, smooth_max
 
 N = TypeVar("N", bound=Num)
 
@@ -61,7 +61,8 @@ class Pricer:
         if machine.runtime.loss_chunks > 1:
             backward.parts_s["loss"] += self._passes.loss_chunks_s(program)
         backward.parts_s["pointwise"] += copied_bytes / machine.runtime.device.memory_bytes_s
-        forward_s, backward_s = (paced_s(each.gpu_s, each.host_s) for each in (forward, backward))
+        # The host launches kernels while the GPU runs earlier ones, so a pass lasts as long as the slower of them.
+        forward_s, backward_s = (smooth_max(each.gpu_s, each.host_s) for each in (forward, backward))
 
         deferrable = self._passes.run(program.deferrable)
         saved_bytes = sizes.bytes(program.checkpointing["none"].saved)
@@ -69,7 +70,7 @@ class Pricer:
         freed_bytes: Num = 0.0
         for mode, chosen in recompute.items():
             redone = self._passes.run(program.checkpointing[mode].redone)
-            longer_s = paced_s(backward.gpu_s + redone.gpu_s, backward.host_s + redone.host_s)
+            longer_s = smooth_max(backward.gpu_s + redone.gpu_s, backward.host_s + redone.host_s)
             recompute_s = recompute_s + chosen * (longer_s - backward_s)
             freed_bytes = freed_bytes + chosen * (saved_bytes - sizes.bytes(program.checkpointing[mode].saved))
 
@@ -84,7 +85,7 @@ class Pricer:
             forward_s=forward_s,
             backward_s=backward_s,
             deferrable_s=backward_s
-            - paced_s(backward.gpu_s - deferrable.gpu_s, backward.host_s - deferrable.host_s),
+            - smooth_max(backward.gpu_s - deferrable.gpu_s, backward.host_s - deferrable.host_s),
             recompute_s=recompute_s,
             forward_hideable_s=self._passes.hideable_s(forward),
             backward_hideable_s=self._passes.hideable_s(backward),

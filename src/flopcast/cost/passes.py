@@ -49,11 +49,6 @@ class Pass(Struct):
         return sum(self.parts_s.values(), 0.0)
 
 
-def paced_s(gpu_s: Num, host_s: Num) -> Num:
-    """The host launches kernels while the GPU runs earlier ones: the slower of the two, and 9 % more if they tie."""
-    return smooth_max(gpu_s * gpu_s, host_s * host_s) ** 0.5
-
-
 class PassTimer:
     def __init__(self, machine: Machine, sizes: Sizes, traffic: Traffic, kernels: KernelPricer) -> None:
         self._machine, self._sizes, self._traffic = machine, sizes, traffic
@@ -109,7 +104,7 @@ class PassTimer:
             return 0.0
         gpu_s, exchange_s = done.gpu_s, done.parts_s["expert_parallel"]
         hidden_s = self._machine.stack.overlap.ep * minimum(exchange_s, gpu_s - exchange_s)
-        return paced_s(gpu_s, done.host_s) - paced_s(gpu_s - hidden_s, done.host_s)
+        return smooth_max(gpu_s, done.host_s) - smooth_max(gpu_s - hidden_s, done.host_s)
 
     def _host_s(self, kernel: Kernel) -> Num:
         facts = self._machine.stack.kernels

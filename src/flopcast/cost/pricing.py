@@ -24,11 +24,13 @@ class Runtime(Struct, frozen=True, kw_only=True, eq=False):
     library: Library
     half_unit: str  # the 16-bit format of whatever no recipe covers
     pointwise_traffic_ratio: float = 1.0
+    cast_traffic_ratio: float = 1.0
     scores_traffic_ratio: float = 1.0
     loss_traffic_bytes: float = 0.0  # per logit, both passes
     loss_chunks: int = 1
     grouped_kernels: bool = True  # experts have kernels of their own, and not the usual ones on several streams
-    expert_gap_s: float = 0.0  # these three are explained with a stack's kernels
+    fp4_time_ratio: float = 1.0  # this and the rest are explained in software/profile.py
+    expert_gap_s: float = 0.0
     expert_bias_bytes: float = 0.0
     split_attention_share: float = 0.0
 
@@ -88,9 +90,8 @@ class KernelPricer:
                 floor_s = device.chip.architecture.gemm[kernel.gemm].cast_floor_s * max(
                     0.0, self._cast_ratio(kernel.gemm) - kernel.fused
                 )
-                return streaming(
-                    device, sizes.bytes(kernel.moves), efficiency=self._cast_efficiency(kernel.gemm), floor_s=floor_s
-                )
+                moved_bytes = runtime.cast_traffic_ratio * sizes.bytes(kernel.moves)
+                return streaming(device, moved_bytes, efficiency=self._cast_efficiency(kernel.gemm), floor_s=floor_s)
             case Loss():
                 return streaming(device, sizes.elements(kernel.logits.shape) * runtime.loss_traffic_bytes / 2)
             case Routing():
@@ -112,6 +113,8 @@ class KernelPricer:
             kernels = structs.replace(kernels, **grouped)
         if recipe and recipe.gemm == "weight-only":
             kernels = structs.replace(kernels, efficiency=kernels.efficiency * chip.architecture.weight_only_share)
+        if recipe and recipe.gemm == "fp4":
+            kernels = structs.replace(kernels, efficiency=kernels.efficiency / self._runtime.fp4_time_ratio)
         left, right, result = kernel.operands
         product = Product(
             m=sizes.extent(kernel.m),

@@ -12,7 +12,7 @@ from flopcast.hardware.catalogue import catalogue, load_chip
 from flopcast.hardware.chip import Chip
 from flopcast.job.schema import Job, Plan, Train
 from flopcast.notes import Notes
-from flopcast.software.profile import load_stack
+from flopcast.software.stacks import load_stack
 
 SHORTEST_SEQ_LEN = 512
 LOSS_CHUNKS = 8
@@ -62,7 +62,7 @@ def savings(resolved: Job) -> Iterator[Change]:
         yield Change("fuse the loss", {"train.fused_cross_entropy": True})
     if not train.loss_chunks:
         yield Change("compute the loss in chunks", {"train.loss_chunks": LOSS_CHUNKS})
-    offloads = load_stack(str(resolved.software)).launch.offloads
+    offloads = load_stack(resolved.software or "").launch.offloads
     if "activations" in offloads and not resolved.plan.offload_activations:
         yield Change("offload activations", {"plan.offload_activations": True})
     if not resolved.plan.offload and (state := next((each for each in offloads if each != "activations"), None)):

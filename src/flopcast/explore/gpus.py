@@ -78,4 +78,4 @@ def _least_gpu_days(unsplit: Prediction) -> float:
     train, peaks_flops_s = unsplit.job.train, load_chip(unsplit.job.system.gpu, Notes())[0].peak_flops_s
     assert train and train.precision
     peak_flops_s = max(unsplit.mfu_peak_flops, peaks_flops_s.get(load_recipe(train.precision).unit, 0))
-    return (unsplit.days or 0) * unsplit.mfu * unsplit.mfu_peak_flops / peak_flops_s
+    return (unsplit.run_breakdown_days or {}).get("training", 0) * unsplit.mfu * unsplit.mfu_peak_flops / peak_flops_s

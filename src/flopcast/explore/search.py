@@ -12,6 +12,7 @@ from flopcast.explore.fixes import Fix, fixes_for
 from flopcast.explore.screen import Screened, screen
 from flopcast.explore.space import legal_plans
 from flopcast.explore.variants import training_job
+from flopcast.forecast.evidence import general_error
 from flopcast.forecast.resolve import set_up
 from flopcast.forecast.result import Prediction, Result
 from flopcast.forecast.training import batch_of, prediction_of
@@ -76,7 +77,7 @@ def _search(job: Job, top: int) -> SearchResult:
         results = _with_launchable(results, job, top)
     stopped = f"The search stopped after {simulated} simulations; an untried plan may beat the last by {gap:.1%}."
     return SearchResult(
-        plans=sorted(results, key=lambda each: each.step_time_s),
+        plans=_ranked(results),
         closest=None if results else prediction_of(setup, screened.leanest, fixed.stage_layers),
         layouts=screened.layouts,
         fitting=len(screened.fitting),
@@ -85,6 +86,12 @@ def _search(job: Job, top: int) -> SearchResult:
         seconds=time.perf_counter() - started_s,
         warnings=[stopped] if gap else [],
     )
+
+
+def _ranked(results: list[Prediction]) -> list[Prediction]:
+    ranked = sorted(results, key=lambda each: each.step_time_s)
+    limit_s = ranked[0].step_time_s * (1 + general_error("layout_error")) if ranked else 0.0
+    return [*ranked[:1], *(structs.replace(each, too_close_to_call=each.step_time_s <= limit_s) for each in ranked[1:])]
 
 
 def _with_launchable(results: list[Prediction], job: Job, top: int) -> list[Prediction]:
@@ -99,7 +106,7 @@ def _with_launchable(results: list[Prediction], job: Job, top: int) -> list[Pred
 
     for new in launchable:
         if all(new.step_time_s < each.step_time_s for each in results if split(each) == split(new)):
-            new = structs.replace(new, job=structs.replace(new.job, research=True))
+            new = structs.replace(new, too_close_to_call=None, job=structs.replace(new.job, research=True))
             results = [new, *(each for each in results if split(each) != split(new))]
     return sorted(results, key=lambda each: each.step_time_s)[:top]
 

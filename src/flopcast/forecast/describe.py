@@ -14,7 +14,7 @@ from flopcast.models.sources import load_model, presets
 from flopcast.notes import Notes
 from flopcast.precision.recipe import load_recipe, recipe_names
 from flopcast.software.library import libraries
-from flopcast.software.profile import load_stack, stack_names
+from flopcast.software.stacks import load_stack, stack_names
 
 USUAL_SEQ_LEN = 8192
 

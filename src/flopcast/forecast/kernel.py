@@ -16,6 +16,7 @@ from flopcast.hardware.catalogue import load_chip
 from flopcast.hardware.chip import Chip
 from flopcast.hardware.cluster import Cluster, load_cluster
 from flopcast.job.calibration import in_effect, load_calibration
+from flopcast.job.files import existing_path
 from flopcast.job.kernels import Exchange, KernelSection, Lstm, Products, ShardedGemm
 from flopcast.job.schema import Job, System
 from flopcast.notes import Notes
@@ -25,7 +26,7 @@ from flopcast.operations.grid import Degrees, Grid, with_degrees
 from flopcast.operations.spread import Spread, Transfer
 from flopcast.operations.timing import Item, Timing
 from flopcast.software.library import Library, libraries, load_library
-from flopcast.software.profile import load_stack, stack_names
+from flopcast.software.stacks import load_stack, resolve_stack, stack_names
 
 # For each op on one GPU: how to fill its defaults, and how to time it.
 OPS: dict[str, tuple[Callable[[Any, Runtime, Notes], Any], Callable[[Any, Runtime], Timing]]] = {
@@ -42,7 +43,6 @@ SPREAD_OPS: dict[str, tuple[Callable[[Any, Grid, Notes], Any], Callable[[Any, Gr
 }
 SUSTAINED_REPEATS = 100  # as in a usual benchmark loop
 _BOUNDS = {"hbm": "memory", "shared": "shared memory"}
-_FITTED_ARCHITECTURES = ("ampere", "ada", "hopper", "blackwell", "blackwell-ultra")
 
 
 class KernelSetup(Struct, frozen=True):
@@ -75,7 +75,7 @@ def _set_up(job: Job, notes: Notes) -> KernelSetup:
     section, system, cluster = job.kernel, job.system, None
     serves = section.op == "moe" or getattr(section, "phase", "train") != "train"
     usual = "nccl" if isinstance(section, Exchange) else "trtllm" if serves else "torch"
-    software = str(notes.default("software", job.software, usual)).lower().replace("_", "-")
+    library, software = _library(notes.default("software", job.software, usual))
     if isinstance(section, Exchange):
         gpus = _exchanging_gpus(section, system.gpus, notes)
         section = structs.replace(section, gpus=gpus)
@@ -92,12 +92,12 @@ def _set_up(job: Job, notes: Notes) -> KernelSetup:
             load_cluster(system, 1, Notes())  # one GPU uses no network, but a slip in it is still a slip
         system, repeats = structs.replace(system, gpu=gpu_field), _repeats(section, notes)
     half = "fp16" if "fp16" in (getattr(section, "dtype", None), getattr(section, "recipe", None)) else chip.half_unit
-    runtime = Runtime(device=Device(chip, repeats), library=_library(software), half_unit=half)
+    runtime = Runtime(device=Device(chip, repeats), library=library, half_unit=half)
     if cluster is None:
         section = OPS[section.op][0](section, runtime, notes)
     elif section.op in SPREAD_OPS:
         section = SPREAD_OPS[section.op][0](section, Grid(Degrees.of(section), cluster, runtime), notes)
-    if not isinstance(section, Exchange) and chip.architecture.name not in _FITTED_ARCHITECTURES:
+    if not isinstance(section, Exchange) and not chip.architecture.is_timed:
         notes.warn(f"No kernel timing covers {chip.architecture.name} chips: their constants are guesses.")
     return KernelSetup(structs.replace(job, system=system, software=software, kernel=section), runtime, cluster)
 
@@ -121,12 +121,15 @@ def _exchanging_gpus(section: Exchange, system_gpus: int | None, notes: Notes) -
     return gpus
 
 
-def _library(software: str) -> Library:
-    if software in libraries():
-        return load_library(software)
-    if software not in stack_names():
-        raise unknown("software", "software", software, [*libraries(), *stack_names()])
-    return load_stack(software).library
+def _library(software: str | dict[str, Any]) -> tuple[Library, str | dict[str, Any]]:
+    """Of a library or a stack, with the `software` field that gives it again."""
+    if isinstance(software, str):
+        if (name := software.lower().replace("_", "-")) in libraries():
+            return load_library(name), name
+        if name not in stack_names() and not existing_path(software):
+            raise unknown("software", "software", software, [*libraries(), *stack_names()])
+    stack, field = resolve_stack(software)
+    return stack.library, field
 
 
 def predict_kernel(job: Job) -> KernelPrediction:
@@ -243,7 +246,9 @@ def _lstm_fields(job: Job, chip: Chip, spread: Spread, time_s: float) -> dict[st
     worst = max((stage.memory_bytes for stage in spread.stages), key=lambda parts: sum(parts.values()))
     peak_gib, usable_gib = sum(worst.values()) / GIB, chip.process_memory_bytes / GIB
     # A bare library needs the same context and buffers as PyTorch's own stack.
-    outside_gib = load_stack(str(job.software) if job.software in stack_names() else "fsdp").memory.non_framework_gib
+    outside_gib = load_stack(
+        "fsdp" if str(job.software) in libraries() else job.software or ""
+    ).memory.non_framework_gib
     return {
         "parameters": lstm.parameters(job.kernel),
         "tokens_per_s": job.kernel.batch * job.kernel.seq_len / time_s,

@@ -19,7 +19,8 @@ from flopcast.models.sources import LoadedModel, load_model
 from flopcast.notes import Notes
 from flopcast.num import GIB
 from flopcast.precision.recipe import Format, Recipe, load_recipe
-from flopcast.software.profile import Stack, load_stack
+from flopcast.software.profile import Stack
+from flopcast.software.stacks import resolve_stack
 from flopcast.training.workload import Workload
 
 # A fused loss turns the 16-bit logits into their gradient in place: three reads and two writes.
@@ -50,7 +51,7 @@ def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
         cluster, system = load_cluster(job.system, gpus, notes)
         chip = cluster.chip
         usual = "maxtext" if chip.architecture.name == "tpu" else "megatron"
-        stack = load_stack(str(notes.default("software", job.software, usual)))
+        stack, software = resolve_stack(notes.default("software", job.software, usual))
         library = stack.library
     recipe = load_recipe(notes.default("train.precision", job.train.precision, chip.half_unit), "train.precision")
     recipe = runnable(recipe, chip, library, "train.precision", notes, training=True)
@@ -66,10 +67,12 @@ def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
         library=library,
         half_unit=half_unit,
         pointwise_traffic_ratio=stack.kernels.compiled_traffic_ratio if compiled else stack.kernels.eager_traffic_ratio,
+        cast_traffic_ratio=stack.kernels.compiled_traffic_ratio if compiled else 1.0,
         scores_traffic_ratio=stack.kernels.scores_traffic_ratio,
         loss_traffic_bytes=FUSED_LOSS_TRAFFIC_BYTES if fused else stack.kernels.unfused_loss_traffic_bytes,
         loss_chunks=min(train.loss_chunks or 1, train.seq_len),
         grouped_kernels=False,
+        fp4_time_ratio=stack.kernels.fp4_time_ratio,
         expert_gap_s=stack.kernels.expert_gap_s,
         expert_bias_bytes=stack.kernels.expert_bias_bytes,
         split_attention_share=stack.kernels.split_attention_share,
@@ -100,7 +103,7 @@ def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
         clip_gradients=bool(train.clip_gradients),
         headroom_bytes=(system.headroom_gib or 0) * GIB,
     )
-    resolved = structs.replace(job, model=model.resolved, system=system, software=stack.name, train=train)
+    resolved = structs.replace(job, model=model.resolved, system=system, software=software, train=train)
     resolved = structs.replace(resolved, calibration=to_builtins(calibration))
     return Setup(work, resolved, train, model.name, notes, calibration)
 

@@ -52,8 +52,20 @@ class Prediction(Result, frozen=True, kw_only=True):
 
     days: float | None = None
     gpu_hours: float | None = None
-    energy_kwh: float | None = None
     cost_usd: float | None = None
+    goodput: float | None = None
+    run_breakdown_days: dict[str, float] | None = None
+    mtbf_hours: float | None = None
+    failures: float | None = None
+    checkpoint_gib: float | None = None
+    checkpoint_write_s: float | None = None
+    checkpoint_interval_s: float | None = None
+    energy_kwh: float | None = None
+    energy_breakdown_kwh: dict[str, float] | None = None
+    gpu_power_w: float | None = None
+    carbon_kg: float | None = None
+
+    too_close_to_call: bool | None = None  # in a search: it may really be as fast as the winner
 
     job: Job
     assumed: list[str]

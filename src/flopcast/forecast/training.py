@@ -8,10 +8,11 @@ import numpy as np
 from msgspec import structs
 
 from flopcast.errors import InputError
-from flopcast.forecast.evidence import step_time_error
+from flopcast.forecast.evidence import memory_error, step_time_error
 from flopcast.forecast.plan import complete_degrees, complete_plan, written
 from flopcast.forecast.resolve import HOST_MEMORY_GB_S, Setup, set_up
 from flopcast.forecast.result import Prediction, Stage
+from flopcast.forecast.whole_run import whole_run
 from flopcast.job.schema import Job
 from flopcast.models.flops import model_flops
 from flopcast.notes import Notes
@@ -26,8 +27,6 @@ from flopcast.training.plans import Plans
 from flopcast.training.step import step_breakdown_s
 from flopcast.training.tasks import Tasks
 from flopcast.training.workload import Workload
-
-THIN_MARGIN = 0.05  # of the GPU's memory: about the median error of reserved memory on the measured runs
 
 
 def predict_training(job: Job) -> Prediction:
@@ -64,7 +63,7 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
         notes.warn(f"{work.machine.stack.name} cannot launch this plan as written: {'; '.join(reasons)}.")
     batch = batch_of(work, plan, stage_layers)
     breakdown_s = step_breakdown_s(Tasks(batch))
-    step_s, error = sum(breakdown_s.values()), step_time_error(work, plan.row(0), notes)
+    step_s, error = sum(breakdown_s.values()), step_time_error(work, plan.row(0), setup.calibration, notes)
     tokens_per_s = work.global_batch * work.seq_len / step_s
     flops_per_token = model_flops(work.model, work.seq_len).training
     peak_flops_s = cluster.chip.peak_flops_s[work.machine.runtime.half_unit]
@@ -75,6 +74,7 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
             f"{min(layers)} to {max(layers)}" if len(set(layers)) > 1 else layers[0],
             "per GPU",
         )
+    job, run_fields = whole_run(setup, batch, breakdown_s, notes)
     return Prediction(
         model_name=setup.model_name,
         gpu_name=cluster.chip.name,
@@ -91,8 +91,8 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
         trained_parameters=work.model.parameters(trained=True),
         **_memory_fields(batch, notes),
         host_memory_gib=_host_gib(setup, batch, notes),
-        **_run_fields(setup, tokens_per_s, notes),
-        job=structs.replace(setup.job, plan=written(plan, work, layers)),
+        **run_fields,
+        job=structs.replace(job, plan=written(plan, work, layers)),
         assumed=notes.assumed,
         warnings=notes.warnings,
     )
@@ -105,9 +105,9 @@ def _memory_fields(batch: PlanBatch, notes: Notes) -> dict[str, Any]:
     worst, usable_gib = int(allocated.argmax()), machine.cluster.chip.process_memory_bytes / GIB
     spare_gib = float(capacity_bytes(batch.work) - memory.reserved.max()) / GIB
     free_gib = spare_gib + batch.work.headroom_bytes / GIB
-    if abs(free_gib) < THIN_MARGIN * usable_gib:
+    if abs(free_gib) < (error_gib := memory_error(batch.work) * usable_gib):
         verdict = f"leaves {free_gib:.1f} GiB free" if free_gib >= 0 else f"misses by {-free_gib:.1f} GiB"
-        safer = f"A search with --headroom {math.ceil(THIN_MARGIN * usable_gib)} avoids such plans."
+        safer = f"A search with --headroom {math.ceil(error_gib)} avoids such plans."
         notes.warn(f"The memory margin is thin: the plan {verdict}, which is within the forecast's error. {safer}")
     stages = zip(
         batch.pipeline.rank_layers.tolist(), state.tolist(), allocated.tolist(), reserved.tolist(), strict=True
@@ -134,24 +134,3 @@ def _host_gib(setup: Setup, batch: PlanBatch, notes: Notes) -> float | None:
         notes.default("system.host_memory_gb_s", system.host_memory_gb_s, HOST_MEMORY_GB_S, "per node")
     gpus = min(system.gpus_per_node or 1, cluster.gpus)
     return float(host_bytes(batch, np.arange(batch.pipeline.pp)).max()) * gpus / GIB
-
-
-def _run_fields(setup: Setup, tokens_per_s: float, notes: Notes) -> dict[str, Any]:
-    tokens, price, cluster = setup.train.tokens, setup.job.system.usd_per_gpu_hour, setup.work.machine.cluster
-    if tokens is None:
-        if price is not None:
-            notes.warn("There is a price but no token budget, so no cost: give train.tokens (--tokens 15T).")
-        return {}
-    hours = tokens / tokens_per_s / 3600
-    gpu_hours, power_w = hours * cluster.gpus, cluster.chip.power_w
-    notes.assume("days", "no time is lost to failures, checkpoints or evaluation")
-    if power_w:
-        notes.assume("energy_kwh", f"every GPU draws its {power_w:g} W limit; hosts and cooling are left out")
-    else:
-        notes.warn(f"No power figure is known for {cluster.chip.name}, so no energy: give system.gpu.power_w.")
-    return {
-        "days": hours / 24,
-        "gpu_hours": gpu_hours,
-        "energy_kwh": gpu_hours * power_w / 1000 if power_w else None,
-        "cost_usd": None if price is None else gpu_hours * price,
-    }

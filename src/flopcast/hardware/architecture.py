@@ -75,6 +75,7 @@ class Architecture(Constants, frozen=True, kw_only=True):
     matrix_unit: tuple[int, int]  # the array of multipliers
     gemm: dict[str, GemmKernels]
     attention: AttentionKernels
+    is_timed: bool = False  # its constants are fitted to kernel timings
     lacks: tuple[str, ...] = ()  # recipes that its chips cannot run, although they have the rate
     # The usual values, for a chip or a job that does not give its own. Bandwidths keep pace with the peak rate.
     dataflow: Dataflow

@@ -4,7 +4,18 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from flopcast.report.text import assumed_text, byte_size, duration, figure, joined, listing, paragraph, short, table
+from flopcast.report.text import (
+    assumed_text,
+    byte_size,
+    duration,
+    figure,
+    joined,
+    listing,
+    paragraph,
+    short,
+    software_name,
+    table,
+)
 
 Result = Mapping[str, Any]
 
@@ -28,7 +39,7 @@ def _heading(result: Result) -> str:
             text = " ".join(map(str, value)) if isinstance(value, list) else value
             fields.append(key if value is True else f"{key} {text}")
     gpus = f"{job['system']['gpus']:,} x " if "breakdown_s" in result else ""
-    title = f"{job['kernel']['op']} on {gpus}{result['gpu_name']}, {job['software']}"
+    title = f"{job['kernel']['op']} on {gpus}{result['gpu_name']}, {software_name(job['software'])}"
     return paragraph(title) + "\n" + listing(fields, ", ")
 
 

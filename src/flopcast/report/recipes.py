@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from flopcast.report.kernel import Result, kernel_text, limit_word
-from flopcast.report.text import assumed_text, duration, joined, listing, paragraph, table
+from flopcast.report.text import assumed_text, duration, joined, listing, paragraph, software_name, table
 
 _MAIN_RECIPES = ("fp8-tensorwise", "fp8-rowwise", "fp8-blockwise", "mxfp8", "nvfp4")
 _MOST_COLUMNS = 4
@@ -40,7 +40,8 @@ def shapes_text(results: Sequence[Result]) -> str:
     is_everything = len(running) > _MOST_COLUMNS and "int4-weight-only" in [each["recipe"] for each in first["recipes"]]
     shown = [name for name in running if name in _MAIN_RECIPES] if is_everything else running
     job = first["job"]
-    title = f"gemm on {first['gpu_name']}, {job['software']}, {job['kernel']['pass']}: time, and speed-up by recipe"
+    software = software_name(job["software"])
+    title = f"gemm on {first['gpu_name']}, {software}, {job['kernel']['pass']}: time, and speed-up by recipe"
     step = _MOST_COLUMNS if max(map(len, shown), default=0) <= len("fp8-tensorwise") else 2
     groups = [shown[start : start + step] for start in range(0, max(1, len(shown)), step)]
     sections = [paragraph(title), *(_speedups(results, names) for names in groups)]

@@ -1,7 +1,8 @@
 """Plain text that fits 80 columns and survives being pasted."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 WIDTH = 80
 _GLUE = "\0"
@@ -26,6 +27,10 @@ def listing(items: Sequence[str], separator: str, label: str = "", indent: int =
     room = WIDTH - indent - len(separator)
     whole = (each.replace(" ", _GLUE) if len(each) <= room else each for each in map(printable, items))
     return _filled(separator.join(whole), label, indent).replace(_GLUE, " ")
+
+
+def software_name(software: str | Mapping[str, Any] | None) -> str:
+    return str(software["name"] if isinstance(software, Mapping) else software)
 
 
 def assumed_text(assumed: Sequence[str]) -> str:
@@ -66,6 +71,13 @@ def _filled(text: str, label: str, indent: int) -> str:
 def duration(time_s: float) -> str:
     unit, scale = ("us", 1e6) if time_s < 0.9995e-3 else ("ms", 1e3) if time_s < 0.9995 else ("s", 1)
     return f"{figure(time_s * scale)} {unit}"
+
+
+def long_duration(time_s: float) -> str:
+    units = (("days", 86_400, 2), ("hours", 3600, 2), ("minutes", 60, 2))
+    return next(
+        (f"{figure(time_s / size)} {unit}" for unit, size, least in units if time_s >= least * size), duration(time_s)
+    )
 
 
 def byte_size(size_bytes: float) -> str:

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import structs
 
 from flopcast.forecast.result import Prediction
 from flopcast.job.schema import Placement, Plan, Train
-from flopcast.report.text import assumed_text, figure, joined, listing, paragraph, short, table
+from flopcast.report.text import (
+    assumed_text,
+    figure,
+    joined,
+    listing,
+    long_duration,
+    paragraph,
+    short,
+    software_name,
+    table,
+)
 
 if TYPE_CHECKING:
     from flopcast.explore.fixes import Fix
@@ -85,7 +95,7 @@ def heading(result: Prediction, gpus: str | None = None) -> str:
     parts = {"active": result.active_parameters, "trained": result.trained_parameters}
     counts = "".join(f", {short(count)} {name}" for name, count in parts.items() if count < result.parameters)
     what = f"{result.model_name} ({short(result.parameters)} parameters{counts}) on {gpus} x {result.gpu_name}"
-    how = f"{job.software}, {train.precision}, {train.global_batch:,} sequences of {train.seq_len:,} tokens a step"
+    how = f"{software_name(job.software)}, {train.precision}, {train.global_batch:,} sequences of {train.seq_len:,} tokens a step"
     return f"{paragraph(what)}\n{paragraph(how)}"
 
 
@@ -107,11 +117,13 @@ def _ranking(results: Sequence[Prediction]) -> str:
     (header, *layouts), align = layout_rows(results)
     rows = [["#", *header, "step s", "MFU", "GiB"]]
     for rank, (result, layout) in enumerate(zip(results, layouts, strict=True), 1):
-        rows.append([str(rank), *layout, figure(result.step_time_s), f"{result.mfu:.0%}", f"{_needed_gib(result):.0f}"])
+        number = f"{'~' * bool(result.too_close_to_call)}{rank}"
+        rows.append([number, *layout, figure(result.step_time_s), f"{result.mfu:.0%}", f"{_needed_gib(result):.0f}"])
     if results[0].days is not None:
         for row, days in zip(rows, ["days", *(figure(each.days or 0) for each in results)], strict=True):
             row.append(days)
-    return table(rows, f">{align}".ljust(len(rows[0]), ">"))
+    key = "\n  ~ too close to the winner to tell apart" * any(each.too_close_to_call for each in results)
+    return table(rows, f">{align}".ljust(len(rows[0]), ">")) + key
 
 
 def _needed_gib(result: Prediction) -> float:
@@ -160,14 +172,7 @@ def _answer(result: Prediction, title: str) -> str:
         listing(_flags(result), " ", title, 9),
         listing([speed, f"{short(result.tokens_per_s)} tokens/s", f"{result.mfu:.1%} MFU"], ", ", "Step", 9),
     ]
-    if result.days is not None and result.gpu_hours is not None:
-        run = [f"{short(_train(result).tokens or 0)} tokens in {figure(result.days)} days"]
-        run.append(f"{short(result.gpu_hours)} GPU-hours")
-        if result.cost_usd is not None:
-            run.append(f"${short(result.cost_usd)} at ${result.job.system.usd_per_gpu_hour:.2f} a GPU-hour")
-        if result.energy_kwh is not None:
-            run.append(f"{figure(result.energy_kwh / 1000)} MWh")
-        lines.append(listing(run, ", ", "Run", 9))
+    lines += _run_lines(result)
     headroom = f", plus {gib:g} of headroom," if (gib := result.job.system.headroom_gib) else ""
     verdict = "fits" if result.fits else "DOES NOT FIT"
     lines.append(
@@ -181,6 +186,29 @@ def _answer(result: Prediction, title: str) -> str:
         lines.append(paragraph(f"needs {result.host_memory_gib:,.0f} GiB of memory a node", "Host", 9))
     lines.append(paragraph(_limit(result), "Limit", 9))
     return "\n".join(lines)
+
+
+def _run_lines(result: Prediction) -> Iterator[str]:
+    system = result.job.system
+    if result.days is not None:
+        run = [f"{short(_train(result).tokens or 0)} tokens in {figure(result.days)} days"]
+        run.append(f"{short(result.gpu_hours or 0)} GPU-hours")
+        if result.cost_usd is not None:
+            run.append(f"${short(result.cost_usd)} at ${system.usd_per_gpu_hour:.2f} a GPU-hour")
+        yield listing(run, ", ", "Run", 9)
+    if result.mtbf_hours is not None:
+        every, write = long_duration(result.checkpoint_interval_s or 0), long_duration(result.checkpoint_write_s or 0)
+        goodput = [
+            f"{result.goodput:.1%} with a failure every {long_duration(result.mtbf_hours * 3600)}",
+            f"a {figure(result.checkpoint_gib or 0)} GiB checkpoint every {every}",
+            f"written in {write}",
+        ]
+        yield listing(goodput, ", ", "Goodput", 9)
+    if result.energy_kwh is not None:
+        energy = [f"{figure(result.energy_kwh / 1000)} MWh", f"{figure(result.gpu_power_w or 0)} W a GPU"]
+        energy += [f"PUE {system.pue:g}"] * (system.pue != 1)
+        energy += [] if result.carbon_kg is None else [f"{figure(result.carbon_kg / 1000)} t of CO2"]
+        yield listing(energy, ", ", "Energy", 9)
 
 
 def _limit(result: Prediction) -> str:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from flopcast.bundled import Table, bundled, entry
 from flopcast.job.calibration import adjusted
 
-AttentionKind = Literal["cudnn", "transformer-engine", "flash2", "triton", "serving"]
+AttentionKind = Literal["cudnn", "transformer-engine", "flash2", "sdpa", "triton", "serving"]
 
 
 class Library(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -2,12 +2,8 @@
 
 from typing import Literal, get_args
 
-import msgspec
 from msgspec import Struct, structs
 
-from flopcast.bundled import ROOT, bundled
-from flopcast.errors import unknown
-from flopcast.job.calibration import adjusted
 from flopcast.job.schema import (
     Attention,
     CpStyle,
@@ -55,8 +51,9 @@ class Kernels(Facts, frozen=True, kw_only=True):
     selective_with_experts: RecomputePolicy | None = None  # where it means something else
     full: RecomputePolicy = "layer"
     eager_traffic_ratio: float = 1.0  # bytes that uncompiled pointwise ops move, over the least possible
-    compiled_traffic_ratio: float = 1.0  # the same under train.compiled
+    compiled_traffic_ratio: float = 1.0  # the same under train.compiled, which writes the casts too
     scores_traffic_ratio: float = 1.0  # and for the softmax and dropout of unfused attention
+    fp4_time_ratio: float = 1.0  # of its fp4 products, over the inference kernels that were timed
     split_attention_share: float = 0.0  # the time that attention gains when cp cuts it into many calls to be merged
     unfused_loss_traffic_bytes: float = 30.0  # per logit, both passes
     weight_copy_bytes: float = 0.0  # per parameter and micro-batch: casts, copies, gradient accumulation
@@ -167,40 +164,29 @@ ANYTHING = Launch(
 
 
 class Evidence(Facts, frozen=True, kw_only=True):
-    """What the profile has been held against."""
+    """What the profile has been held against. Four in five measured runs lie within each error, as a share."""
 
-    architectures: tuple[str, ...]
-    features: tuple[str, ...]  # as forecast/evidence.py names them
-    step_time_error: float  # four in five measured runs lie within this share, with their model left out of the fit
+    architectures: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()  # as forecast/evidence.py names them
+    most_gpus: int = 0
+    step_time_error: float = 0.0  # with the run's model left out of the fit
     expert_step_time_error: float = 0.0  # the same for mixtures of experts
+    memory_error: float = 0.0
     caveat: str = ""
 
 
 class Stack(Facts, frozen=True, kw_only=True):
     name: str
-    description: str
+    description: str = ""
     defaults: Defaults = Defaults()
     kernels: Kernels
     overlap: Overlap = Overlap()
     traffic: Traffic = Traffic()
     memory: Memory
-    launch: Launch
-    evidence: Evidence
+    launch: Launch = Launch()
+    evidence: Evidence = Evidence()
 
     @property
     def library(self) -> Library:
         library = load_library(self.kernels.library)
         return structs.replace(library, attention=self.kernels.attention or library.attention)
-
-
-def stack_names() -> list[str]:
-    return sorted(path.stem for path in (ROOT / "software/profiles").glob("*.toml"))
-
-
-def load_stack(name: str) -> Stack:
-    plain = name.lower().replace("_", "-")
-    if plain not in stack_names():
-        raise unknown("software", "training stack", name, stack_names())
-    return msgspec.convert(
-        adjusted(f"stacks.{plain}", bundled(f"software/profiles/{plain}.toml")) | {"name": plain}, Stack
-    )

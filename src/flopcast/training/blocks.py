@@ -44,11 +44,11 @@ def price_blocks(work: Workload, plans: Plans) -> BlockTable:
     for layout_code in set(layouts[rows].tolist()):
         members = np.flatnonzero(layouts[rows] == layout_code)
         group = distinct.take(members)
-        layout = _layout(work, group.row(0))
+        layout = layout_of(work, group.row(0))
         axes = ("tp", "cp", *(EXPERT_AXES * work.model.has_experts))
         groups = {axis: group_along(work.machine.cluster, group, cast(Axis, axis)) for axis in axes}
         traffic = Traffic(groups, numbers(group.tp_overlap), numbers(group.panels))
-        pricer = Pricer(work.machine, _sizes(work, group, layout), traffic)
+        pricer = Pricer(work.machine, sizes_of(work, group, layout), traffic)
         chosen = {mode: group.uses("recompute", mode) for mode in CHOICES["recompute"] if mode != "none"}
         recompute = {mode: numbers(mask) for mode, mask in chosen.items() if mask.any()}
         for index, block in enumerate(blocks):
@@ -60,7 +60,7 @@ def price_blocks(work: Workload, plans: Plans) -> BlockTable:
     return BlockTable(costs, parts_s, combination)
 
 
-def _sizes(work: Workload, plans: Plans, layout: Layout) -> Sizes:
+def sizes_of(work: Workload, plans: Plans, layout: Layout) -> Sizes:
     degrees = {axis: numbers(getattr(plans, axis)) for axis in ("tp", "cp", *EXPERT_AXES)}
     dims: dict[str, Num] = {**work.model.sizes, "seq": work.seq_len, "batch": numbers(plans.micro_batch)}
     if "chunk" in dims:
@@ -73,7 +73,7 @@ def _sizes(work: Workload, plans: Plans, layout: Layout) -> Sizes:
     return Sizes(dims, degrees)
 
 
-def _layout(work: Workload, plan: Mapping[str, Any]) -> Layout:
+def layout_of(work: Workload, plan: Mapping[str, Any]) -> Layout:
     kernels = work.machine.stack.kernels
     return Layout(
         sequence_parallel=plan["sequence_parallel"],

@@ -1,0 +1,42 @@
+"""What every stage of the fit does."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cases import Batch
+from constants import Constant, marked
+
+from flopcast.calibration.solver import Problem
+from flopcast.num import Array
+
+SUITE_WEIGHTS = {
+    **dict.fromkeys(("megatron-h100", "llama3-405b", "torchao"), 0.0),  # parts of their jobs are guesses
+    "vtrain-node": 0.7,  # its times look extrapolated
+    **dict.fromkeys(("collectives-mi355x", "gemm-train-a100-pcie-80gb", "moe-zoo"), 0.3),  # few cases, and much alike
+}
+
+
+def fit(batches: Sequence[Batch], mark: str, settings: dict[str, float]) -> tuple[Problem, Array, dict[Constant, Any]]:
+    constants = [each for each in marked(mark) if any(batch.depends_on(each) for batch in batches)]
+    problem = Problem(batches, constants, suite_weights=SUITE_WEIGHTS, **settings)
+    best = problem.solve()
+    values = dict(zip(constants, np.exp(best).tolist(), strict=True))
+    for constant, value in values.items():
+        low, _, high = constant.bounds
+        at_bound = "" if 1.02 * low < value < high / 1.02 else "  at its bound"
+        print(f"{Path(constant.file).stem:15}{'.'.join(constant.path):60}{value:.3g}{at_bound}")
+    return problem, best, values
+
+
+def show_errors(title: str, suites: Array, *columns: Array) -> None:
+    """Each column holds the logarithms of forecast over measurement."""
+    print(f"\n{title}")
+    medians = []
+    for suite in np.unique(suites):
+        sizes = [100 * np.abs(np.expm1(each[suites == suite])) for each in columns]
+        medians.append([np.median(each) for each in sizes])
+        cells = "".join(f"{np.median(each):10.1f} /{np.quantile(each, 0.9):5.1f}" for each in sizes)
+        print(f"{suite:32}{len(sizes[0]):6}{cells}")
+    print(f"{'median over suites':38}{''.join(f'{each:10.1f}       ' for each in np.median(medians, axis=0))}\n")

@@ -1,0 +1,152 @@
+"""The stages that whole training runs set, and the errors that are left when runs are kept out of them."""
+
+from collections import defaultdict
+from itertools import combinations
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from cases import Case, TrainingRun, training_runs
+from constants import Constant
+from plot import scatter_svg
+from stages import SUITE_WEIGHTS, fit, show_errors
+
+import flopcast
+from flopcast.calibration.solver import Problem
+from flopcast.num import Array
+
+RUNS = {"typical_error": 0.04, "prior_weight": 0.012}  # the prior weighs as much as this error over one suite
+COVERAGE = 0.8
+LEAST_MEMORY_ERROR = 0.04  # one cluster's runs cannot vouch for less
+CALIBRATION_RUNS, CALIBRATION_DRAWS = 5, 3
+CORRECTIONS = 2  # a refit without a GPU or a stack moves far, so the slopes alone do not do
+
+
+class Fitted(NamedTuple):
+    runs: list[TrainingRun]
+    problem: Problem
+    best: Array
+    values: dict[Constant, Any]
+    without_model: Array
+
+    def labels(self, name: str) -> Array:
+        return np.array([getattr(run, name) for run in self.runs])
+
+    def spread(self, errors: Array, rows: Array | slice = slice(None)) -> float:
+        """The share within which four in five of these runs lie, with every suite weighing the same."""
+        sizes, weights = np.abs(errors[rows]), self.problem.weights[rows] ** 2
+        order = np.argsort(sizes)
+        return round(
+            float(np.expm1(sizes[order][np.searchsorted(weights[order].cumsum(), COVERAGE * weights.sum())])), 3
+        )
+
+    def by_stack(self, key: str, least: float) -> dict[Constant, Any]:
+        stacks = self.labels("stack")
+        spreads = {stack: self.spread(self.without_model, stacks == stack) for stack in np.unique(stacks)}
+        return {_evidence(f"profiles/{stack}", key): max(least, spread) for stack, spread in spreads.items()}
+
+
+def fit_training(cases: list[Case], plot: Path | None, try_calibration: bool) -> dict[Constant, Any]:
+    """Mixtures of experts scatter far more than dense runs, so they set only their own constants, and afterwards."""
+    used = [case for case in cases if SUITE_WEIGHTS.get(case["suite"], 1)]
+    dense, sparse = (
+        _fitted(training_runs([each for each in used if ("ep" in each["job"]["plan"]) == has], "step_time_s"), mark)
+        for has, mark in ((False, "training"), (True, "experts"))
+    )
+    memory = _fitted(training_runs(used, "peak_reserved_gib", "stages.0.peak_reserved_gib"), "memory")
+    without_gpu, without_stack = (
+        dense.problem.left_out_errors(dense.best, dense.labels(name), CORRECTIONS) for name in ("gpu", "stack")
+    )
+    show_errors(
+        "Dense runs, with their GPU and with their stack left out", dense.problem.suites, without_gpu, without_stack
+    )
+
+    values = dense.values | sparse.values | memory.values
+    # A stack with few runs can look good by luck, so none claims less than all stacks together.
+    values |= dense.by_stack("step_time_error", dense.spread(dense.without_model))
+    values |= sparse.by_stack("expert_step_time_error", 0.0) | memory.by_stack("memory_error", LEAST_MEMORY_ERROR)
+    general = {
+        "other_gpu_error": dense.spread(without_gpu),
+        "other_stack_error": dense.spread(without_stack),
+        "memory_error": memory.spread(memory.without_model),
+        "layout_error": _layout_error(dense),
+    }
+    values |= {_evidence("evidence", key): error for key, error in general.items()}
+    for stack in np.unique(dense.labels("stack")):
+        own = [run for run in dense.runs + sparse.runs if run.stack == stack]
+        values[_evidence(f"profiles/{stack}", "architectures")] = sorted({run.architecture for run in own})
+        values[_evidence(f"profiles/{stack}", "features")] = sorted({each for run in own for each in run.features})
+        values[_evidence(f"profiles/{stack}", "most_gpus")] = max(run.gpus for run in own)
+    for constant, value in values.items():
+        constant.apply(value)
+
+    unseen = training_runs([case for case in cases if not SUITE_WEIGHTS.get(case["suite"], 1)], "step_time_s")
+    groups = {
+        "Dense, model left out": (dense.runs, dense.without_model),
+        "Experts, model left out": (sparse.runs, sparse.without_model),
+        "Never fitted": (unseen, np.array([run.log_errors()[0] for run in unseen])),
+    }
+    _show_coverage(groups)
+    if plot:
+        points = {
+            name: [(run.measured[0], run.measured[0] * np.exp(e)) for run, e in zip(*each, strict=True)]
+            for name, each in groups.items()
+        }
+        plot.write_text(scatter_svg(points))
+    if try_calibration:
+        _try_calibration(dense, used)
+    return values
+
+
+def _fitted(runs: list[TrainingRun], mark: str) -> Fitted:
+    problem, best, values = fit(runs, f"fitted to {mark}", RUNS)
+    without_model = problem.left_out_errors(best, np.array([run.model for run in runs]))
+    show_errors(f"{mark}: fitted, and with the model left out", problem.suites, problem.errors(best), without_model)
+    return Fitted(runs, problem, best, values, without_model)
+
+
+def _evidence(file: str, key: str) -> Constant:
+    return Constant(f"software/{file}.toml", ("evidence", key))
+
+
+def _layout_error(fitted: Fitted) -> float:
+    """Over pairs of layouts of one job. Errors beyond the 60th percentile go the wrong way one time in five."""
+    sweeps, differences = defaultdict(list), defaultdict(list)
+    for run, error in zip(fitted.runs, fitted.without_model, strict=True):
+        sweeps[run.suite, repr((run.job.model, run.job.system, run.job.train))].append(error)
+    for (suite, _), errors in sweeps.items():
+        differences[suite] += [abs(first - second) for first, second in combinations(errors, 2)]
+    return round(float(np.median([np.quantile(each, 0.6) for each in differences.values() if each])), 3)
+
+
+def _show_coverage(groups: dict[str, tuple[list[TrainingRun], Array]]) -> None:
+    print("Runs inside step_time_range_s, in percent")
+    for name, (runs, errors) in groups.items():
+        inside = defaultdict(list)
+        for run, error in zip(runs, errors, strict=True):
+            result = flopcast.predict(run.job)
+            inside[run.suite].append(abs(error) <= np.log(result.step_time_range_s[1] / result.step_time_s))
+        shares = {suite: 100 * np.mean(each) for suite, each in inside.items()}
+        print(f"{name}: {np.mean([*shares.values()]):.0f} over suites;", *(f"{k} {v:.0f}" for k, v in shares.items()))
+
+
+def _try_calibration(dense: Fitted, cases: list[Case]) -> None:
+    """Refit without each stack, calibrate on a few runs of one of its suites, and score the other runs."""
+    print(f"\nWith the stack left out: before and after calibrating on {CALIBRATION_RUNS} runs, for each draw")
+    random, stacks = np.random.default_rng(0), dense.labels("stack")
+    for stack in np.unique(stacks):
+        dense.problem.apply(dense.problem.without(dense.best, stacks == stack, CORRECTIONS))
+        for suite in np.unique(dense.problem.suites[stacks == stack]):
+            runs = [
+                {"job": case["job"], "measured": {"step_time_s": case["measured"]["step_time_s"]}}
+                for case in cases
+                if case["suite"] == suite and "step_time_s" in case["measured"] and "ep" not in case["job"]["plan"]
+            ]
+            cells = []
+            for _ in range(CALIBRATION_DRAWS):
+                drawn = [runs[index] for index in random.permutation(len(runs))]
+                given, rest = drawn[:CALIBRATION_RUNS], drawn[CALIBRATION_RUNS:]
+                for calibration in (None, flopcast.calibrate(given).calibration):
+                    cells.append(flopcast.validate(rest, {"calibration": calibration}).overall[0].error_percent)
+            print(f"{suite:20}", *(f"{a:6.1f} ->{b:5.1f}" for a, b in zip(cells[::2], cells[1::2], strict=True)))
+    dense.problem.apply(dense.best)

@@ -1,0 +1,194 @@
+"""Moving constants towards a user's measurements, as far as those warrant.
+
+The result is the most probable set, given that each constant is uncertain by a share of its physical range and that
+each measurement scatters.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from msgspec import structs, to_builtins
+
+from flopcast.calibration.cases import Case, Source
+from flopcast.calibration.compare import look_up
+from flopcast.calibration.levers import levers_of
+from flopcast.calibration.score import Score, cases_of, score_cases
+from flopcast.calibration.solver import Problem
+from flopcast.errors import InputError
+from flopcast.forecast.evidence import features
+from flopcast.forecast.plan import complete_plan
+from flopcast.forecast.predict import predict
+from flopcast.forecast.resolve import set_up
+from flopcast.forecast.result import Result
+from flopcast.job.calibration import VERSION, Calibration, Coverage, bounds_of, load_calibration
+from flopcast.notes import Notes
+from flopcast.num import Array
+
+RUN_SCATTER, KERNEL_SCATTER = 0.015, 0.06  # between repeats, and from what the model leaves out
+OUTLIER_ERROR = 0.05  # larger errors count linearly
+MOST_WORTH, MOST_FITTED = 12, 60  # cases of one kind share their faults: they count as so many, and so many are priced
+SPREADS_IN_RANGE, LEAST_SPREAD, EFFICIENCY_SPREAD = 6, 0.05, 0.1  # a constant's uncertainty, in logarithms
+ROUNDS, LEAST_MOVE = 8, 0.003
+LEAST_ERROR, FEWEST_TO_LEAVE_OUT, POOR_FIT_PERCENT = 0.05, 4, 10
+
+
+class Move(Result, frozen=True, kw_only=True):
+    name: str
+    before: float
+    after: float
+    at_bound: bool
+
+
+class Calibrated(Result, frozen=True, kw_only=True):
+    calibration: dict[str, Any]  # what a job's `calibration` takes, and the file holds
+    before: list[Score]
+    after: list[Score]
+    moves: list[Move]
+    assumed: list[str]
+    warnings: list[str]
+
+
+class _Constant:
+    def __init__(self, name: str, value: float, in_effect: dict[str, Any]) -> None:
+        self.name, self._in_effect = name, in_effect
+        low, _, high = bounds_of(name)
+        self.bounds = (low, value, high)
+        spread = max(LEAST_SPREAD, math.log(high / low) / SPREADS_IN_RANGE)
+        self.spread = min(spread, EFFICIENCY_SPREAD) if name.endswith("efficiency") else spread
+
+    def apply(self, value: float) -> None:
+        self._in_effect[self.name] = min(max(value, self.bounds[0]), self.bounds[2])
+
+
+class _Measurement:
+    def __init__(self, case: Case, metric: str, trial: dict[str, Any]) -> None:
+        self.cases, self.metric, self._trial = [case], metric, trial
+        self.first = predict(case.job)
+        self.suite, self.levers = f"{case.suite}, {metric}", levers_of(self.first.job, metric)
+
+    def depends_on(self, constant: _Constant) -> bool:
+        return constant.name in self.levers
+
+    def log_errors(self) -> Array:
+        forecast = look_up(to_builtins(predict(structs.replace(self.first.job, calibration=self._trial))), self.metric)
+        return np.log([max(forecast or 0.0, 1e-30) / self.cases[0].measured[self.metric]])
+
+
+def calibrate(sources: Source | Iterable[Source], fields: Mapping[str, Any] | None = None) -> Calibrated:
+    """Constants fitted to measurements, which are given as to `validate`. Needs SciPy.
+
+    Give the result's `calibration` as a job's `calibration`. With one in `fields`, the fit starts from it.
+    """
+    notes = Notes()
+    cases = cases_of(sources, fields, notes)
+    before = score_cases(cases)
+    if failed := next((each for each in before.cases if each.error), None):
+        raise InputError(f"{failed.place}: {failed.error}")
+    start = _starting_point(cases)
+    trial: dict[str, Any] = {"flopcast_calibration": VERSION, "constants": dict(start.constants)}
+    problem, measurements, constants = _problem(cases, trial, notes)
+    best = problem.solve(rounds=ROUNDS)
+
+    moves = [_move(each, value) for each, value in zip(constants, np.exp(best).tolist(), strict=True)]
+    moves = sorted((each for each in moves if _size(each) > LEAST_MOVE), key=_size, reverse=True)
+    covers = {(each.software, each.gpu): each for each in (*start.covers, *_coverage(problem, best, measurements))}
+    calibration = Calibration(
+        flopcast_calibration=VERSION,
+        constants=dict(sorted((start.constants | {each.name: each.after for each in moves}).items())),
+        covers=list(covers.values()),
+        sources=list(dict.fromkeys([*start.sources, *(case.suite for case in cases)])),
+    )
+    plain = to_builtins(calibration)
+    after = score_cases([structs.replace(case, job=case.job | {"calibration": plain}) for case in cases])
+    _warn_of_poor_fit(after.scores, moves, notes)
+    return Calibrated(
+        calibration=plain,
+        before=before.scores,
+        after=after.scores,
+        moves=moves,
+        assumed=notes.assumed,
+        warnings=notes.warnings,
+    )
+
+
+def _starting_point(cases: list[Case]) -> Calibration:
+    given = [case.job.get("calibration") for case in cases]
+    if other := next((case for case, each in zip(cases, given, strict=True) if each != given[0]), None):
+        raise InputError(f"{other.place}: calibration: differs from the first case's; give one with --calibration.")
+    return load_calibration(given[0]) or Calibration(flopcast_calibration=VERSION, constants={})
+
+
+def _problem(
+    cases: list[Case], trial: dict[str, Any], notes: Notes
+) -> tuple[Problem, list[_Measurement], list[_Constant]]:
+    kinds: dict[tuple[str, str], list[Case]] = defaultdict(list)
+    for case in cases:
+        for metric in (each for each in case.measured if each != "oom" and not each.endswith("state_gib")):
+            kinds[case.suite, metric].append(case)
+    measurements, weights = [], {}
+    for (suite, metric), members in kinds.items():
+        if len(members) > MOST_FITTED:
+            notes.assume(f"{suite}, {metric}", f"{MOST_FITTED} of {len(members):,} cases are fitted", "evenly spaced")
+        rows = np.linspace(0, len(members) - 1, min(MOST_FITTED, len(members))).round().astype(int)
+        measurements += [_Measurement(members[row], metric, trial) for row in rows]
+        scatter = RUN_SCATTER if measurements[-1].first.job.kernel is None else KERNEL_SCATTER
+        weights[measurements[-1].suite] = min(MOST_WORTH, len(members)) / scatter**2
+    levers = {name: value for each in measurements for name, value in each.levers.items()}
+    if not levers:
+        raise InputError("measured: no constant bears on these cases; give times, or peak_reserved_gib.")
+    constants = [_Constant(name, value, trial["constants"]) for name, value in levers.items()]
+    pulls = np.array([1 / each.spread for each in constants])
+    return Problem(measurements, constants, OUTLIER_ERROR, pulls, weights), measurements, constants
+
+
+def _move(constant: _Constant, value: float) -> Move:
+    low, before, high = constant.bounds
+    after = min(max(float(f"{value:.4g}"), low), high)
+    return Move(name=constant.name, before=before, after=after, at_bound=not 1.01 * low < after < high / 1.01)
+
+
+def _size(move: Move) -> float:
+    return abs(math.log(move.after / move.before))
+
+
+def _coverage(problem: Problem, best: Array, measurements: list[_Measurement]) -> list[Coverage]:
+    """How far to trust runs like the user's: each is left out in turn, and a few runs prove little."""
+    groups: dict[tuple[str, str], list[tuple[int, Any, list[str]]]] = defaultdict(list)
+    for row, each in enumerate(measurements):
+        if each.metric == "step_time_s":
+            job = each.first.job
+            work = set_up(job, job.system.gpus, Notes()).work
+            used = features(work, complete_plan(job.plan, work, Notes()).row(0))
+            groups[work.machine.stack.name, each.first.gpu_name].append((row, each.first, used))
+    covers = []
+    for (software, gpu), runs in groups.items():
+        alone = [np.arange(len(measurements)) == row for row, _, _ in runs]
+        leaves_out = len(runs) >= FEWEST_TO_LEAVE_OUT
+        errors = [problem.errors(problem.without(best, rows) if leaves_out else best, rows)[rows] for rows in alone]
+        earlier = min(first.step_time_range_s[1] / first.step_time_s - 1 for _, first, _ in runs)
+        error = max(LEAST_ERROR, earlier / len(runs) ** 0.5, float(np.expm1(np.quantile(np.abs(errors), 0.8))))
+        covers.append(
+            Coverage(
+                software=software,
+                gpu=gpu,
+                runs=len(runs),
+                most_gpus=max(first.job.system.gpus for _, first, _ in runs),
+                features=sorted({name for _, _, used in runs for name in used}),
+                error=round(min(error, 1000), 3),
+            )
+        )
+    return covers
+
+
+def _warn_of_poor_fit(scores: list[Score], moves: list[Move], notes: Notes) -> None:
+    for score in scores:
+        if score.metric != "oom" and score.error_percent > POOR_FIT_PERCENT * (2 if score.metric == "time_s" else 1):
+            notes.warn(
+                f"{score.suite}: {score.metric} is still off by {score.error_percent:.0f}%, which no likely constants "
+                "explain. Check that the jobs say what ran; `flopcast validate --case ID` shows where one parts."
+            )
+    if stuck := [each.name for each in moves if each.at_bound]:
+        notes.warn(f"The fit ends at the physical bound of {', '.join(stuck)}, so something else may be at fault.")

@@ -1,0 +1,91 @@
+"""The constants that a measurement can speak to, with their present values."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import to_builtins
+
+from flopcast.cost.pricing import Runtime
+from flopcast.forecast.kernel import set_up_kernel
+from flopcast.forecast.resolve import set_up
+from flopcast.hardware.cluster import Cluster
+from flopcast.job.calibration import bounds_of
+from flopcast.job.kernels import Exchange
+from flopcast.job.schema import Job
+from flopcast.notes import Notes
+from flopcast.operations.formats import layout_of
+
+Lever = tuple[str, float]
+
+_STACK_TIME = (
+    *("kernels.launch_s", "kernels.collective_launch_s", "kernels.eager_traffic_ratio"),
+    *("kernels.compiled_traffic_ratio", "kernels.scores_traffic_ratio", "kernels.split_attention_share"),
+    *("kernels.unfused_loss_traffic_bytes", "kernels.weight_copy_bytes", "kernels.optimizer_traffic_ratio"),
+    *("kernels.routing_s", "kernels.expert_launch_s", "kernels.expert_gap_s", "traffic.dp_nics_per_domain"),
+    *("overlap.tp_chunked", "overlap.tp_backward", "overlap.cp_ring", "overlap.pipeline_sends", "overlap.dp"),
+)
+_STACK_MEMORY = ("memory.allocator_slack", "memory.in_flight_slack", "memory.unfused_loss_bytes")
+_FABRIC_IN_RUNS = ("efficiency", "all_to_all_efficiency", "large_hop_s")
+_FABRIC = (
+    *_FABRIC_IN_RUNS,
+    *("small_efficiency", "in_switch_efficiency", "floor_s", "small_hop_s", "large_start_s", "ramp_s"),
+)
+
+
+def levers_of(job: Job, metric: str) -> dict[str, float]:
+    """For a resolved job. A constant that is switched off, or lies outside its bounds, stays as it is."""
+    levers = _kernel_levers(job) if job.kernel is not None else _run_levers(job, metric)
+    return {name: value for name, value in levers if bounds_of(name)[0] <= value <= bounds_of(name)[2]}
+
+
+def _run_levers(job: Job, metric: str) -> Iterator[Lever]:
+    work = set_up(job, job.system.gpus or 1, Notes()).work
+    stack, runtime, cluster = work.machine.stack, work.machine.runtime, work.machine.cluster
+    if metric.endswith("_gib") or metric.startswith("memory_breakdown_gib"):
+        yield from _values(f"stacks.{stack.name}", stack, *_STACK_MEMORY)
+        return
+    yield from _values(f"stacks.{stack.name}", stack, *_STACK_TIME)
+    kernels = (f"gemm.{work.recipe.gemm}.efficiency", f"attention.kernels.{runtime.library.attention}.efficiency")
+    yield from _of_chip(runtime, "hot_power_ratio", "memory_efficiency", "straggler_share", *kernels)
+    for tier in cluster.tiers[: 1 + (cluster.gpus > cluster.domain)]:
+        yield from _values(f"fabrics.{tier.fabric.name}", tier.fabric, *_FABRIC_IN_RUNS)
+
+
+def _kernel_levers(job: Job) -> Iterator[Lever]:
+    setup = set_up_kernel(job, Notes())
+    section, runtime = setup.job.kernel, setup.runtime
+    if setup.cluster:
+        yield from _of_outermost_fabric(setup.cluster)
+    if isinstance(section, Exchange):
+        return
+    yield from _of_chip(runtime, "memory_efficiency", "memory_ramp_s")
+    if section.op == "attention":
+        kernel = f"attention.kernels.{runtime.library.attention}"
+        yield from _of_chip(runtime, *(f"{kernel}.{key}" for key in ("efficiency", "backward_share", "tile_start_s")))
+        yield from _of_chip(runtime, "attention.decode_efficiency", "attention.decode_floor_s")
+    elif section.op != "pointwise":
+        recipe = layout_of(section, runtime).recipe if hasattr(section, "recipe") else None
+        keys = ("efficiency", "fill_depth", "depth_s", "cast_efficiency", "grouped_efficiency")
+        yield from _of_chip(runtime, *(f"gemm.{recipe.gemm if recipe else 'half'}.{key}" for key in keys))
+        yield from _of_chip(runtime, "gemm_floor_s", "w_per_tflops")
+
+
+def _of_outermost_fabric(cluster: Cluster) -> Iterator[Lever]:
+    """A test across nodes says little about the links inside one."""
+    fabric = next(tier for tier in cluster.tiers if tier.gpus >= cluster.gpus).fabric
+    return _values(f"fabrics.{fabric.name}", fabric, *_FABRIC)
+
+
+def _of_chip(runtime: Runtime, *paths: str) -> Iterator[Lever]:
+    architecture = runtime.device.chip.architecture
+    return _values(f"architectures.{architecture.name}", architecture, *paths)
+
+
+def _values(home: str, record: object, *paths: str) -> Iterator[Lever]:
+    table = to_builtins(record)
+    for path in paths:
+        value: Any = table
+        for key in path.split("."):
+            value = value[key]
+        if value:
+            yield f"{home}.{path}", float(value)

@@ -1,0 +1,99 @@
+"""From `software` to a Stack: a built-in name, changes to one, or the user's own profile."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from flopcast.bundled import ROOT, Table, bundled, merged
+from flopcast.errors import InputError, quoted, unknown
+from flopcast.job.calibration import adjusted
+from flopcast.job.files import existing_path, read_mapping
+from flopcast.software.library import libraries
+from flopcast.software.profile import Stack
+
+_MOST_BASES, _LARGEST = 8, 1e12
+_NEVER_ZERO = ("_ratio", "dp_nics_per_domain")
+
+
+def stack_names() -> list[str]:
+    return sorted(path.stem for path in (ROOT / "software/profiles").glob("*.toml"))
+
+
+def load_stack(source: str | Mapping[str, Any]) -> Stack:
+    return resolve_stack(source)[0]
+
+
+def resolve_stack(source: str | Mapping[str, Any]) -> tuple[Stack, str | Table]:
+    """The stack, and a `software` field that gives it again without any file."""
+    own = _own_facts({"base": source} if isinstance(source, str) else dict(source))
+    base = own.pop("base", None)
+    built_in = bundled(f"software/profiles/{base}.toml") if base else {}
+    if base and not own:
+        return msgspec.convert(adjusted(f"stacks.{base}", built_in) | {"name": base}, Stack), base
+    own = {"name": f"{base} (changed)" if base else "custom stack"} | own
+    # The runs behind a built-in profile say nothing about a changed one.
+    table = merged({key: each for key, each in built_in.items() if key != "evidence"}, own)
+    return _checked(adjusted(f"stacks.{own['name']}", table)), own | ({"base": base} if base else {})
+
+
+def _own_facts(source: Table, folder: Path | None = None, depth: int = 0) -> Table:
+    """The user's facts, with a `base` that is a file merged in, so that `base` ends as a built-in name."""
+    if (base := source.get("base")) is None:
+        return source
+    if (name := str(base).strip().lower().replace("_", "-")) in stack_names():
+        return source | {"base": name}
+    if (path := existing_path(str(base), folder)) is None:
+        if Path(str(base)).suffix.lower() in (".json", ".yaml", ".yml", ".toml"):
+            raise InputError(f"software: there is no file {quoted(base)}; check the path.")
+        raise unknown("software", "training stack", base, stack_names(), "A profile of your own also works.")
+    if depth > _MOST_BASES:
+        raise InputError(f"software.base: {quoted(base)} is its own base; end the chain at a built-in name.")
+    below = {"name": path.stem} | _own_facts(read_mapping(str(path)), path.parent, depth + 1)
+    return merged(below, {key: each for key, each in source.items() if key != "base"})
+
+
+def _checked(table: Table) -> Stack:
+    try:
+        stack = msgspec.convert(table, Stack, strict=False)
+    except msgspec.ValidationError as error:
+        raise _refusal(str(error)) from None
+    for field, number in _numbers(msgspec.to_builtins(stack), "software"):
+        least, most = 0.01 if field.endswith(_NEVER_ZERO) else 0, 1 if ".overlap." in field else _LARGEST
+        if not (math.isfinite(number) and least <= number <= most):
+            raise InputError(f"{field}: {number:g} is not a number from {least:g} to {most:g}.")
+    if stack.kernels.library not in libraries():
+        raise unknown("software.kernels.library", "library", stack.kernels.library, libraries())
+    for name in ("zero", "schedules", "recompute", "tp_styles"):
+        if not getattr(stack.launch, name):
+            raise InputError(f"software.launch.{name}: is empty, so nothing could start; list at least one.")
+    if max(stack.launch.zero) > 3:
+        raise InputError(f"software.launch.zero: there is no stage {max(stack.launch.zero)}; list some of 0 to 3.")
+    return stack
+
+
+def _refusal(message: str) -> InputError:
+    problem, _, path = message.partition(" - at `$")
+    field, record = f"software{path.rstrip('`')}", msgspec.inspect.type_info(Stack)
+    if key := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        for step in re.findall(r"[a-z_]+", path):
+            record = next(each.type for each in getattr(record, "fields", ()) if each.name == step)
+            record = getattr(record, "item_type", record)
+        return unknown(field, "key", key[1], [each.name for each in getattr(record, "fields", ())])
+    if key := re.fullmatch(r"Object missing required field `(.*)`", problem):
+        return InputError(f"{field}.{key[1]}: missing; give it, or a `base` stack to take it from.")
+    return InputError(f"{field}: {problem[:1].lower()}{problem[1:160]}; docs/stacks.md lists what it may be.")
+
+
+def _numbers(value: Any, field: str) -> Iterator[tuple[str, float]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _numbers(inner, f"{field}.{key}")
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _numbers(inner, field)
+    elif isinstance(value, int | float):
+        yield field, float(min(max(value, -1e300), 1e300)) if isinstance(value, int) else value
