@@ -37,8 +37,8 @@ def test_megatrons_distributed_optimizer(grad_dtype, state_gib):
     ],
 )
 def test_state_of_each_stack(software, plan, bytes_per_parameter):
-    result = predict(job(software=software, **plan))
-    assert result.stages[0].state_gib * GIB == pytest.approx(bytes_per_parameter * LLAMA_3_8B)
+    result, workspace_gib = predict(job(software=software, **plan)), 0.07 * (software == "nanotron")
+    assert result.stages[0].state_gib == pytest.approx(bytes_per_parameter * LLAMA_3_8B / GIB + workspace_gib)
 
 
 def test_fp8_training_does_not_halve_the_state():
@@ -103,7 +103,8 @@ def test_partial_recompute_lies_between_none_and_full():
 
 
 def test_the_last_stage_can_be_the_worst():
-    result = predict(job(llama(vocab=256000), software="torchtitan", pp=2, micro_batch=8))
+    software = {"base": "torchtitan", "memory": {"unfused_loss_bytes": 14}}
+    result = predict(job(llama(vocab=256000), software=software, pp=2, micro_batch=8))
     assert result.worst_stage == 1
     assert result.memory_breakdown_gib["logits"] * GIB == 14 * 8 * 4096 * 256000
     assert result.stages[0].peak_reserved_gib < 79 < result.peak_reserved_gib

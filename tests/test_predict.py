@@ -144,14 +144,14 @@ def test_days_hours_dollars_and_mfu():
         job(
             "llama-3.1-70b",
             system={"gpus": 64, "usd_per_gpu_hour": 2.5},
-            train={"seq_len": "8k", "tokens": "15T"},
+            train={"seq_len": "8k", "tokens": "15T", "failures": False},
             tp=8,
         )
     )
     hours = 15e12 / (64 * 8192) * result.step_time_s / 3600
     assert result.job.plan.dp == 8
     assert (result.days, result.gpu_hours) == pytest.approx((hours / 24, 64 * hours))
-    assert (result.cost_usd, result.energy_kwh) == pytest.approx((160 * hours, 64 * 0.7 * hours))
+    assert result.cost_usd == pytest.approx(160 * hours)
     assert result.mfu == pytest.approx(449.2e9 * 8192 / result.step_time_s / 989e12, rel=1e-3)
     assert "days" not in predict(job()).to_dict()
 

@@ -9,7 +9,7 @@ from helpers import batch_behind, job, llama, moe
 from flopcast import InputError, predict
 from flopcast.lower.lowering import lower
 from flopcast.lower.program import Collective, Matmul
-from flopcast.training.blocks import _layout, _sizes
+from flopcast.training.blocks import layout_of, sizes_of
 from flopcast.training.ranks import group_along
 
 GRID = {"tp": 4, "cp": 2, "cp_style": "all-gather"}
@@ -35,8 +35,8 @@ def nersc_cases(shared):
 
 
 def layer_steps(batch, phase):
-    layout = _layout(batch.work, batch.plans.row(0))
-    return getattr(lower(batch.work.model.blocks[1], layout), phase), _sizes(batch.work, batch.plans, layout)
+    layout = layout_of(batch.work, batch.plans.row(0))
+    return getattr(lower(batch.work.model.blocks[1], layout), phase), sizes_of(batch.work, batch.plans, layout)
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])

@@ -52,12 +52,13 @@ class Calibrated(Result, frozen=True, kw_only=True):
 
 
 class _Constant:
-    def __init__(self, name: str, value: float, in_effect: dict[str, Any]) -> None:
+    def __init__(self, name: str, value: float, in_effect: dict[str, Any], is_timed: bool) -> None:
         self.name, self._in_effect = name, in_effect
         low, _, high = bounds_of(name)
         self.bounds = (low, value, high)
         spread = max(LEAST_SPREAD, math.log(high / low) / SPREADS_IN_RANGE)
-        self.spread = min(spread, EFFICIENCY_SPREAD) if name.endswith("efficiency") else spread
+        # Kernel timings have pinned the efficiencies, so whole runs alone should blame them last.
+        self.spread = min(spread, EFFICIENCY_SPREAD) if name.endswith("efficiency") and not is_timed else spread
 
     def apply(self, value: float) -> None:
         self._in_effect[self.name] = min(max(value, self.bounds[0]), self.bounds[2])
@@ -139,7 +140,8 @@ def _problem(
     levers = {name: value for each in measurements for name, value in each.levers.items()}
     if not levers:
         raise InputError("measured: no constant bears on these cases; give times, or peak_reserved_gib.")
-    constants = [_Constant(name, value, trial["constants"]) for name, value in levers.items()]
+    timed = {name for each in measurements if each.first.job.kernel is not None for name in each.levers}
+    constants = [_Constant(name, value, trial["constants"], name in timed) for name, value in levers.items()]
     pulls = np.array([1 / each.spread for each in constants])
     return Problem(measurements, constants, OUTLIER_ERROR, pulls, weights), measurements, constants
 
@@ -147,7 +149,8 @@ def _problem(
 def _move(constant: _Constant, value: float) -> Move:
     low, before, high = constant.bounds
     after = min(max(float(f"{value:.4g}"), low), high)
-    return Move(name=constant.name, before=before, after=after, at_bound=not 1.01 * low < after < high / 1.01)
+    was_inside, is_inside = (1.01 * low < each < high / 1.01 for each in (before, after))
+    return Move(name=constant.name, before=before, after=after, at_bound=was_inside and not is_inside)
 
 
 def _size(move: Move) -> float:
@@ -168,7 +171,9 @@ def _coverage(problem: Problem, best: Array, measurements: list[_Measurement]) -
         alone = [np.arange(len(measurements)) == row for row, _, _ in runs]
         leaves_out = len(runs) >= FEWEST_TO_LEAVE_OUT
         errors = [problem.errors(problem.without(best, rows) if leaves_out else best, rows)[rows] for rows in alone]
+        # The less that the forecasts agreed to begin with, the less sure it is that the right constants moved.
         earlier = min(first.step_time_range_s[1] / first.step_time_s - 1 for _, first, _ in runs)
+        earlier = max(earlier, float(np.abs(problem.errors(problem.prior, np.any(alone, axis=0))).max()) / 2)
         error = max(LEAST_ERROR, earlier / len(runs) ** 0.5, float(np.expm1(np.quantile(np.abs(errors), 0.8))))
         covers.append(
             Coverage(

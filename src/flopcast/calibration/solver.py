@@ -97,7 +97,7 @@ class Problem:
             cost, trial = self._cost(errors, best, weights), self._linear_best(errors, slopes, best, weights, reach)
             gain = cost - self._cost(self.errors(trial), trial, weights)
             best, reach = (trial, reach) if gain > 0 else (best, float(np.abs(trial - best).max()) / 3)
-            if abs(gain) <= SETTLED * cost:
+            if abs(gain) <= SETTLED * cost or reach < STEP:
                 break
         self.apply(best)
         return best

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Annotated, Any
 
-from msgspec import Meta
+from msgspec import Meta, ValidationError
 
 from flopcast.bundled import Table, bundled
 from flopcast.errors import InputError, quoted, unknown
@@ -80,6 +80,10 @@ def in_effect(calibration: Calibration | None, notes: Notes) -> Iterator[None]:
     token = _ACTIVE.set((calibration.constants, used))
     try:
         yield
+    except ValidationError as error:  # the built-in tables are sound, so a name has gone astray in one
+        raise InputError(
+            f"calibration.constants: one of them is no constant of its home ({error}); remove it."
+        ) from None
     finally:
         _ACTIVE.reset(token)
     if used:

@@ -7,7 +7,8 @@ _MOST_MOVES_SHOWN = 12
 
 
 def calibration_text(found: Calibrated, file: str | None) -> str:
-    rows, titles = [["", "n", "before", "after"]], {}
+    rows = [["", "n", "before", "after"]]
+    titles: dict[int, str] = {}  # by the row that they stand above
     for before, after in zip(found.before, found.after, strict=True):
         if before.suite not in titles.values():
             titles[len(rows)] = before.suite

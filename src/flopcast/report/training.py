@@ -95,7 +95,8 @@ def heading(result: Prediction, gpus: str | None = None) -> str:
     parts = {"active": result.active_parameters, "trained": result.trained_parameters}
     counts = "".join(f", {short(count)} {name}" for name, count in parts.items() if count < result.parameters)
     what = f"{result.model_name} ({short(result.parameters)} parameters{counts}) on {gpus} x {result.gpu_name}"
-    how = f"{software_name(job.software)}, {train.precision}, {train.global_batch:,} sequences of {train.seq_len:,} tokens a step"
+    batch = f"{train.global_batch:,} sequences of {train.seq_len:,} tokens a step"
+    how = f"{software_name(job.software)}, {train.precision}, {batch}"
     return f"{paragraph(what)}\n{paragraph(how)}"
 
 

@@ -74,6 +74,7 @@ class Overlap(Facts, frozen=True, kw_only=True):
     cp_ring: float = 0.0
     pipeline_sends: float = 0.0
     dp: float = 0.0
+    prefetch: float | None = None  # the same for the gathers and scatters of every pass, where that differs
     ep: float = 0.7  # all-to-alls beside another micro-batch's kernels, which lose SMs to them; a judgement
 
 

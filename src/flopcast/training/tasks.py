@@ -35,13 +35,15 @@ class Tasks:
     def __init__(self, batch: PlanBatch) -> None:
         self.batch = batch
         blocks, plans, machine = batch.blocks, batch.plans, batch.work.machine
-        traffic_s, hidden = replica_traffic_s(batch), plans.dp_overlap * machine.stack.overlap.dp
+        traffic_s, overlap = replica_traffic_s(batch), machine.stack.overlap
+        prefetch = overlap.dp if overlap.prefetch is None else overlap.prefetch
         # Replicas' traffic takes turns with a pass's own collectives where both need the same links.
         leaves = together(machine.cluster, plans.replicas, stride(machine.cluster, plans, "replicas")) < plans.replicas
         forward_taken_s = np.where(leaves, blocks.forward_beyond_s, blocks.forward_inside_s)
         backward_taken_s = np.where(leaves, blocks.backward_beyond_s, blocks.backward_inside_s)
 
-        def split(transfer_s: Array, taken_s: Array) -> Overlapped:
+        def split(transfer_s: Array, taken_s: Array, share: float = overlap.dp) -> Overlapped:
+            hidden = plans.dp_overlap * share
             return Overlapped((1 - hidden) * transfer_s, hidden * transfer_s + taken_s * (hidden * transfer_s > 0))
 
         def with_prefetch(compute_s: Array, transfer: Overlapped) -> Array:
@@ -64,14 +66,14 @@ class Tasks:
             redone_s = backward_s + blocks.recompute_s
 
         # Per block, with the part of ZeRO's traffic that each pass waits for.
-        backward = split(traffic_s["each backward"], backward_taken_s)
-        self.forward_s = with_prefetch(forward_s, split(traffic_s["each forward"], forward_taken_s))
+        backward = split(traffic_s["each backward"], backward_taken_s, prefetch)
+        self.forward_s = with_prefetch(forward_s, split(traffic_s["each forward"], forward_taken_s, prefetch))
         self.backward_s = with_prefetch(backward_s, backward)
         self.recompute_s = with_prefetch(redone_s, backward) - self.backward_s
 
         link_s = _send_s(batch) if batch.pipeline.pp > 1 else np.zeros(len(plans))
         # Part of a send holds up the sender. The rest only delays the receiver.
-        self.delay_s: Array = np.asarray(link_s * machine.stack.overlap.pipeline_sends)
+        self.delay_s: Array = np.asarray(link_s * overlap.pipeline_sends)
         self.blocking_s: Array = link_s - self.delay_s
 
     def passes_s(self, counts: Array, recomputed: Array, sends: Array | float = 1.0) -> tuple[Array, Array]:
