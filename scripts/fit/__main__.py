@@ -23,7 +23,7 @@ KERNELS = {"typical_error": 0.1, "prior_weight": 0.01}  # kernel timings scatter
 
 def fit_kernels(cases: list[dict[str, Any]], left_out_gpu: str | None) -> dict[Constant, Any]:
     kept = [case for case in cases if case["job"]["system"]["gpu"] != left_out_gpu]
-    problem, best, values = fit(kernel_batches(kept), "fitted", KERNELS)
+    problem, best, values = fit(kernel_batches(kept), "fitted", **KERNELS)
     show_errors("Median and 90th percentile of the error, in percent", problem.suites, problem.errors(best))
     if unseen := kernel_batches([case for case in cases if case["job"]["system"]["gpu"] == left_out_gpu]):
         suites = np.array([batch.suite for batch in unseen for _ in batch.cases])

@@ -27,7 +27,7 @@ SIZES = (
     *("m", "k", "n", "tokens", "hidden", "expert_hidden", "experts", "top_k"),
     *("batch", "seq_len", "kv_len", "heads", "kv_heads", "bytes"),
 )
-MOST_RUNS = 200  # of a suite
+MOST_TIMES, MOST_PEAKS = 100, 250  # of a suite
 Case = dict[str, Any]
 
 
@@ -137,5 +137,5 @@ def training_runs(cases: list[Case], *metrics: str) -> list[TrainingRun]:
     for case in cases:
         for metric in case["measured"].keys() & metrics:
             suites[case["suite"]].append(([case], metric))
-    random = np.random.default_rng(0)
-    return [TrainingRun(*runs[i]) for runs in suites.values() for i in random.permutation(len(runs))[:MOST_RUNS]]
+    random, most = np.random.default_rng(0), MOST_TIMES if "step_time_s" in metrics else MOST_PEAKS
+    return [TrainingRun(*runs[i]) for runs in suites.values() for i in random.permutation(len(runs))[:most]]

@@ -18,16 +18,27 @@ SUITE_WEIGHTS = {
 }
 
 
-def fit(batches: Sequence[Batch], mark: str, settings: dict[str, float]) -> tuple[Problem, Array, dict[Constant, Any]]:
+def fit(
+    batches: Sequence[Batch], mark: str, typical_error: float, prior_weight: float, kin_weight: float = 0.0
+) -> tuple[Problem, Array, dict[Constant, Any]]:
+    """Each weight counts as much as that error over one suite, for a constant that moves by a factor of e."""
     constants = [each for each in marked(mark) if any(batch.depends_on(each) for batch in batches)]
-    problem = Problem(batches, constants, suite_weights=SUITE_WEIGHTS, **settings)
+    problem = Problem(batches, constants, typical_error, _pulls(constants, prior_weight, kin_weight), SUITE_WEIGHTS)
     best = problem.solve()
     values = dict(zip(constants, np.exp(best).tolist(), strict=True))
     for constant, value in values.items():
         low, _, high = constant.bounds
         at_bound = "" if 1.02 * low < value < high / 1.02 else "  at its bound"
-        print(f"{Path(constant.file).stem:15}{'.'.join(constant.path):60}{value:.3g}{at_bound}")
+        print(f"{Path(constant.file).stem:15}{'.'.join(constant.path):64}{value:.3g}{at_bound}")
     return problem, best, values
+
+
+def _pulls(constants: list[Constant], prior_weight: float, kin_weight: float) -> Array:
+    """The same constant of different stacks or chips is drawn to their mean, so one without runs follows the rest."""
+    names = np.array([f"{each.path[-2 if each.path[-1] == 'efficiency' else -1]} {each.bounds}" for each in constants])
+    are_kin = names[:, None] == names
+    mean = are_kin / are_kin.sum(axis=1, keepdims=True)
+    return np.asarray(prior_weight * mean + max(prior_weight, kin_weight) * (np.eye(len(names)) - mean))
 
 
 def show_errors(title: str, suites: Array, *columns: Array) -> None:

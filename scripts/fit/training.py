@@ -15,11 +15,12 @@ import flopcast
 from flopcast.calibration.solver import Problem
 from flopcast.num import Array
 
-RUNS = {"typical_error": 0.04, "prior_weight": 0.012}  # the prior weighs as much as this error over one suite
+RUNS = {"typical_error": 0.04, "prior_weight": 0.008}
+KIN_WEIGHT = 0.05
 COVERAGE = 0.8
 LEAST_MEMORY_ERROR = 0.04  # one cluster's runs cannot vouch for less
 CALIBRATION_RUNS, CALIBRATION_DRAWS = 5, 3
-CORRECTIONS = 2  # a refit without a GPU or a stack moves far, so the slopes alone do not do
+REFIT_ROUNDS = 3  # a refit without a GPU or a stack moves far, so the slopes alone do not do
 
 
 class Fitted(NamedTuple):
@@ -54,9 +55,10 @@ def fit_training(cases: list[Case], plot: Path | None, try_calibration: bool) ->
         for has, mark in ((False, "training"), (True, "experts"))
     )
     memory = _fitted(training_runs(used, "peak_reserved_gib", "stages.0.peak_reserved_gib"), "memory")
-    without_gpu, without_stack = (
-        dense.problem.left_out_errors(dense.best, dense.labels(name), CORRECTIONS) for name in ("gpu", "stack")
-    )
+    without_gpu = dense.problem.left_out_errors(dense.best, dense.labels("gpu"), REFIT_ROUNDS)
+    stacks = dense.labels("stack")
+    refits = {stack: dense.problem.without(dense.best, stacks == stack, REFIT_ROUNDS) for stack in np.unique(stacks)}
+    without_stack = sum(dense.problem.errors(logs, stacks == stack) for stack, logs in refits.items())
     show_errors(
         "Dense runs, with their GPU and with their stack left out", dense.problem.suites, without_gpu, without_stack
     )
@@ -94,12 +96,12 @@ def fit_training(cases: list[Case], plot: Path | None, try_calibration: bool) ->
         }
         plot.write_text(scatter_svg(points))
     if try_calibration:
-        _try_calibration(dense, used)
+        _try_calibration(dense, refits, used)
     return values
 
 
 def _fitted(runs: list[TrainingRun], mark: str) -> Fitted:
-    problem, best, values = fit(runs, f"fitted to {mark}", RUNS)
+    problem, best, values = fit(runs, f"fitted to {mark}", **RUNS, kin_weight=KIN_WEIGHT * (mark == "training"))
     without_model = problem.left_out_errors(best, np.array([run.model for run in runs]))
     show_errors(f"{mark}: fitted, and with the model left out", problem.suites, problem.errors(best), without_model)
     return Fitted(runs, problem, best, values, without_model)
@@ -130,12 +132,12 @@ def _show_coverage(groups: dict[str, tuple[list[TrainingRun], Array]]) -> None:
         print(f"{name}: {np.mean([*shares.values()]):.0f} over suites;", *(f"{k} {v:.0f}" for k, v in shares.items()))
 
 
-def _try_calibration(dense: Fitted, cases: list[Case]) -> None:
-    """Refit without each stack, calibrate on a few runs of one of its suites, and score the other runs."""
+def _try_calibration(dense: Fitted, refits: dict[str, Array], cases: list[Case]) -> None:
+    """From each refit without a stack, calibrate on a few runs of one of its suites, and score the other runs."""
     print(f"\nWith the stack left out: before and after calibrating on {CALIBRATION_RUNS} runs, for each draw")
     random, stacks = np.random.default_rng(0), dense.labels("stack")
-    for stack in np.unique(stacks):
-        dense.problem.apply(dense.problem.without(dense.best, stacks == stack, CORRECTIONS))
+    for stack, logs in refits.items():
+        dense.problem.apply(logs)
         for suite in np.unique(dense.problem.suites[stacks == stack]):
             runs = [
                 {"job": case["job"], "measured": {"step_time_s": case["measured"]["step_time_s"]}}

@@ -21,8 +21,15 @@ _STACK_TIME = (
     *("kernels.launch_s", "kernels.collective_launch_s", "kernels.eager_traffic_ratio"),
     *("kernels.compiled_traffic_ratio", "kernels.scores_traffic_ratio", "kernels.split_attention_share"),
     *("kernels.unfused_loss_traffic_bytes", "kernels.weight_copy_bytes", "kernels.optimizer_traffic_ratio"),
-    *("kernels.routing_s", "kernels.expert_launch_s", "kernels.expert_gap_s", "traffic.dp_nics_per_domain"),
+    *(
+        "kernels.fp4_time_ratio",
+        "kernels.routing_s",
+        "kernels.expert_launch_s",
+        "kernels.expert_gap_s",
+        "traffic.dp_nics_per_domain",
+    ),
     *("overlap.tp_chunked", "overlap.tp_backward", "overlap.cp_ring", "overlap.pipeline_sends", "overlap.dp"),
+    "overlap.prefetch",
 )
 _STACK_MEMORY = ("memory.allocator_slack", "memory.in_flight_slack", "memory.unfused_loss_bytes")
 _FABRIC_IN_RUNS = ("efficiency", "all_to_all_efficiency", "large_hop_s")
@@ -46,6 +53,8 @@ def _run_levers(job: Job, metric: str) -> Iterator[Lever]:
         return
     yield from _values(f"stacks.{stack.name}", stack, *_STACK_TIME)
     kernels = (f"gemm.{work.recipe.gemm}.efficiency", f"attention.kernels.{runtime.library.attention}.efficiency")
+    if work.recipe.weight:
+        yield from _of_chip(runtime, f"gemm.{work.recipe.gemm}.power_ratio")
     yield from _of_chip(runtime, "hot_power_ratio", "memory_efficiency", "straggler_share", *kernels)
     for tier in cluster.tiers[: 1 + (cluster.gpus > cluster.domain)]:
         yield from _values(f"fabrics.{tier.fabric.name}", tier.fabric, *_FABRIC_IN_RUNS)

@@ -1,7 +1,7 @@
 """Robust least squares over the logarithms of constants, within their bounds and with a pull to their priors."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Protocol
 
 import numpy as np
@@ -37,6 +37,7 @@ class Batch(Protocol):
 class Problem:
     """Suites weigh equally, unless `suite_weights` says otherwise. Errors beyond `typical_error` count linearly.
 
+    `prior_weight` is one number, one for each constant, or a matrix that ties constants to one another.
     Slopes are dear, so each round takes them once and solves the linear problem that they give.
     """
 
@@ -49,7 +50,9 @@ class Problem:
         suite_weights: Mapping[str, float],
     ) -> None:
         self.batches, self.constants = batches, constants
-        self._typical_error, self._prior_weight = typical_error, np.broadcast_to(prior_weight, len(constants))
+        self._typical_error = typical_error
+        is_matrix = np.ndim(prior_weight) == 2
+        self._pulls = np.asarray(prior_weight) if is_matrix else np.eye(len(constants)) * prior_weight
         self._ends = np.cumsum([len(batch.cases) for batch in batches])
         self.suites = np.array([batch.suite for batch in batches for _ in range(len(batch.cases))])
         sizes = Counter(self.suites)
@@ -64,64 +67,67 @@ class Problem:
     def errors(self, logs: Array, rows: Array | None = None) -> Array:
         """Of every case, or of those in the mask `rows`, with zeros for the rest."""
         self.apply(logs)
-        wanted = (
-            [True] * len(self.batches) if rows is None else [each.any() for each in np.split(rows, self._ends[:-1])]
-        )
-        pairs = zip(self.batches, wanted, strict=True)
-        return np.concatenate(
-            [each.log_errors() if is_wanted else np.zeros(len(each.cases)) for each, is_wanted in pairs]
-        )
+        errors = np.zeros(len(self.suites))
+        for batch, own in self._wanted(rows):
+            errors[own] = batch.log_errors()
+        return errors
 
-    def slopes(self, logs: Array) -> tuple[Array, Array]:
+    def slopes(self, logs: Array, rows: Array | None = None) -> tuple[Array, Array]:
         """The errors, and how each moves with each constant. Only the batches that a constant touches are priced."""
-        if self._slopes is None or self._slopes[0] != logs.tobytes():
-            errors = self.errors(logs)
-            slopes = np.zeros((len(errors), len(logs)))
-            for column, constant in enumerate(self.constants):
-                step = STEP if logs[column] + STEP < self._high[column] else -STEP
-                constant.apply(float(np.exp(logs[column] + step)))
-                for batch, end in zip(self.batches, self._ends, strict=True):
-                    if batch.depends_on(constant):
-                        rows = slice(end - len(batch.cases), end)
-                        slopes[rows, column] = (batch.log_errors() - errors[rows]) / step
-                constant.apply(float(np.exp(logs[column])))
+        if self._slopes is not None and self._slopes[0] == logs.tobytes():
+            return self._slopes[1:]
+        errors = self.errors(logs, rows)
+        slopes = np.zeros((len(errors), len(logs)))
+        for column, constant in enumerate(self.constants):
+            step = STEP if logs[column] + STEP < self._high[column] else -STEP
+            constant.apply(float(np.exp(logs[column] + step)))
+            for batch, own in self._wanted(rows):
+                if batch.depends_on(constant):
+                    slopes[own, column] = (batch.log_errors() - errors[own]) / step
+            constant.apply(float(np.exp(logs[column])))
+        if rows is None:
             self._slopes = logs.tobytes(), errors, slopes
-        return self._slopes[1:]
+        return errors, slopes
 
-    def solve(self, start: Array | None = None, rounds: int = MOST_ROUNDS) -> Array:
-        """The best logarithms, which are left applied."""
+    def solve(self, start: Array | None = None, rounds: int = MOST_ROUNDS, rows: Array | None = None) -> Array:
+        """The best logarithms for every case, or for those in the mask `rows`. They are left applied."""
         best, reach = self.prior if start is None else start, FIRST_REACH
-        weights = self.weights
+        weights, line = self.weights if rows is None else self.weights * rows, None
         for _ in range(rounds):
-            errors, slopes = self.slopes(best)
+            errors, slopes = line = line or self.slopes(best, rows)
             cost, trial = self._cost(errors, best, weights), self._linear_best(errors, slopes, best, weights, reach)
-            gain = cost - self._cost(self.errors(trial), trial, weights)
-            best, reach = (trial, reach) if gain > 0 else (best, float(np.abs(trial - best).max()) / 3)
+            if (gain := cost - self._cost(self.errors(trial, rows), trial, weights)) > 0:
+                best, line = trial, None
+            else:
+                reach = float(np.abs(trial - best).max()) / 3
             if abs(gain) <= SETTLED * cost or reach < STEP:
                 break
         self.apply(best)
         return best
 
-    def left_out_errors(self, best: Array, labels: Array, corrections: int = 0) -> Array:
+    def left_out_errors(self, best: Array, labels: Array, rounds: int = 0) -> Array:
         """Each case's error under constants that were fitted without all the cases of its label."""
         left_out = np.empty(len(labels))
         for label in np.unique(labels):
             rows = labels == label
-            left_out[rows] = self.errors(self.without(best, rows, corrections), rows)[rows]
+            left_out[rows] = self.errors(self.without(best, rows, rounds), rows)[rows]
         self.apply(best)
         return left_out
 
-    def without(self, best: Array, rows: Array, corrections: int = 0) -> Array:
-        """A refit without these cases, along the slopes at the best fit. A correction prices the rest again first."""
+    def without(self, best: Array, rows: Array, rounds: int = 0) -> Array:
+        """A refit without these cases: along the slopes at the best fit, and then for some rounds of its own."""
         errors, slopes = self.slopes(best)
-        logs = self._linear_best(errors, slopes, best, self.weights * ~rows)
-        for _ in range(corrections):
-            logs = self._linear_best(self.errors(logs, ~rows), slopes, logs, self.weights * ~rows)
-        return logs
+        return self.solve(self._linear_best(errors, slopes, best, self.weights * ~rows), rounds, ~rows)
+
+    def _wanted(self, rows: Array | None) -> Iterator[tuple[Batch, slice]]:
+        for batch, end in zip(self.batches, self._ends, strict=True):
+            own = slice(end - len(batch.cases), end)
+            if rows is None or rows[own].any():
+                yield batch, own
 
     def _residuals(self, errors: Array, logs: Array, weights: Array) -> Array:
         softened = errors / (1 + (errors / self._typical_error) ** 2) ** 0.25
-        return np.concatenate([weights * softened, self._prior_weight * (logs - self.prior)])
+        return np.concatenate([weights * softened, self._pulls @ (logs - self.prior)])
 
     def _cost(self, errors: Array, logs: Array, weights: Array) -> float:
         return float(np.square(self._residuals(errors, logs, weights)).sum())
@@ -133,7 +139,7 @@ class Problem:
         def jacobian(logs: Array) -> Array:
             square = ((errors + slopes @ (logs - start)) / self._typical_error) ** 2
             softening = (1 + square / 2) / (1 + square) ** 1.25
-            return np.vstack([(weights * softening)[:, None] * slopes, np.diag(self._prior_weight)])
+            return np.vstack([(weights * softening)[:, None] * slopes, self._pulls])
 
         bounds = np.maximum(self._low, start - reach), np.minimum(self._high, start + reach)
         return np.asarray(least_squares()(residuals, np.clip(start, *bounds), jacobian, bounds, ftol=1e-6).x)
