@@ -25,6 +25,8 @@ def describe_model(model: str | PathLike[str] | Mapping[str, Any], seq_len: int 
     loaded = load_model(checked_value(model, str | dict[str, Any], "model"), notes)
     built = loaded.decoder.build()
     usual = min(USUAL_SEQ_LEN, built.max_seq_len or USUAL_SEQ_LEN)
+    if "patch" in built.sizes:  # an image has its own length
+        usual = built.max_seq_len or usual
     length = notes.default("seq_len", checked_value(seq_len, Length | None, "seq_len"), usual)
     windows = [each.mask.window for each in loaded.decoder.layers if each.mask.forgets and each.mask.window]
     flops = model_flops(built, length)

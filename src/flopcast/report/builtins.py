@@ -32,8 +32,8 @@ def model_text(model: Mapping[str, Any]) -> str:
         "Shape": shape,
         "Attention": attention,
         **({} if "patch" in sizes else {"Vocabulary": f"{sizes['vocab']:,}, {tied} embeddings"}),
-        "Training": f"{figure(model['model_flops_per_token'] / 1e9)} GFLOP a token at length {model['seq_len']:,} "
-        "(causal attention halved)",
+        "Training": f"{figure(model['model_flops_per_token'] / 1e9)} GFLOP a token at length {model['seq_len']:,}"
+        + " (causal attention halved)" * bool(model["kv_bytes_per_token"] or model["window"]),
         "Forward": "{} GFLOP a token in weight products, {} in attention".format(*forward),
         "KV cache": kv,
     }
