@@ -65,11 +65,32 @@ def test_memory_moves_only_memory():
     assert all(".memory." in each.name for each in found.moves)
 
 
-def test_what_no_constants_explain_is_warned_about():
-    raw = job(dp=8, zero=1)
-    found = calibrate({"job": raw, "measured": {"step_time_s": predict(raw).step_time_s / 5}})
-    assert any("no likely constants explain" in each for each in found.warnings)
-    assert predict(raw | {"calibration": found.calibration}).step_time_range_s[0] < predict(raw).step_time_s / 3
+@pytest.mark.parametrize(
+    ("raw", "metric", "factor", "message"),
+    [
+        (job(dp=8, zero=1), "step_time_s", 1000, "times the forecast"),
+        (job(dp=8, zero=1), "step_time_s", 0.45, "no likely constants"),
+        (job(dp=8, zero=1), "tokens_per_s", 1 / 8, "all GPUs or one"),
+        (job(dp=8, zero=1), "mfu", 100, "not a share"),
+        (job(dp=8, zero=1), "peak_memory_gib", 1024, "no likely constants"),
+        (kernel_job("gemm", m=4096, k=4096, n=4096), "time_s", 1000, "Check its unit"),
+        (kernel_job("gemm", m=4096, k=4096, n=4096), "time_s", 0.5, "above the peak"),
+    ],
+)
+def test_a_slip_of_a_unit_is_refused(raw, metric, factor, message):
+    with pytest.raises(InputError, match=message):
+        calibrate({"job": raw, "measured": {metric: factor * getattr(predict(raw), metric)}})
+
+
+def test_repeats_of_one_small_run_vouch_for_nothing_else():
+    small, large = job(dp=8, zero=1), job("llama-3.1-70b", dp=16, tp=8, pp=4, zero=1)
+    fitted = calibrate([measured_on(None, small)] * 6).calibration
+    assert fitted["covers"][0]["runs"] == 1
+    assert predict(large | {"calibration": fitted}).step_time_range_s == predict(large).step_time_range_s
+
+
+def test_a_run_that_should_not_fit_is_warned_about():
+    assert any("should not fit" in each for each in calibrate(measured_on(None, job(dp=8))).warnings)
 
 
 def test_runs_on_an_unmeasured_gpu_narrow_its_range():
@@ -96,7 +117,13 @@ def test_one_step_time_from_the_command_line(tmp_path):
     kept = (tmp_path / "my.json").read_text()
     assert command("calibrate", "job.json", "--step-time", "0", "-o", "my.json", cwd=tmp_path).returncode == 2
     assert command("calibrate", "job.json", "--step-time", "1", "-o", "job.json", cwd=tmp_path).returncode == 2
+    assert command("run", "job.json", "--calibration", "my.json", "-o", "./my.json", cwd=tmp_path).returncode == 2
     assert (tmp_path / "my.json").read_text() == kept
+    assert json.loads((tmp_path / "job.json").read_text()) == raw
+    again = command(
+        "calibrate", "job.json", "--step-time", f"{slower_s}", "--calibration", "my.json", "-o", "my.json", cwd=tmp_path
+    )
+    assert again.returncode == 0, again.stderr
 
 
 def test_a_search_takes_a_calibration_and_leaves_no_trace():

@@ -228,3 +228,18 @@ def test_a_search_that_runs_out_of_simulations_reports_its_gap(monkeypatch):
 def test_refusals(raw, message):
     with pytest.raises(InputError, match=message):
         search(raw)
+
+
+@pytest.mark.parametrize("schedule", ["zero-bubble", "dualpipe"])
+def test_plans_that_defer_gradients_fit_on_every_rank(schedule):
+    raw = job(
+        "glm-4.5-air",
+        "mi300x",
+        system={"gpus": 32},
+        train={"seq_len": "32k", "global_batch": 256},
+        schedule=schedule,
+        pp=8,
+    )
+    plans = search(raw | {"research": True}).plans
+    assert plans
+    assert all(each.fits for each in plans)

@@ -206,3 +206,13 @@ def test_a_config_is_read_once_and_keeps_its_warnings(monkeypatch, tmp_path):
 def test_refusals(ask, message):
     with pytest.raises(InputError, match=message):
         ask()
+
+
+def test_fixes_include_those_that_keep_the_one_gpu():
+    train = {"seq_len": 2048, "global_batch": 16}
+    fixes = search(job("llama-3.1-8b", "rtx-4090", "deepspeed", {"gpus": 1}, train)).fixes
+    assert [(each.job.plan.offload, each.job.plan.zero) for each in fixes if each.job.plan.offload] == [
+        ("parameters", 3)
+    ]
+    fixes = search(job("llama-3.1-70b", system={"gpus": 1}, train=train | {"lora_rank": 16})).fixes
+    assert {"train.frozen_dtype"} in fields_of(fixes)

@@ -30,7 +30,7 @@ def test_a_profile_file_needs_no_code(tmp_path):
     (file := tmp_path / "ours.toml").write_text(WHOLE)
     result = predict(job(software=str(file), **PLAN))
     assert result.stages[0].state_gib == pytest.approx(8.03e9 * (2 + 2 + 8 / 8) / 2**30, rel=1e-3)
-    assert "No measured run covers ours" in result.warnings[0]
+    assert "No measured run covers the profile ours" in result.warnings[0]
     best = search(job(software=str(file), system={"gpus": 8})).plans[0].job.plan
     assert (best.dp, best.zero) == (8, 1)
     file.unlink()
@@ -55,7 +55,13 @@ def test_changes_to_a_built_in_profile_keep_the_rest():
         ({"base": "megatron", "overlap": {"dp": 1.5}}, "software.overlap.dp: 1.5 is not a number from 0 to 1"),
         ({"base": "megatron", "kernels": {"launch_s": float("nan")}}, "software.kernels.launch_s"),
         ({"base": "megatron", "kernels": {"library": "tensorflow"}}, "unknown library"),
-        ({"base": "megatron", "kernels": {"selective": "some"}}, "software.kernels.selective"),
+        (
+            {"base": "megatron", "kernels": {"selective": "some"}},
+            "software.kernels.selective: .* choose from attention",
+        ),
+        ({"base": "megatron", "launch": {"axes": ["xp"]}}, "choose from cp, ep, pp, tp"),
+        ({"base": "megatron", "memory": {"state": []}}, "lacks a part"),
+        ({"base": "megatron", "kernels": {"launch_s": 60}}, "from 0 to 0.1"),
         ({"base": "megatron", "memory": {"state": [{"part": "weights", "size": 2}]}}, "unknown key 'size'"),
         ({"base": "megatron", "launch": {"zero": []}}, "software.launch.zero"),
         ({"base": "megatron", "kernels": 3}, "software.kernels"),
@@ -75,6 +81,7 @@ def test_a_bad_profile_is_refused_by_field(software, message):
         (job(gpu="a100", **PLAN), "on ampere chips"),
         (job(gpu="mi300x", **PLAN), "on cdna chips"),
         (job(train={"optimizer": "muon"}, **PLAN), "with Muon"),
+        (job(system={"scale_out_gbps_per_gpu": 5}, dp=16, zero=1), "mostly traffic"),
         (job(train={"global_batch": 65536}, dp=65536, zero=1), "on more than"),
     ],
 )

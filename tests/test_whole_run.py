@@ -74,9 +74,10 @@ def test_lora_saves_only_its_adapters():
 
 
 def test_a_run_that_cannot_progress_says_so():
-    result = run({"gpu_mtbf_hours": 0.001})
-    assert math.isfinite(result.days)
-    assert any("of the run's time trains" in each for each in result.warnings)
+    for result in (run({"gpu_mtbf_hours": 0.001}), run({"gpu_mtbf_hours": 500}, checkpoint_interval_s=1e9)):
+        assert result.days is None
+        assert any("never finishes" in each for each in result.warnings)
+    assert any("of the run's time trains" in each for each in run({"gpu_mtbf_hours": 30}).warnings)
 
 
 def test_failure_fields_without_failures_are_refused():

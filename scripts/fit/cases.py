@@ -86,7 +86,10 @@ class TrainingRun(Batch):
         self.job, self.gpus, self.stack = result.job, result.job.system.gpus, result.job.software
         work = set_up(self.job, self.gpus, Notes()).work
         self.plan = complete_plan(self.job.plan, work, Notes())
-        self.features, self.has_experts = features(work, self.plan.row(0)), work.model.has_experts
+        self.features, self.has_experts = (
+            features(work, self.plan.row(0), result.step_breakdown_s),
+            work.model.has_experts,
+        )
         if self.has_experts:  # too noisy to vouch for a plan's features
             self.features = work.model.traits()
         self.architecture, gpu = work.machine.cluster.chip.architecture.name, self.job.system.gpu

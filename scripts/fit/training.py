@@ -127,7 +127,8 @@ def _show_coverage(groups: dict[str, tuple[list[TrainingRun], Array]]) -> None:
         inside = defaultdict(list)
         for run, error in zip(runs, errors, strict=True):
             result = flopcast.predict(run.job)
-            inside[run.suite].append(abs(error) <= np.log(result.step_time_range_s[1] / result.step_time_s))
+            low_s, high_s = result.step_time_range_s
+            inside[run.suite].append(low_s <= result.step_time_s / np.exp(error) <= high_s)
         shares = {suite: 100 * np.mean(each) for suite, each in inside.items()}
         print(f"{name}: {np.mean([*shares.values()]):.0f} over suites;", *(f"{k} {v:.0f}" for k, v in shares.items()))
 

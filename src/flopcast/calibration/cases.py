@@ -25,6 +25,7 @@ from flopcast.notes import Notes
 PUBLISHED = Path(__file__).with_name("published.yaml")
 MAX_CASES = 100_000
 _MOST_KEY_PARTS = 4
+_MOST_SHARE = 4  # MFU is against the 16-bit peak, which narrow formats pass
 _KINDS = "measured runs (a `job` and what was `measured`), a log of nccl-tests, or a CSV with m, k, n and time_ms"
 
 Source = str | PathLike[str] | Mapping[str, Any]
@@ -161,6 +162,8 @@ def _measured(raw: object) -> dict[str, Any]:
         number = parse_quantity(value, PLAIN) if isinstance(value, str) else value
         if isinstance(number, bool) or not isinstance(number, Real) or not 1e-30 < _as_float(number) < 1e30:
             raise InputError(f"measured.{key}: {quoted(value)} is not a number above zero; correct or remove it.")
+        if key in ("mfu", "goodput") and float(number) > _MOST_SHARE:
+            raise InputError(f"measured.{key}: {quoted(value)} is not a share; write 45 % as 0.45.")
         measured[key] = float(number)
     if not measured:
         raise InputError("measured: has no value; give one like {step_time_s: 2.5}.")

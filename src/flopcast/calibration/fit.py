@@ -14,25 +14,26 @@ from msgspec import structs, to_builtins
 
 from flopcast.calibration.cases import Case, Source
 from flopcast.calibration.compare import look_up
+from flopcast.calibration.coverage import SPEEDS, coverage
 from flopcast.calibration.levers import levers_of
-from flopcast.calibration.score import Score, cases_of, score_cases
+from flopcast.calibration.score import Score, Validation, cases_of, score_cases
 from flopcast.calibration.solver import Problem
 from flopcast.errors import InputError
-from flopcast.forecast.evidence import features
-from flopcast.forecast.plan import complete_plan
 from flopcast.forecast.predict import predict
-from flopcast.forecast.resolve import set_up
-from flopcast.forecast.result import Result
-from flopcast.job.calibration import VERSION, Calibration, Coverage, bounds_of, load_calibration
+from flopcast.forecast.result import KernelPrediction, Result
+from flopcast.hardware.catalogue import load_chip
+from flopcast.job.calibration import VERSION, Calibration, bounds_of, load_calibration
 from flopcast.notes import Notes
 from flopcast.num import Array
 
-RUN_SCATTER, KERNEL_SCATTER = 0.015, 0.06  # between repeats, and from what the model leaves out
+RUN_SCATTER, KERNEL_SCATTER = 0.02, 0.06  # between repeats, and from what the model leaves out
 OUTLIER_ERROR = 0.05  # larger errors count linearly
 MOST_WORTH, MOST_FITTED = 12, 60  # cases of one kind share their faults: they count as so many, and so many are priced
 SPREADS_IN_RANGE, LEAST_SPREAD, EFFICIENCY_SPREAD = 6, 0.05, 0.1  # a constant's uncertainty, in logarithms
 ROUNDS, LEAST_MOVE = 8, 0.003
-LEAST_ERROR, FEWEST_TO_LEAVE_OUT, POOR_FIT_PERCENT = 0.05, 4, 10
+POOR_FIT_PERCENT = 10
+MOST_RUN_RATIO, MOST_RESIDUE, MOST_KERNEL_RESIDUE = 3.0, 1.3, 1.6  # of measurement and forecast, before and after
+_CHECK = "Check that the jobs say what ran; `flopcast validate --case ID` shows where one parts from its forecast."
 
 
 class Move(Result, frozen=True, kw_only=True):
@@ -68,6 +69,8 @@ class _Measurement:
     def __init__(self, case: Case, metric: str, trial: dict[str, Any]) -> None:
         self.cases, self.metric, self._trial = [case], metric, trial
         self.first = predict(case.job)
+        if metric == "time_s" and self.first.job.kernel.op == "gemm":
+            _refuse_above_peak(case, self.first)
         self.suite, self.levers = f"{case.suite}, {metric}", levers_of(self.first.job, metric)
 
     def depends_on(self, constant: _Constant) -> bool:
@@ -92,10 +95,12 @@ def calibrate(sources: Source | Iterable[Source], fields: Mapping[str, Any] | No
     trial: dict[str, Any] = {"flopcast_calibration": VERSION, "constants": dict(start.constants)}
     problem, measurements, constants = _problem(cases, trial, notes)
     best = problem.solve(rounds=ROUNDS)
+    _refuse_the_unlikely(problem, best, measurements)
 
     moves = [_move(each, value) for each, value in zip(constants, np.exp(best).tolist(), strict=True)]
     moves = sorted((each for each in moves if _size(each) > LEAST_MOVE), key=_size, reverse=True)
-    covers = {(each.software, each.gpu): each for each in (*start.covers, *_coverage(problem, best, measurements))}
+    runs = {row: each.first for row, each in enumerate(measurements) if each.metric in SPEEDS and each.first.job.train}
+    covers = {(each.software, each.gpu): each for each in (*start.covers, *coverage(problem, best, runs))}
     calibration = Calibration(
         flopcast_calibration=VERSION,
         constants=dict(sorted((start.constants | {each.name: each.after for each in moves}).items())),
@@ -104,7 +109,7 @@ def calibrate(sources: Source | Iterable[Source], fields: Mapping[str, Any] | No
     )
     plain = to_builtins(calibration)
     after = score_cases([structs.replace(case, job=case.job | {"calibration": plain}) for case in cases])
-    _warn_of_poor_fit(after.scores, moves, notes)
+    _warn_of_doubts(before, after.scores, moves, notes)
     return Calibrated(
         calibration=plain,
         before=before.scores,
@@ -157,43 +162,38 @@ def _size(move: Move) -> float:
     return abs(math.log(move.after / move.before))
 
 
-def _coverage(problem: Problem, best: Array, measurements: list[_Measurement]) -> list[Coverage]:
-    """How far to trust runs like the user's: each is left out in turn, and a few runs prove little."""
-    groups: dict[tuple[str, str], list[tuple[int, Any, list[str]]]] = defaultdict(list)
-    for row, each in enumerate(measurements):
-        if each.metric == "step_time_s":
-            job = each.first.job
-            work = set_up(job, job.system.gpus, Notes()).work
-            used = features(work, complete_plan(job.plan, work, Notes()).row(0))
-            groups[work.machine.stack.name, each.first.gpu_name].append((row, each.first, used))
-    covers = []
-    for (software, gpu), runs in groups.items():
-        alone = [np.arange(len(measurements)) == row for row, _, _ in runs]
-        leaves_out = len(runs) >= FEWEST_TO_LEAVE_OUT
-        errors = [problem.errors(problem.without(best, rows) if leaves_out else best, rows)[rows] for rows in alone]
-        # The less that the forecasts agreed to begin with, the less sure it is that the right constants moved.
-        earlier = min(first.step_time_range_s[1] / first.step_time_s - 1 for _, first, _ in runs)
-        earlier = max(earlier, float(np.abs(problem.errors(problem.prior, np.any(alone, axis=0))).max()) / 2)
-        error = max(LEAST_ERROR, earlier / len(runs) ** 0.5, float(np.expm1(np.quantile(np.abs(errors), 0.8))))
-        covers.append(
-            Coverage(
-                software=software,
-                gpu=gpu,
-                runs=len(runs),
-                most_gpus=max(first.job.system.gpus for _, first, _ in runs),
-                features=sorted({name for _, _, used in runs for name in used}),
-                error=round(min(error, 1000), 3),
-            )
-        )
-    return covers
-
-
-def _warn_of_poor_fit(scores: list[Score], moves: list[Move], notes: Notes) -> None:
-    for score in scores:
+def _warn_of_doubts(before: Validation, after: list[Score], moves: list[Move], notes: Notes) -> None:
+    if misfits := [each for each in before.cases if each.ran and each.fits is False]:
+        others = f" and {len(misfits) - 1:,} more" * (len(misfits) > 1)
+        notes.warn(f"{misfits[0].id}{others} ran, but should not fit in memory. {_CHECK}")
+    for score in after:
         if score.metric != "oom" and score.error_percent > POOR_FIT_PERCENT * (2 if score.metric == "time_s" else 1):
-            notes.warn(
-                f"{score.suite}: {score.metric} is still off by {score.error_percent:.0f}%, which no likely constants "
-                "explain. Check that the jobs say what ran; `flopcast validate --case ID` shows where one parts."
-            )
+            notes.warn(f"{score.suite}: {score.metric} is still off by {score.error_percent:.0f}%. {_CHECK}")
     if stuck := [each.name for each in moves if each.at_bound]:
         notes.warn(f"The fit ends at the physical bound of {', '.join(stuck)}, so something else may be at fault.")
+
+
+def _refuse_the_unlikely(problem: Problem, best: Array, measurements: list[_Measurement]) -> None:
+    """A slip of a unit must not end up in a file that later forecasts trust."""
+    for suite in np.unique(problem.suites):
+        rows = problem.suites == suite
+        first = measurements[int(rows.argmax())]
+        is_kernel = first.first.job.kernel is not None
+        if is_kernel and not load_chip(first.first.job.system.gpu, Notes())[0].is_listed:
+            continue  # a device that is known only from these timings, such as a CPU, may lie anywhere
+        before, after = (np.exp(np.median(problem.errors(each, rows)[rows])) for each in (problem.prior, best))
+        is_far = not is_kernel and max(before, 1 / before) > MOST_RUN_RATIO
+        if is_far or max(after, 1 / after) > (MOST_KERNEL_RESIDUE if is_kernel else MOST_RESIDUE):
+            case = first.cases[0]
+            raise InputError(
+                f"{case.place}: measured.{first.metric}: {case.suite} is {1 / before:.3g} times the forecast, which no "
+                f"likely constants explain. Check its unit, and whether it is for all GPUs or one. {_CHECK}"
+            )
+
+
+def _refuse_above_peak(case: Case, forecast: KernelPrediction) -> None:
+    chip, flops_s = load_chip(forecast.job.system.gpu, Notes())[0], forecast.flops / case.measured["time_s"]
+    units = [chip.half_unit] if forecast.speedup_over_bf16 is None else [*chip.peak_flops_s]
+    if chip.is_listed and flops_s > max(chip.peak_flops_s[unit] for unit in units):
+        problem = f"means {flops_s / 1e12:,.0f} TFLOP/s, which is above the peak of {chip.name}"
+        raise InputError(f"{case.place}: measured.time_s: {problem}; check its unit, and that it waits for the GPU.")

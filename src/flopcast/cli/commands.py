@@ -9,12 +9,12 @@ import click
 import flopcast as api
 from flopcast.cli.gemm import gemm
 from flopcast.cli.measurements import calibrate, measure, validate
-from flopcast.cli.options import job_from, job_options, model_option, output_options, overrides, top_option
+from flopcast.cli.options import job_from, job_options, model_option, output_options, overrides, settings_of, top_option
 from flopcast.cli.output import complain, emit, merged_warnings, show, warn
 from flopcast.cli.sizing import fewest_gpus, largest_batch, longest_sequence, scaling
 from flopcast.errors import InputError
 from flopcast.job.edit import with_fields, with_paths_from
-from flopcast.job.files import Document, read_documents
+from flopcast.job.files import FILES_READ, Document, read_documents
 from flopcast.report.machine import csv_text, json_line
 from flopcast.report.text import paragraph
 
@@ -23,11 +23,14 @@ BAD_INPUT = 2
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        tracking = FILES_READ.set(set())
         try:
             return super().invoke(ctx)
         except InputError as error:
             complain(error)
             ctx.exit(BAD_INPUT)
+        finally:
+            FILES_READ.reset(tracking)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -145,21 +148,27 @@ def _outcome(job: Any, fields: dict[str, Any]) -> Any:
 @flopcast.command()
 @click.argument("model")
 @click.option("--seq-len", metavar="N", help="The length at which attention's FLOPs are counted.")
+@click.option("--set", "settings", multiple=True, metavar="model.KEY=VALUE", help="Change a key of the config.")
+@click.option("--calibration", hidden=True, expose_value=False)  # counts need none, but scripts may pass it to all
 @output_options
-def model(model: str, seq_len: str | None, form: str, output: Path | None) -> None:
+def model(model: str, seq_len: str | None, settings: tuple[str, ...], form: str, output: Path | None) -> None:
     """Parameters, FLOPs and KV bytes of a model.
 
     MODEL is a preset, a config.json or its folder, or a Hugging Face id.
     """
     from flopcast.report.builtins import model_text
 
-    facts = api.describe_model(model, seq_len)
+    changed = with_fields({"model": model}, settings_of(settings))
+    if others := changed.keys() - {"model"}:
+        raise InputError(f"--set: {min(others)} has no bearing on a model's counts; set only model.KEY.")
+    facts = api.describe_model(changed["model"], seq_len)
     show(facts, [facts], lambda: model_text(facts), form, output)
     warn(facts["warnings"])
 
 
 @flopcast.command("list")
 @click.argument("kind", required=False, type=click.Choice(["models", "gpus", "stacks", "recipes"]))
+@click.option("--calibration", hidden=True, expose_value=False)
 @output_options
 def list_command(kind: str | None, form: str, output: Path | None) -> None:
     """The built-in models, GPUs, stacks and number formats."""

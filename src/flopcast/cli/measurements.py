@@ -13,7 +13,7 @@ from flopcast.cli.options import JOB_FLAGS, F, format_option, output_options, se
 from flopcast.cli.output import complain, emit, show, warn
 from flopcast.errors import InputError
 from flopcast.job.edit import with_paths_from
-from flopcast.job.files import read_mapping
+from flopcast.job.files import FILES_READ, read_mapping
 from flopcast.job.validate import checked_value
 from flopcast.report.machine import json_line
 from flopcast.report.text import listing, paragraph
@@ -87,8 +87,6 @@ def calibrate(files: tuple[str, ...], step_time: str | None, form: str, output: 
 
     if output is not None:
         _check_folder(output)
-        if any(output.resolve() == Path(file).resolve() for file in files):
-            raise InputError(f"-o: {output} holds the measurements; choose another path.")
     if step_time is not None and len(files) > 1:
         raise InputError(f"--step-time: belongs to one job, but there are {len(files)} files; give one.")
     sources: list[Any] = list(files)
@@ -96,6 +94,8 @@ def calibrate(files: tuple[str, ...], step_time: str | None, form: str, output: 
         job = with_paths_from(read_mapping(files[0]), Path(files[0]).parent)
         sources = [{"suite": Path(files[0]).stem, "job": job, "measured": {"step_time_s": _seconds(step_time)}}]
     found = api.calibrate(sources, case_fields(flags))
+    if flags["calibration"]:  # the new one has all of it, and so may take its place
+        (FILES_READ.get() or set()).discard(Path(flags["calibration"]).resolve())
     if output is not None:
         emit(json.dumps(found.calibration, indent=2), output)
     if str(output) != "-":

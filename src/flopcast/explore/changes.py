@@ -65,10 +65,12 @@ def savings(resolved: Job) -> Iterator[Change]:
     offloads = load_stack(resolved.software or "").launch.offloads
     if "activations" in offloads and not resolved.plan.offload_activations:
         yield Change("offload activations", {"plan.offload_activations": True})
-    if not resolved.plan.offload and (state := next((each for each in offloads if each != "activations"), None)):
-        yield Change(f"offload the {state}", {"plan.offload": state})
+    further = {None: ("optimizer", "parameters"), "optimizer": ("parameters",)}.get(resolved.plan.offload, ())
+    yield from (Change(f"offload the {state}", {"plan.offload": state}) for state in further if state in offloads)
     if resolved.system.headroom_gib:
         yield Change("leave no headroom", {"system.headroom_gib": 0})
+    if train.lora_rank and train.frozen_dtype != "nf4":
+        yield Change("keep the frozen weights in 4 bits", {"train.frozen_dtype": "nf4"}, alters_training=True)
     if train.grad_dtype == "fp32":
         yield Change("keep 16-bit gradients", {"train.grad_dtype": half}, alters_training=True)
     if train.optimizer_dtype != "fp8":

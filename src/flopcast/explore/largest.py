@@ -44,6 +44,8 @@ def largest_batch(job: Job | Mapping[str, Any]) -> Sizing:
                 low, step = low + step, 2 * step
             largest = dp * (low + bisect_left(range(low + 1, low + step), True, key=lambda size: not fits(dp, size)))
     variants.require_a_layout()
+    # A smaller batch that failed did so at one dp only, which is no verdict on it.
+    attempts = {batch: each for batch, each in attempts.items() if each.best or batch > largest}
     return sizing_of(_BATCH, largest or None, attempts, notes, started_s)
 
 

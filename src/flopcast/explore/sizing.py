@@ -55,7 +55,7 @@ def sizing_of(
 
 
 def is_late(result: Prediction, deadline_days: float | None) -> bool:
-    return deadline_days is not None and (result.days or 0) > deadline_days
+    return deadline_days is not None and (result.days is None or result.days > deadline_days)
 
 
 def _trial(value: int, attempt: Attempt, deadline_days: float | None) -> Trial:

@@ -18,7 +18,7 @@ from flopcast.job.schema import MAX_LAYERS, Plan
 from flopcast.num import Array, divisors
 from flopcast.software.profile import ANYTHING
 from flopcast.training.balance import BALANCED
-from flopcast.training.launch import launch_rules, tp_overlap_obstacles
+from flopcast.training.launch import LEAST_ZERO_FOR_OFFLOAD, launch_rules, tp_overlap_obstacles
 from flopcast.training.legality import END_BLOCKS, Rule, most_layers_per_gpu, physical_rules
 from flopcast.training.plans import Plans, code, distinct_rows
 from flopcast.training.workload import Workload
@@ -224,7 +224,8 @@ def _vary_sharding(grid: Grid, work: Workload, fixed: Plan) -> None:
         in_pipeline = np.isin(zero, can.zero_with_pipeline) | (grid["pp"] == 1)
         return np.asarray(np.where(replicas_of(grid) > 1, in_pipeline, zero == zero[0]))
 
-    grid.vary("zero", can.zero, launchable)
+    least = LEAST_ZERO_FOR_OFFLOAD[code("offload", fixed.offload or "none")] * can.offload_needs_zero
+    grid.vary("zero", [each for each in can.zero if each >= least] or can.zero, launchable)
     grid.derive("dp_overlap", np.isin(grid.columns["zero"], can.zero_with_dp_overlap) & (replicas_of(grid) > 1)[:, 0])
 
     def groups(size: Array) -> Array:

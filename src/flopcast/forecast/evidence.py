@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from flopcast.bundled import bundled
-from flopcast.job.calibration import Calibration
+from flopcast.job.calibration import Calibration, Coverage
 from flopcast.notes import Notes
 from flopcast.training.workload import Workload
 
@@ -13,13 +13,15 @@ from flopcast.training.workload import Workload
 UNTIMED_CHIP_ERROR = 0.35
 UNMEASURED_FEATURE_FACTOR = 2.0
 ERROR_PER_DOUBLING = 0.02  # of the GPUs, beyond the largest measured run
+FASTEST_KERNELS = 0.9  # of their forecast time, on a chip whose kernels have been timed
+_TRAFFIC = ("tensor_parallel", "context_parallel", "expert_parallel", "data_parallel", "pipeline_sends")
 
 
 def general_error(name: str) -> float:
     return float(bundled("software/evidence.toml")["evidence"][name])
 
 
-def features(work: Workload, plan: Mapping[str, Any]) -> list[str]:
+def features(work: Workload, plan: Mapping[str, Any], breakdown_s: Mapping[str, float]) -> list[str]:
     """The choices of a job that bring a mechanism of their own into play."""
     used = {
         work.recipe.name: work.recipe.weight is not None,
@@ -34,38 +36,52 @@ def features(work: Workload, plan: Mapping[str, Any]) -> list[str]:
         "offload": plan["offload"] != "none" or plan["offload_activations"],
         "LoRA": work.frozen_bytes is not None,
         "Muon": work.optimizer == "muon",
+        "steps that are mostly traffic": 2 * sum(breakdown_s[part] for part in _TRAFFIC) > sum(breakdown_s.values()),
     }
     return [name for name, is_used in used.items() if is_used]
 
 
-def step_time_error(work: Workload, plan: Mapping[str, Any], calibration: Calibration | None, notes: Notes) -> float:
-    """Four in five runs should lie within this share. It widens for each thing that no run covers, with a warning."""
-    stack, gpus = work.machine.stack, work.machine.cluster.gpus
-    chip, evidence = work.machine.cluster.chip, stack.evidence
-    covered, most_gpus, uncovered = {*evidence.features}, evidence.most_gpus, []
-    error = evidence.step_time_error or general_error("other_stack_error")
+def step_time_range_s(
+    work: Workload, used: list[str], breakdown_s: Mapping[str, float], calibration: Calibration | None, notes: Notes
+) -> tuple[float, float]:
+    """Four in five runs should lie inside. `used` are the plan's features."""
+    stack, cluster, step_s = work.machine.stack, work.machine.cluster, sum(breakdown_s.values())
     covers = calibration.covers if calibration else []
-    if own := next((each for each in covers if (each.software, each.gpu) == (stack.name, chip.name)), None):
-        error, covered, most_gpus = own.error, covered | {*own.features}, max(most_gpus, own.most_gpus)
+    own = next((each for each in covers if (each.software, each.gpu) == (stack.name, cluster.chip.name)), None)
+    if own and {*used} <= {*own.features} and cluster.gpus <= 2 * own.most_gpus:
+        error = own.error
         notes.assume("step_time_range_s", f"from the calibration's {own.runs} run{'s' * (own.runs > 1)}")
-    elif evidence.caveat:
+    else:
+        error = max(own.error if own else 0.0, _error(work, used, own, notes))
+    is_timed = cluster.chip.is_listed and cluster.chip.architecture.is_timed
+    least_s = FASTEST_KERNELS * (breakdown_s["matmul"] + breakdown_s["attention"]) * is_timed
+    return max(least_s, step_s / (1 + error)), step_s * (1 + error)
+
+
+def _error(work: Workload, used: list[str], own: Coverage | None, notes: Notes) -> float:
+    """It widens for each thing that no run covers, with a warning. The user's own runs count too."""
+    stack, chip, gpus = work.machine.stack, work.machine.cluster.chip, work.machine.cluster.gpus
+    evidence, uncovered = stack.evidence, []
+    error, is_measured = evidence.step_time_error or general_error("other_stack_error"), own or evidence.step_time_error
+    if evidence.caveat and not own:
         notes.warn(evidence.caveat)
-    if work.model.has_experts and not (own and "experts" in own.features):
+    if work.model.has_experts:
         error = max(error, evidence.expert_step_time_error or UNTIMED_CHIP_ERROR)
-    if own or evidence.step_time_error:
-        if new := [each for each in features(work, plan) if each not in covered]:
-            error *= UNMEASURED_FEATURE_FACTOR
-            uncovered.append(f" with {' or '.join(new)}")
-        if gpus > 2 * most_gpus > 0:
-            error += ERROR_PER_DOUBLING * math.log2(gpus / most_gpus)
-            uncovered.append(f" on more than {most_gpus:,} GPUs")
+    covered = {*evidence.features, *(own.features if own else ())}
+    if is_measured and (new := [each for each in used if each not in covered]):
+        error *= UNMEASURED_FEATURE_FACTOR if evidence.step_time_error else 1.0
+        uncovered.append(f" with {' or '.join(new)}")
+    if gpus > 2 * (most_gpus := max(evidence.most_gpus, own.most_gpus if own else 0)) > 0:
+        error += ERROR_PER_DOUBLING * math.log2(gpus / most_gpus)
+        uncovered.append(f" on more than {most_gpus:,} GPUs")
     if not own and not (chip.is_listed and chip.architecture.name in evidence.architectures):
         is_timed = chip.is_listed and chip.architecture.is_timed
         error = math.hypot(error, general_error("other_gpu_error") if is_timed else UNTIMED_CHIP_ERROR)
-        if evidence.step_time_error or not is_timed:
+        if is_measured or not is_timed:
             uncovered.append(f" on {f'{chip.architecture.name} chips' if chip.is_listed else chip.name}")
-    if uncovered or not (own or evidence.step_time_error):
-        notes.warn(f"No measured run covers {stack.name}{', or'.join(uncovered)}, so the step time has a wider range.")
+    if uncovered or not is_measured:
+        name = stack.name if evidence.step_time_error else f"the profile {stack.name}"
+        notes.warn(f"No measured run covers {name}{', or'.join(uncovered)}, so the step time has a wider range.")
     return error
 
 

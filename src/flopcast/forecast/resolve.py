@@ -132,6 +132,8 @@ def _built(model: LoadedModel, train: Train, notes: Notes) -> tuple[Model, Train
         raise InputError(f"train.target_len: {model.name} is no encoder-decoder; leave it out.")
     if train.capacity_factor and train.expert_imbalance:
         raise InputError("train.capacity_factor: fixes every expert's load, so expert_imbalance cannot; give one.")
+    if built.has_experts and (train.capacity_factor or 1) < 1:
+        notes.warn("train.capacity_factor below 1 drops tokens, whose FLOPs still count towards mfu.")
     if built.has_experts and not train.capacity_factor:
         imbalance = notes.default("train.expert_imbalance", train.expert_imbalance, 1.0, "even load")
         train = structs.replace(train, expert_imbalance=imbalance)

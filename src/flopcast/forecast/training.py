@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from flopcast.errors import InputError
-from flopcast.forecast.evidence import memory_error, step_time_error
+from flopcast.forecast.evidence import features, memory_error, step_time_range_s
 from flopcast.forecast.plan import complete_degrees, complete_plan, written
 from flopcast.forecast.resolve import HOST_MEMORY_GB_S, Setup, set_up
 from flopcast.forecast.result import Prediction, Stage
@@ -63,7 +63,8 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
         notes.warn(f"{work.machine.stack.name} cannot launch this plan as written: {'; '.join(reasons)}.")
     batch = batch_of(work, plan, stage_layers)
     breakdown_s = step_breakdown_s(Tasks(batch))
-    step_s, error = sum(breakdown_s.values()), step_time_error(work, plan.row(0), setup.calibration, notes)
+    step_s, used = sum(breakdown_s.values()), features(work, plan.row(0), breakdown_s)
+    range_s = step_time_range_s(work, used, breakdown_s, setup.calibration, notes)
     tokens_per_s = work.global_batch * work.seq_len / step_s
     flops_per_token = model_flops(work.model, work.seq_len).training
     peak_flops_s = cluster.chip.peak_flops_s[work.machine.runtime.half_unit]
@@ -79,7 +80,7 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
         model_name=setup.model_name,
         gpu_name=cluster.chip.name,
         step_time_s=step_s,
-        step_time_range_s=(step_s / (1 + error), step_s * (1 + error)),
+        step_time_range_s=range_s,
         step_breakdown_s=breakdown_s,
         limited_by=max(breakdown_s, key=breakdown_s.__getitem__),
         tokens_per_s=tokens_per_s,

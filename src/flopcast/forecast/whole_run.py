@@ -19,7 +19,8 @@ from flopcast.training.goodput import Reliability
 GPU_MTBF_HOURS = 50_000.0  # Llama 3's 16,384 H100 stopped unplanned 419 times in 54 days (Grattafiori et al. 2024)
 RESTART_S = 600.0  # a judgement: to notice, replace a node, start again and load the checkpoint
 NODE_STORAGE_GB_S, MOST_STORAGE_GB_S = 2.0, 2000.0  # a judgement, up to what Llama 3's file system sustained
-POOR_GOODPUT = 0.7
+POOR_GOODPUT, HOPELESS_GOODPUT = 0.7, 0.001
+_LEVERS = "Check system.gpu_mtbf_hours, restart_s and storage_gb_s, and train.checkpoint_interval_s."
 DAY_S, KWH_J = 86_400.0, 3.6e6
 _FAILURE_FIELDS = (
     *("system.gpu_mtbf_hours", "system.restart_s", "system.storage_gb_s"),
@@ -48,11 +49,17 @@ def whole_run(
     elif given := _given(job, _FAILURE_FIELDS):
         raise InputError(f"{given}: has no use while train.failures is false; leave one of them out.")
 
+    job = structs.replace(job, system=system, train=train)
+    if shares["training"] + shares.get("checkpoints", 0.0) < HOPELESS_GOODPUT:
+        notes.warn(f"The run never finishes, so it has no days: failures undo nearly all of its work. {_LEVERS}")
+        return job, {"goodput": shares["training"]}
+    if shares["training"] < POOR_GOODPUT and training_s > DAY_S / 24:
+        notes.warn(f"Only {shares['training']:.0%} of the run's time trains. {_LEVERS}")
     wall_s = training_s / shares["training"]
     gpu_hours, price = wall_s / 3600 * work.machine.cluster.gpus, system.usd_per_gpu_hour
     steps = wall_s * (shares["training"] + shares.get("lost_work", 0.0)) / step_s
     activity = Activity(*(steps * each for each in step_activity(batch, breakdown_s["optimizer"])))
-    return structs.replace(job, system=system, train=train), fields | {
+    return job, fields | {
         "days": wall_s / DAY_S,
         "goodput": shares["training"],
         "run_breakdown_days": {part: share * wall_s / DAY_S for part, share in shares.items()},
@@ -78,7 +85,9 @@ def _with_failures(
     size_bytes = work.model.parameters(trained=True) * (sum(work.state_bytes.values()) - work.gradient_bytes)
     if (write_s := train.checkpoint_write_s) is None:
         usual_gb_s = min(MOST_STORAGE_GB_S, NODE_STORAGE_GB_S * math.ceil(gpus / (system.gpus_per_node or 1)))
-        rate_gb_s = notes.default("system.storage_gb_s", system.storage_gb_s, usual_gb_s, "training waits for a write")
+        rate_gb_s = system.storage_gb_s or usual_gb_s
+        if system.storage_gb_s is None:
+            notes.assume("system.storage_gb_s", f"{NODE_STORAGE_GB_S:g} a node, up to {MOST_STORAGE_GB_S:g} in all")
         system, write_s = structs.replace(system, storage_gb_s=rate_gb_s), size_bytes / rate_gb_s / 1e9
 
     reliability = Reliability(mtbf_hours * 3600 / gpus, write_s, restart_s)
@@ -87,9 +96,6 @@ def _with_failures(
     steps = max(1, round((train.checkpoint_interval_s or reliability.best_interval_s()) / step_s))
     interval_s = min(steps * step_s, training_s)
     shares = reliability.shares(interval_s)
-    if shares["training"] < POOR_GOODPUT and interval_s < training_s:
-        levers = "system.gpu_mtbf_hours, restart_s and storage_gb_s"
-        notes.warn(f"Only {shares['training']:.0%} of the run's time trains, so its days rest on {levers}: check them.")
     fields = {
         "mtbf_hours": reliability.mtbf_s / 3600,
         "failures": training_s / shares["training"] / reliability.mtbf_s,

@@ -56,8 +56,8 @@ def load_calibration(source: str | Mapping[str, Any] | None) -> Calibration | No
         return None
     raw = read_mapping(source) if isinstance(source, str) else source
     if not isinstance(version := raw.get("flopcast_calibration"), int):
-        what = quoted(source) if isinstance(source, str) else "this"
-        raise InputError(f"calibration: {what} is not a calibration; `flopcast calibrate -o FILE` writes one.")
+        what, cause = quoted(source) if isinstance(source, str) else "this", "it has no whole `flopcast_calibration`"
+        raise InputError(f"calibration: {what} is not a calibration: {cause}; `flopcast calibrate -o FILE` writes one.")
     if version > VERSION:
         raise InputError(f"calibration: its format is version {version}, and this release reads {VERSION}; upgrade.")
     calibration = checked(raw, Calibration, "calibration")

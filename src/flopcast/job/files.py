@@ -8,6 +8,7 @@ import sys
 import tomllib
 import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from flopcast.errors import InputError, quoted
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_YAML_BYTES = 2**20  # the YAML parser reads about a megabyte in ten seconds
+FILES_READ: ContextVar[set[Path] | None] = ContextVar("files read", default=None)  # where a command keeps track
 _JSON_SLIPS = {
     **dict.fromkeys("/#", "; JSON allows no comments"),
     **dict.fromkeys("}]", "; JSON allows no comma before a closing bracket"),
@@ -69,6 +71,8 @@ def write_whole(target: Path, text: str) -> None:
             target.write_text(text, encoding="utf-8")
             return
         real = target.resolve()
+        if real in (FILES_READ.get() or ()):
+            raise InputError(f"-o: {target} is an input of this command; choose another path.")
         draft = real.with_name(f".{real.name}.{os.getpid()}.tmp")
         try:
             draft.write_text(text, encoding="utf-8")
@@ -84,6 +88,8 @@ def read_bytes(source: str, name: str) -> bytes:
         if source == "-":
             data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
         else:
+            if (read := FILES_READ.get()) is not None:
+                read.add(Path(source).resolve())
             with Path(source).open("rb") as file:
                 data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:

@@ -19,15 +19,13 @@ def calibration_text(found: Calibrated, file: str | None) -> str:
     lines = ["Median error on the cases given"]
     for index, line in enumerate(table(rows, "<>>>").split("\n")):
         lines += [paragraph(titles[index]), line] if index in titles else [line]
-    where = (
-        f"Wrote {file}; give it to any command as --calibration." if file else "Nothing is saved; -o FILE does that."
-    )
+    where = f"Wrote {file}; forecasts take it as --calibration." if file else "Nothing is saved; -o FILE does that."
     return joined("\n".join(lines), _moves_text(found), paragraph(where), assumed_text(found.assumed))
 
 
 def _moves_text(found: Calibrated) -> str:
     if not found.moves:
-        return "No constant moved: the forecasts already agree with these cases."
+        return "No constant moved: these cases give no reason to."
     rows = [["", "before", "after"]]
     rows += [[each.name.split(".", 1)[1], f"{each.before:.3g}", f"{each.after:.3g}"] for each in found.moves]
     hidden = len(found.moves) - _MOST_MOVES_SHOWN

@@ -121,7 +121,9 @@ def _ranking(results: Sequence[Prediction]) -> str:
         number = f"{'~' * bool(result.too_close_to_call)}{rank}"
         rows.append([number, *layout, figure(result.step_time_s), f"{result.mfu:.0%}", f"{_needed_gib(result):.0f}"])
     if results[0].days is not None:
-        for row, days in zip(rows, ["days", *(figure(each.days or 0) for each in results)], strict=True):
+        for row, days in zip(
+            rows, ["days", *(figure(each.days) if each.days else "never" for each in results)], strict=True
+        ):
             row.append(days)
     key = "\n  ~ too close to the winner to tell apart" * any(each.too_close_to_call for each in results)
     return table(rows, f">{align}".ljust(len(rows[0]), ">")) + key
@@ -206,10 +208,14 @@ def _run_lines(result: Prediction) -> Iterator[str]:
         ]
         yield listing(goodput, ", ", "Goodput", 9)
     if result.energy_kwh is not None:
-        energy = [f"{figure(result.energy_kwh / 1000)} MWh", f"{figure(result.gpu_power_w or 0)} W a GPU"]
+        energy = [_scaled(result.energy_kwh, "kWh", "MWh"), f"{figure(result.gpu_power_w or 0)} W a GPU"]
         energy += [f"PUE {system.pue:g}"] * (system.pue != 1)
-        energy += [] if result.carbon_kg is None else [f"{figure(result.carbon_kg / 1000)} t of CO2"]
+        energy += [] if result.carbon_kg is None else [f"{_scaled(result.carbon_kg, 'kg', 't')} of CO2"]
         yield listing(energy, ", ", "Energy", 9)
+
+
+def _scaled(amount: float, unit: str, thousands: str) -> str:
+    return f"{figure(amount)} {unit}" if amount < 1000 else f"{figure(amount / 1000)} {thousands}"
 
 
 def _limit(result: Prediction) -> str:

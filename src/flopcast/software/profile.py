@@ -136,6 +136,7 @@ class Launch(Facts, frozen=True, kw_only=True):
     experts_need_sequence_parallel: bool = False
     ep_overlap_schedules: tuple[Schedule, ...] = ()  # if any, it also works without a pipeline
     offloads: tuple[Literal["optimizer", "parameters", "activations"], ...] = ()
+    offload_needs_zero: bool = False  # stage 1 for the optimizer and 3 for the parameters, even on one GPU
     tp_styles: tuple[TpStyle, ...] = ("1d",)
     any_placement: bool = False
 

@@ -15,7 +15,7 @@ from flopcast.job.files import existing_path, read_mapping
 from flopcast.software.library import libraries
 from flopcast.software.profile import Stack
 
-_MOST_BASES, _LARGEST = 8, 1e12
+_MOST_BASES, _LARGEST, _LONGEST_S = 8, 1e12, 0.1
 _NEVER_ZERO = ("_ratio", "dp_nics_per_domain")
 
 
@@ -62,9 +62,12 @@ def _checked(table: Table) -> Stack:
     except msgspec.ValidationError as error:
         raise _refusal(str(error)) from None
     for field, number in _numbers(msgspec.to_builtins(stack), "software"):
-        least, most = 0.01 if field.endswith(_NEVER_ZERO) else 0, 1 if ".overlap." in field else _LARGEST
+        least = 0.01 if field.endswith(_NEVER_ZERO) else 0
+        most = _LONGEST_S if field.endswith("_s") else 1 if ".overlap." in field else _LARGEST
         if not (math.isfinite(number) and least <= number <= most):
             raise InputError(f"{field}: {number:g} is not a number from {least:g} to {most:g}.")
+    if not {"weights", "gradients", "moments"} <= {each.part for each in stack.memory.state}:
+        raise InputError("software.memory.state: lacks a part; list at least the weights, gradients and moments.")
     if stack.kernels.library not in libraries():
         raise unknown("software.kernels.library", "library", stack.kernels.library, libraries())
     for name in ("zero", "schedules", "recompute", "tp_styles"):
@@ -76,16 +79,20 @@ def _checked(table: Table) -> Stack:
 
 
 def _refusal(message: str) -> InputError:
+    """msgspec's complaint, with the keys or the values that would do."""
     problem, _, path = message.partition(" - at `$")
-    field, record = f"software{path.rstrip('`')}", msgspec.inspect.type_info(Stack)
+    field = f"software{path.rstrip('`')}"
+    wanted: Any = msgspec.inspect.type_info(Stack)
+    for step in re.findall(r"[a-z_]\w*", path):
+        wanted = next(each.type for each in wanted.fields if each.name == step)
+        wanted = getattr(wanted, "types", [wanted])[0]
+        wanted = getattr(wanted, "item_type", wanted)
     if key := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
-        for step in re.findall(r"[a-z_]+", path):
-            record = next(each.type for each in getattr(record, "fields", ()) if each.name == step)
-            record = getattr(record, "item_type", record)
-        return unknown(field, "key", key[1], [each.name for each in getattr(record, "fields", ())])
+        return unknown(field, "key", key[1], [each.name for each in wanted.fields])
     if key := re.fullmatch(r"Object missing required field `(.*)`", problem):
         return InputError(f"{field}.{key[1]}: missing; give it, or a `base` stack to take it from.")
-    return InputError(f"{field}: {problem[:1].lower()}{problem[1:160]}; docs/stacks.md lists what it may be.")
+    way_out = f"choose from {', '.join(wanted.values)}" if hasattr(wanted, "values") else "correct it"
+    return InputError(f"{field}: {problem[:1].lower()}{problem[1:160]}; {way_out}.")
 
 
 def _numbers(value: Any, field: str) -> Iterator[tuple[str, float]]:

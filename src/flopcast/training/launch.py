@@ -10,6 +10,8 @@ from flopcast.training.legality import Rule, most_layers_per_gpu
 from flopcast.training.plans import Plans
 from flopcast.training.workload import Workload
 
+LEAST_ZERO_FOR_OFFLOAD = np.array([0, 1, 3])  # by the code of plan.offload
+
 
 def launch_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | None) -> Iterator[Rule]:
     """Each message completes "<software> cannot launch this plan as written: "."""
@@ -21,6 +23,8 @@ def launch_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | Non
     yield Rule((plans.tp_inside > 0) & (not can.any_placement), "it orders its ranks in one way, and has no placement")
     states = [each for each in can.offloads if each != "activations"]
     yield Rule(~plans.uses("offload", "none", *states), "it has no offload {offload}")
+    if can.offload_needs_zero:
+        yield Rule(plans.zero < LEAST_ZERO_FOR_OFFLOAD[plans.offload], "it has no offload {offload} under zero {zero}")
     yield Rule((plans.offload_activations > 0) & ("activations" not in can.offloads), "it has no offload_activations")
     if work.model.has_experts:
         yield from _expert_launch_rules(work, plans)

@@ -58,8 +58,9 @@ class Pipeline(Struct, frozen=True, eq=False):
         for rank in range(self.pp):
             first.setdefault(self.blocks[:, rank].tobytes(), rank)
             last[self.blocks[:, rank].tobytes()] = rank
-        if self.schedule in SPLIT_SCHEDULES:  # all ranks hold as much, and under DualPipe the middle waits the longest
-            return np.array(list(first.values())), np.array(sorted({0, self.pp // 2, *last.values(), self.pp - 1}))
+        if self.schedule in SPLIT_SCHEDULES:  # they also defer more, and under DualPipe the middle waits the longest
+            fullest = range(self.pp // 2) if self.copies > 1 else sorted({*first.values(), *last.values()})
+            return np.array(fullest), np.array(sorted({0, self.pp // 2, *last.values(), self.pp - 1}))
         return np.array(list(first.values())), np.array(sorted({0, *last.values()}))
 
 
