@@ -27,7 +27,7 @@ SIZES = (
     *("m", "k", "n", "tokens", "hidden", "expert_hidden", "experts", "top_k"),
     *("batch", "seq_len", "kv_len", "heads", "kv_heads", "bytes"),
 )
-MOST_TIMES, MOST_PEAKS = 100, 250  # of a suite
+MOST_RUNS = 180  # of a suite
 Case = dict[str, Any]
 
 
@@ -135,10 +135,10 @@ def kernel_batches(cases: list[Case]) -> list[Batch]:
 
 
 def training_runs(cases: list[Case], *metrics: str) -> list[TrainingRun]:
-    """A sample of each suite's runs that have one of these measures."""
+    """Each suite's runs that have one of these measures, or an evenly spaced sample."""
     suites = defaultdict(list)
     for case in cases:
         for metric in case["measured"].keys() & metrics:
             suites[case["suite"]].append(([case], metric))
-    random, most = np.random.default_rng(0), MOST_TIMES if "step_time_s" in metrics else MOST_PEAKS
-    return [TrainingRun(*runs[i]) for runs in suites.values() for i in random.permutation(len(runs))[:most]]
+    spaced = (np.linspace(0, len(runs) - 1, min(MOST_RUNS, len(runs))).round().astype(int) for runs in suites.values())
+    return [TrainingRun(*runs[row]) for runs, rows in zip(suites.values(), spaced, strict=True) for row in rows]
