@@ -1,4 +1,4 @@
-"""The forecast for one job, of either kind."""
+"""The forecast for one job, of any kind."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from flopcast.job.validate import checked_job
 
 
 def predict(job: Job | Mapping[str, Any]) -> Any:
-    """Forecast exactly this job: a `Prediction` for a training job, a `KernelPrediction` for a kernel job.
+    """Forecast exactly this job: a `Prediction` for training, a `ServingPrediction` or a `KernelPrediction`.
 
     A degree that a plan leaves out is 1, and a switch is off. Raises InputError for bad input or an impossible plan.
     A plan that does not fit in memory is an answer.
@@ -19,6 +19,10 @@ def predict(job: Job | Mapping[str, Any]) -> Any:
         from flopcast.forecast.kernel import predict_kernel
 
         return predict_kernel(job)
+    if job.serve is not None:
+        from flopcast.forecast.serving import predict_serving
+
+        return predict_serving(job)
     from flopcast.forecast.training import predict_training
 
     return predict_training(job)

@@ -9,7 +9,7 @@ from flopcast.job.files import existing_path
 from flopcast.job.validate import plain_key
 
 # A name in these fields can grow into a table: the name becomes the base that the other keys override.
-_NAMED = ("model", "system.gpu")
+_NAMED = ("model", "system.gpu", "software")
 _SAME_SETTING = {"train.global_batch": "batch_tokens", "train.batch_tokens": "global_batch"}
 
 
@@ -23,8 +23,8 @@ def with_fields(job: Any, fields: Mapping[str, Any]) -> Any:
 
 
 def with_paths_from(job: Any, folder: Path) -> Any:
-    """The job with its model and GPU files looked up beside the job's own file, where they exist there."""
-    for field in (*_NAMED, *(f"{each}.base" for each in _NAMED)):
+    """The job with the files that it names looked up beside the job's own file, where they exist there."""
+    for field in (*_NAMED, *(f"{each}.base" for each in _NAMED), "calibration", "serve.trace"):
         name = job
         for key in field.split("."):
             name = name.get(_spelling(name, key)) if isinstance(name, Mapping) else None

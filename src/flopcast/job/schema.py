@@ -25,6 +25,12 @@ Recompute = Literal["none", "selective", "full"]
 CpStyle = Literal["ring", "all-to-all", "all-gather"]
 TpStyle = Literal["1d", "summa", "summa-attention"]
 Offload = Literal["none", "optimizer", "parameters"]
+Quantized = Literal["layers", "mlps", "experts"]
+Statistic = Literal["mean", "p50", "p90", "p95", "p99"]
+
+Price = Annotated[float, Meta(ge=0, le=1e6)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Duration = Annotated[float, Meta(ge=1e-6, le=1e7, extra={"seconds": True})]
 
 
 class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_defaults=True):
@@ -55,7 +61,7 @@ class System(Section, frozen=True, kw_only=True):
     tiers: list[TierSpec] | None = None
     host_memory_gb_s: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
     headroom_gib: Annotated[float, Meta(ge=0, le=1e6)] | None = None
-    usd_per_gpu_hour: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    usd_per_gpu_hour: Price | None = None
     gpu_mtbf_hours: Annotated[float, Meta(ge=0.001, le=1e15)] | None = None
     restart_s: Annotated[float, Meta(ge=0, le=1e7)] | None = None
     storage_gb_s: Annotated[float, Meta(ge=0.001, le=1e9)] | None = None
@@ -91,6 +97,43 @@ class Train(Section, frozen=True, kw_only=True):
     checkpoint_write_s: Annotated[float, Meta(ge=0, le=1e7)] | None = None
 
 
+class Offer(Section, frozen=True, kw_only=True):
+    gpu: str | dict[str, Any]
+    usd_per_gpu_hour: Price | None = None
+
+
+class Serve(Section, frozen=True, kw_only=True):
+    input_len: Length | None = None
+    output_len: Length | None = None
+    length_spread: Annotated[float, Meta(ge=0, le=4)] | None = None
+    length_distribution: Literal["uniform", "lognormal"] | None = None
+    concurrency: Degree | Literal["max"] | None = None
+    rate: Annotated[float, Meta(ge=1e-6, le=1e8)] | None = None
+    trace: str | None = None
+    requests: Annotated[int, Meta(ge=1, le=10**9)] | None = None
+    seed: Annotated[int, Meta(ge=0, le=2**32)] | None = None
+    batching: Literal["continuous", "static"] | None = None
+    weights: str | None = None
+    quantized: Quantized | None = None
+    kv_cache: Literal["bf16", "fp16", "fp8", "int8"] | None = None
+    max_batch_tokens: Annotated[int, Meta(ge=32, le=2**26)] | None = None
+    max_batch_size: Degree | None = None
+    max_model_len: Length | None = None
+    gpu_memory_utilization: Annotated[float, Meta(ge=0.01, le=1)] | None = None
+    poll_steps: Annotated[int, Meta(ge=1, le=10**4)] | None = None
+    expert_skew: Annotated[float, Meta(ge=0, le=10)] | None = None
+    prefix_hit_rate: Share | None = None
+    draft_tokens: Annotated[int, Meta(ge=0, le=64)] | None = None
+    draft_acceptance: Share | None = None
+    draft_layers: LayerCount | None = None
+    # For a search.
+    max_ttft_s: Duration | None = None
+    max_tpot_s: Duration | None = None
+    limits_on: Statistic | None = None
+    disaggregated: bool | None = None
+    other_gpus: list[Offer] | None = None
+
+
 class Placement(Section, frozen=True, kw_only=True):
     """How many ranks of each axis share an NVLink domain."""
 
@@ -100,13 +143,20 @@ class Placement(Section, frozen=True, kw_only=True):
     pp: Degree = 1
 
 
-class Plan(Section, frozen=True, kw_only=True):
+class Split(Section, frozen=True, kw_only=True):
+    """The fields of a plan that split a pool of GPUs for serving."""
+
     dp: Degree | None = None
     tp: Degree | None = None
     pp: Annotated[int, Meta(ge=1, le=512)] | None = None
-    cp: Degree | None = None
     ep: Degree | None = None
     expert_tp: Degree | None = None
+    attention_dp: bool | None = None
+
+
+class Plan(Split, frozen=True, kw_only=True):
+    prefill: Split | None = None  # a pool for prompts alone; the plan's own GPUs then only decode
+    cp: Degree | None = None
     micro_batch: Length | None = None
     schedule: Schedule | None = None
     virtual_stages: Annotated[int, Meta(ge=1, le=256)] | None = None
@@ -128,12 +178,13 @@ class Plan(Section, frozen=True, kw_only=True):
 
 
 class Job(Section, frozen=True, kw_only=True):
-    """A job has `train` or `kernel`. Each section may also be a plain dict; `predict` and `search` check both."""
+    """A job has `train`, `serve` or `kernel`. A section may also be a dict; `predict` and `search` check both."""
 
     model: str | dict[str, Any] | None = None
     system: System
     software: str | dict[str, Any] | None = None
     train: Train | None = None
+    serve: Serve | None = None
     kernel: Any = None  # one of the records in job/kernels.py
     plan: Plan = Plan()
     research: bool | None = None  # a search also tries what the software cannot launch

@@ -15,12 +15,13 @@ from msgspec import Struct, inspect, structs
 from flopcast.errors import InputError, quoted, unknown
 from flopcast.job.kernels import KERNEL_RECORDS
 from flopcast.job.quantities import BINARY, DECIMAL, PLAIN, parse_quantity
-from flopcast.job.schema import Job, Plan, System, Train
+from flopcast.job.schema import Job, Plan, Serve, Split, System, Train
 
 T = TypeVar("T")
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_SECTIONS: dict[str, type[Struct]] = {"system": System, "train": Train, "plan": Plan}
+_SECTIONS: dict[str, type[Struct]] = {"system": System, "train": Train, "serve": Serve, "plan": Plan}
+_SECONDS: dict[str, float] = {"ms": 1e-3, "us": 1e-6, "s": 1, "": 1}
 _EXAMPLES = {
     "model": "--model llama-3.1-8b",
     "system": "--gpu h100",
@@ -31,15 +32,14 @@ _EXAMPLES = {
 
 
 def checked_job(raw: object) -> Job:
-    if isinstance(raw, Mapping) and "serve" in raw:
-        raise InputError("serve: this release does not forecast serving; give a `train` or `kernel` section instead.")
     job = checked(raw, Job, "")
     if job.kernel is None:
-        for section in ("train", "model"):
+        for section in ("serve" if job.serve else "train", "model"):
             if getattr(job, section) is None:
                 raise _missing(section)
+        _refuse_other_kind(job)
         return job
-    for section, empty in (("train", None), ("model", None), ("plan", Plan()), ("research", None)):
+    for section, empty in (("train", None), ("serve", None), ("model", None), ("plan", Plan()), ("research", None)):
         if getattr(job, section) != empty:
             raise InputError(f"{section}: a kernel job has no use for it; its own fields go under `kernel`.")
     fields = _fields_of(job.kernel, "kernel")
@@ -47,6 +47,16 @@ def checked_job(raw: object) -> Job:
     if (op := plain_key(given) if isinstance(given, str) else None) not in KERNEL_RECORDS:
         raise unknown("kernel.op", "op", given, KERNEL_RECORDS)
     return structs.replace(job, kernel=checked(fields, KERNEL_RECORDS[op], "kernel"))
+
+
+def _refuse_other_kind(job: Job) -> None:
+    if job.serve and job.train:
+        raise InputError("train: a job has `train` or `serve`, not both; remove one.")
+    only_serving = ("attention_dp", "prefill")
+    only_training = [name for name in Plan.__struct_fields__ if name not in (*Split.__struct_fields__, "prefill")]
+    for name in only_training if job.serve else only_serving:
+        if getattr(job.plan, name) and (name, job.plan.cp) != ("cp", 1):
+            raise InputError(f"plan.{name}: is not covered in {'serving' if job.serve else 'training'}; leave it out.")
 
 
 def checked(raw: object, record: type[T], field: str) -> T:
@@ -76,6 +86,8 @@ def _convert(raw: object, wanted: inspect.Type, field: str) -> Any:
             return _record(raw, wanted, field)
         case inspect.Metadata(type=inspect.IntType() as number):
             return _number(raw, number, DECIMAL, field)
+        case inspect.Metadata(type=inspect.FloatType() as seconds):
+            return _number(_in_seconds(raw, field), seconds, PLAIN, field)
         case inspect.IntType():
             return _number(raw, wanted, BINARY, field)
         case inspect.FloatType():
@@ -98,6 +110,9 @@ def _one_of(raw: object, wanted: inspect.UnionType, field: str) -> Any:
     if raw is None and wanted.includes_none:
         return None
     options = [each for each in wanted.types if not isinstance(each, inspect.NoneType)]
+    words = [word for each in options if isinstance(each, inspect.LiteralType) for word in each.values]
+    if isinstance(raw, str) and plain_key(raw) in words:
+        return plain_key(raw)
     form = inspect.DictType if isinstance(raw, Mapping) else inspect.ListType if isinstance(raw, list) else None
     containers = (inspect.DictType, inspect.ListType)
     matching = [each for each in options if (isinstance(each, form) if form else not isinstance(each, containers))]
@@ -154,6 +169,16 @@ def _number(raw: object, wanted: inspect.IntType | inspect.FloatType, suffixes: 
         limits = f"{wanted.ge:,} to {wanted.le:,}" if whole else f"{wanted.ge:g} to {wanted.le:g}"
         raise InputError(f"{field}: {quoted(raw)} is not a {'whole ' * whole}number from {limits}.")
     return int(float(number)) if whole else float(number)
+
+
+def _in_seconds(raw: object, field: str) -> object:
+    if not isinstance(raw, str):
+        return raw
+    text = raw.strip().lower()
+    unit = next(each for each in _SECONDS if text.endswith(each))
+    if (number := parse_quantity(text.removesuffix(unit), PLAIN)) is None:
+        raise InputError(f"{field}: {quoted(raw)} is not a duration; write one like 1.5s or 30ms.")
+    return float(f"{number * _SECONDS[unit]:.15g}")
 
 
 def _choice(raw: object, wanted: inspect.LiteralType, field: str) -> object:

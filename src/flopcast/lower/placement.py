@@ -36,6 +36,8 @@ class Layout(Struct, frozen=True, kw_only=True):
     full: RecomputePolicy = "layer"
     training: bool = True
     recipe: Recipe | None = None  # of the block's linear layers; None is 16 bits
+    narrowed: tuple[str, ...] = ()  # if any, the recipe covers only weights with one of these dimensions
+    shares_tokens: bool = False  # serving: every tp rank has every token, so none need travel to its experts
     frozen_format: Format | None = None  # frozen weights are stored in it, and widened before each use
     fuses_casts: bool = False
     gathers_low: bool = False  # sequence parallelism gathers inputs after their cast, not before
@@ -43,7 +45,11 @@ class Layout(Struct, frozen=True, kw_only=True):
     @property
     def stream_axes(self) -> dict[str, Axes]:
         along = ("cp", "tp") if self.sequence_parallel and not self.is_summa else ("cp",)
-        return {"batch": ("dp",), "slot": EXPERT_AXES, **dict.fromkeys(LENGTH_DIMS, along)}
+        return {
+            "batch": ("dp",),
+            "slot": () if self.shares_tokens else EXPERT_AXES,
+            **dict.fromkeys(LENGTH_DIMS, along),
+        }
 
     @property
     def is_summa(self) -> bool:

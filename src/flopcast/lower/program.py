@@ -8,6 +8,7 @@ from flopcast.graph.core import Mask
 from flopcast.job.kernels import CollectiveKind
 from flopcast.job.schema import Recompute
 from flopcast.lower.placement import Axes, Shape, Tensor
+from flopcast.lower.shard import Node
 from flopcast.precision.recipe import GemmKind, Recipe
 
 Part = Literal["matmul", "attention", "pointwise", "casts", "loss", "routing"]
@@ -101,3 +102,9 @@ class Program(Struct, frozen=True, eq=False):
     checkpointing: dict[Recompute, Checkpointing]
     weight_gradients: tuple[Tensor, ...]  # `partial` names the axes over which a step must sum each
     output: Tensor
+
+
+class Forward(Struct, frozen=True, eq=False):
+    steps: tuple[Step, ...]
+    weights: tuple[Tensor, ...]  # in the formats in which they are stored
+    mixers: tuple[Node, ...]  # attention and scans, which keep something of each request between steps

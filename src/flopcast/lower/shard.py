@@ -27,7 +27,9 @@ class Node(Struct, frozen=True, eq=False):
         return [each for each in self.inputs if each.value.role == "weight"]
 
     def recipe(self, layout: Layout) -> Recipe | None:
-        return layout.recipe if self.op.kind == "einsum" and not self.op.precise else None
+        if self.op.kind != "einsum" or self.op.precise:
+            return None
+        return None if layout.narrowed and {*layout.narrowed}.isdisjoint(self.op.inputs[1].dims) else layout.recipe
 
     def held(self, weight: Tensor, layout: Layout) -> Tensor:
         """A weight's gradient, in the shape in which a GPU keeps it. SUMMA splits a matrix's rows as well."""
@@ -107,6 +109,10 @@ def _regroup(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
         axes_of = {dim: layout.stream_axes.get(dim, ()) for dim in each.dims}
         return placed(each, axes_of)
 
+    if layout.shares_tokens:  # it keeps those for its own experts, and leaves its part of each token's sum
+        if op.kind == "combine":
+            return (homes[op.inputs[0]],), Tensor(value, local(value).shape, ("tp",))
+        return tuple(map(local, op.inputs)), at_rest(value, layout)
     return tuple(map(local, op.inputs)), local(value)
 
 

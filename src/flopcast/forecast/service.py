@@ -1,0 +1,184 @@
+"""From a serving job as written to its replicas, with every default on the record."""
+
+import copy
+import math
+from typing import Any
+
+from msgspec import structs, to_builtins
+
+from flopcast.cost.device import Device
+from flopcast.cost.pricing import Runtime
+from flopcast.cost.support import runnable
+from flopcast.errors import InputError
+from flopcast.forecast.serving_load import resolved_load
+from flopcast.hardware.cluster import Cluster, load_cluster
+from flopcast.job.calibration import in_effect, load_calibration
+from flopcast.job.schema import Job, Serve, System
+from flopcast.models.sources import load_model
+from flopcast.notes import Notes
+from flopcast.num import GIB
+from flopcast.precision.recipe import Recipe, load_recipe
+from flopcast.serving.memory import Memory, memory_of
+from flopcast.serving.pool import Role, Server
+from flopcast.serving.replica import Degrees, Draft, Replica
+from flopcast.serving.runs import Policy
+from flopcast.serving.steps import StepTimer
+from flopcast.software.engine import load_engine
+from flopcast.software.library import load_library
+
+# Checkpoints are quantised ahead, with their activations' scales.
+_CHECKPOINTS = {"fp8": "fp8-static", "nvfp4": "nvfp4-static"}
+_BLOCK_SCALED = ("deepseek", "kimi", "minimax", "qwen3")  # the families whose makers publish fp8 in that form
+MOST_CHUNKS = 2048
+EXPERT_SKEW = 1.0  # a judgement: the measured runs fit about equally well from 1 to 2
+
+
+class Service:
+    """A serving job, resolved up to its plan and its batch limits."""
+
+    def __init__(self, job: Job, notes: Notes) -> None:
+        assert job.model is not None and job.serve is not None
+        self.notes, loaded = notes, load_model(job.model, notes)
+        self.model_name, self.model = loaded.name, loaded.decoder.build()
+        if "an encoder" in self.model.traits():
+            raise InputError(f"model: {loaded.name} has an encoder, and serving covers only decoders; choose one.")
+        self.calibration = load_calibration(job.calibration)
+        if isinstance(job.software, dict):
+            raise InputError("software: a serving job takes an engine's name, such as vllm; `calibrate` adjusts it.")
+        with in_effect(self.calibration, notes):
+            self.chip = load_cluster(job.system, 1, Notes())[0].chip
+            self.engine = load_engine(notes.default("software", job.software, "vllm"))
+            library = load_library(self.engine.library)
+        serve, self.load = resolved_load(job.serve, self.model.max_seq_len, notes)
+        weights = notes.default("serve.weights", serve.weights, self.chip.half_unit).lower()
+        self.recipe = runnable(
+            self._recipe(weights, loaded.model_type), self.chip, library, "serve.weights", notes, training=False
+        )
+        half_unit = self.chip.half_unit if self.recipe.weight else self.recipe.unit
+        self._runtime = Runtime(device=Device(self.chip, repeats=math.inf), library=library, half_unit=half_unit)
+        self.serve = self._with_defaults(structs.replace(serve, weights=weights), half_unit)
+        resolved = {
+            "model": loaded.resolved,
+            "software": self.engine.name,
+            "calibration": to_builtins(self.calibration),
+        }
+        self.job = structs.replace(job, **resolved)
+        self._replicas: dict[Degrees, Replica] = {}
+        self._timers: dict[Degrees, StepTimer] = {}
+        self._servers: dict[tuple[Degrees, Policy, Role], Server] = {}
+
+    def with_clients(self, clients: int, requests: int) -> "Service":
+        """The same requests in a closed loop. The kernels' prices are shared."""
+        other = copy.copy(self)
+        other.serve = structs.replace(self.serve, concurrency=clients, requests=requests, rate=None)
+        other.load = self.load._replace(clients=clients, requests=requests, rate=None)
+        other._servers = {}
+        return other
+
+    def cluster(self, gpus: int, notes: Notes) -> tuple[Cluster, System]:
+        with in_effect(self.calibration, Notes()):
+            return load_cluster(self.job.system, gpus, notes)
+
+    def settings(self, replicas: int, notes: Notes, **chosen: int) -> Serve:
+        """With the engine's limits filled in. A closed loop raises the batch size to what its clients need."""
+        memory_gib, architecture = self.chip.memory_bytes / GIB, self.chip.architecture.name.partition("-")[0]
+        usual = next(e for e in self.engine.defaults if memory_gib >= e.least_gib and architecture not in e.not_on)
+        size = max(usual.max_batch_size, -(-(self.load.clients or 0) // replicas))
+        defaults = {
+            "max_batch_tokens": max(usual.max_batch_tokens, size),
+            "max_batch_size": size,
+            "gpu_memory_utilization": usual.gpu_memory_utilization,
+            "poll_steps": usual.poll_steps,
+        }
+        return _filled(structs.replace(self.serve, **chosen), defaults, notes)
+
+    def memory(self, degrees: Degrees, serve: Serve) -> Memory:
+        limits = serve.gpu_memory_utilization or 1.0, serve.max_batch_tokens or 1, serve.max_batch_size or 1
+        return memory_of(self._replica(degrees), *limits, (self.job.system.headroom_gib or 0) * GIB)
+
+    def shortfall_bytes(self, memory: Memory) -> float:
+        """An engine starts only if one request of the longest length fits."""
+        return memory.request.bytes(self.serve.max_model_len or 1) - memory.pool_bytes
+
+    def fits(self, degrees: Degrees, serve: Serve) -> bool:
+        return self.shortfall_bytes(self.memory(degrees, serve)) <= 0
+
+    def server(self, degrees: Degrees, serve: Serve, role: Role = "both") -> Server:
+        replica, memory, rules = self._replica(degrees), self.memory(degrees, serve), self.engine.scheduling
+        if degrees not in self._timers:
+            self._timers[degrees] = StepTimer(replica)
+        tokens, static, width = serve.max_batch_tokens or 1, serve.batching == "static", 1 + replica.draft.tokens
+        if self.load.lengths.prompt > MOST_CHUNKS * tokens:
+            problem = f"{tokens} would cut a prompt into more than {MOST_CHUNKS:,} steps"
+            raise InputError(f"serve.max_batch_tokens: {problem}; raise it.")
+        size = min((serve.max_batch_size or 1) * degrees.attention_ranks, max(1, tokens // width) * degrees.lanes)
+        decodes = min(size, self.load.clients or size) / degrees.lanes
+        policy = Policy(
+            batch_tokens=math.inf if static else tokens,
+            batch_size=size,
+            pool_bytes=memory.pool_bytes * degrees.attention_ranks,
+            request=memory.request,
+            degrees=degrees,
+            draft=replica.draft,
+            static=static,
+            splits_prompts=rules.splits_prompts or self.load.longest[0] + decodes * width > tokens,
+            prompts_first=rules.prompts_first,
+            reserves_output=rules.reserves_output or static or role == "decode",
+            plans_ahead=rules.plans_ahead,
+            hold_steps=rules.hold_steps * (degrees.attention_dp and role == "both"),
+            poll_steps=serve.poll_steps or 1,
+            prefix_hit_rate=serve.prefix_hit_rate or 0.0,
+            prefilled=role == "decode",
+        )
+        server = Server(
+            replica=replica, timer=self._timers[degrees], memory=memory, policy=policy, role=role, load=self.load
+        )
+        return self._servers.setdefault((degrees, policy, role), server)  # which remembers its highest rate
+
+    def _replica(self, degrees: Degrees) -> Replica:
+        if degrees not in self._replicas:
+            serve = self.serve
+            self._replicas[degrees] = Replica(
+                model=self.model,
+                cluster=self.cluster(degrees.gpus, Notes())[0],
+                runtime=self._runtime,
+                engine=self.engine,
+                degrees=degrees,
+                recipe=self.recipe,
+                quantized=serve.quantized or "layers",
+                kv_width=1.0 if serve.kv_cache in ("fp8", "int8") else 2.0,
+                expert_skew=serve.expert_skew or 0.0,
+                draft=Draft(serve.draft_tokens or 0, serve.draft_acceptance or 0.0, serve.draft_layers or 0),
+            )
+        return self._replicas[degrees]
+
+    def _recipe(self, weights: str, model_type: str) -> Recipe:
+        in_blocks = weights == "fp8" and model_type.startswith(_BLOCK_SCALED)
+        recipe = load_recipe("fp8-blockwise" if in_blocks else _CHECKPOINTS.get(weights, weights), "serve.weights")
+        if recipe.name != weights:
+            self.notes.assume("checkpoint", recipe.name, f"for {weights}")
+        return recipe
+
+    def _with_defaults(self, serve: Serve, half_unit: str) -> Serve:
+        defaults: dict[str, Any] = {"batching": "continuous", "kv_cache": half_unit}
+        if self.model.has_experts:
+            defaults["expert_skew"] = EXPERT_SKEW
+            if form := self.recipe.weight:  # as most 4-bit checkpoints of such models are
+                narrow = "mlps" if self.recipe.name.startswith("nvfp4") else "experts"
+                defaults["quantized"] = narrow if form.bits == 4 else "layers"
+        elif serve.quantized == "experts":
+            raise InputError(f"serve.quantized: {self.model_name} has no experts; leave it out.")
+        if serve.draft_tokens:
+            if serve.draft_acceptance is None:
+                raise InputError("serve.draft_acceptance: missing; give the chance that a drafted token is accepted.")
+            defaults["draft_layers"] = 1
+        elif serve.draft_acceptance is not None or serve.draft_layers is not None:
+            self.notes.warn("serve.draft_acceptance and draft_layers have no effect without serve.draft_tokens.")
+        if serve.prefix_hit_rate:
+            self.notes.assume("cached prefixes", "save their prefill, but no memory")
+        return _filled(serve, defaults, self.notes)
+
+
+def _filled(serve: Serve, defaults: dict[str, Any], notes: Notes) -> Serve:
+    filled = {name: notes.default(f"serve.{name}", getattr(serve, name), each) for name, each in defaults.items()}
+    return structs.replace(serve, **filled)

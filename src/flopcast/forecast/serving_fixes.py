@@ -1,0 +1,49 @@
+"""What would make a replica fit in memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import structs
+
+from flopcast.errors import InputError
+from flopcast.forecast.service import Service
+from flopcast.forecast.serving_plan import impossible
+from flopcast.job.schema import Serve
+from flopcast.notes import Notes
+from flopcast.serving.replica import Degrees
+
+HIGHEST_UTILIZATION = 0.95  # above it, engines tend to run out of memory as they capture their CUDA graphs
+_DOUBLINGS = 6
+
+
+def leaner_settings(service: Service) -> Iterator[dict[str, Any]]:
+    """Changes to `serve` that leave more for the cache, the mildest first."""
+    serve, bits = service.settings(1, Notes()), service.recipe.weight.bits if service.recipe.weight else 16
+    if (serve.gpu_memory_utilization or 1) < HIGHEST_UTILIZATION:
+        yield {"gpu_memory_utilization": HIGHEST_UTILIZATION}
+    if serve.kv_cache not in ("fp8", "int8"):
+        yield {"kv_cache": "fp8"}
+    yield from ({"weights": name} for name, narrower in (("fp8", 8), ("int4", 4)) if narrower < bits)
+
+
+def what_would_fit(service: Service, degrees: Degrees, serve: Serve, field: str) -> list[str]:
+    """Changes that are each enough, as `--set` takes them."""
+    found = []
+    for axis in ("tp", "pp"):
+        for factor in (2**each for each in range(1, 1 + _DOUBLINGS)):
+            grown = [axis, *(["ep" if degrees.ep > 1 else "expert_tp"] * (axis == "tp" and service.model.has_experts))]
+            changes = {name: getattr(degrees, name) * factor for name in grown}
+            if not impossible(larger := degrees._replace(**changes), service.model) and service.fits(larger, serve):
+                found.append(" ".join(f"{field}.{name}={value}" for name, value in changes.items()))
+                break
+    for change in leaner_settings(service):
+        assert service.job.serve is not None
+        try:
+            other = Service(structs.replace(service.job, serve=structs.replace(service.job.serve, **change)), Notes())
+        except InputError:
+            continue  # a format that the chip lacks
+        if other.fits(degrees, structs.replace(serve, **change)):
+            found += [f"serve.{name}={value}" for name, value in change.items()]
+    if longest := service.memory(degrees, serve).longest_context:
+        found.append(f"serve.max_model_len={int(longest)}, with requests no longer than that")
+    return found

@@ -1,0 +1,100 @@
+"""The requests that each replica gets. Replicas with the same load are simulated once."""
+
+from math import exp, log, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from flopcast.job.traces import Trace
+from flopcast.num import Array
+from flopcast.serving.runs import Requests
+
+FARTHEST_DEVIATIONS = 3.0  # a lognormal length is cut off here
+SAMPLED_REQUESTS = 3000
+
+
+class Lengths(NamedTuple):
+    prompt: float  # the mean, like the next
+    output: float
+    spread: float = 0.0
+    lognormal: bool = False
+    limit: float = float("inf")  # on both together
+
+    @property
+    def stretch(self) -> float:
+        """The longest, over the mean."""
+        sigma = sqrt(log(1 + self.spread**2))
+        return exp(sigma * FARTHEST_DEVIATIONS - sigma**2 / 2) if self.lognormal else 1 + self.spread
+
+    def drawn(self, count: int, random: np.random.Generator) -> tuple[Array, Array]:
+        prompts, outputs = (np.maximum(1, np.rint(mean * self._factors(count, random))) for mean in self[:2])
+        scale = np.minimum(1.0, self.limit / (prompts + outputs))
+        return np.maximum(1, prompts * scale).astype(int), np.maximum(1, outputs * scale).astype(int)
+
+    def _factors(self, count: int, random: np.random.Generator) -> Array:
+        """Their mean is 1 even in a short run."""
+        if not self.lognormal:
+            return 1 + self.spread * ((2 * random.permutation(count) + 1) / count - 1)
+        factors = np.exp(sqrt(log(1 + self.spread**2)) * random.standard_normal(count))
+        return np.asarray(np.minimum(factors / factors.mean(), self.stretch))
+
+
+class Load(NamedTuple):
+    """Of the whole deployment: a closed loop of clients, a Poisson rate or a trace. With none, all come at once."""
+
+    lengths: Lengths
+    seed: int = 0
+    requests: int | None = None  # None is a rate's steady state
+    clients: int | None = None
+    rate: float | None = None
+    trace: Trace | None = None
+    is_sampled: bool = False  # a search's first look: fewer requests, and a few replicas of those that share a trace
+
+    @property
+    def is_steady(self) -> bool:
+        return self.requests is None
+
+    @property
+    def offered_rate(self) -> float | None:
+        if self.trace is not None and not self.clients and self.trace.arrivals_s[-1] > 0:
+            return float((len(self.trace.arrivals_s) - 1) / self.trace.arrivals_s[-1])
+        return self.rate
+
+    @property
+    def longest(self) -> tuple[int, int]:
+        """Of the prompts, and of the whole requests."""
+        if self.trace is not None:
+            return int(self.trace.prompts.max()), int((self.trace.prompts + self.trace.outputs).max())
+        prompt, output = (round(mean * self.lengths.stretch) for mean in self.lengths[:2])
+        return int(min(prompt, self.lengths.limit)), int(min(prompt + output, self.lengths.limit))
+
+    def sample(self, count: int, clients: int | None = None) -> Requests:
+        """So many of its requests, of which `clients`, or else all, are sent at once."""
+        random = np.random.default_rng(self.seed)
+        if self.trace is None:
+            prompts, outputs = self.lengths.drawn(count, random)
+        else:
+            rows = random.integers(len(self.trace.prompts), size=count)
+            prompts, outputs = self.trace.prompts[rows], self.trace.outputs[rows]
+        return Requests(prompts, outputs, np.zeros(min(count, clients or count)), np.zeros(count))
+
+    def poisson(self, count: int, rate: float) -> Requests:
+        """The gaps are scaled so that their mean is exact."""
+        sent_s = np.cumsum(np.random.default_rng((self.seed, 1)).exponential(size=count))
+        return self.sample(count)._replace(sent_s=(sent_s - sent_s[0]) * count / sent_s[-1] / rate)
+
+    def shares(self, replicas: int) -> list[tuple[Requests, int]]:
+        """Each distinct replica's requests, and how many replicas get the like."""
+        if self.trace is not None and not self.clients:  # dealt out in turn
+            arrivals_s, prompts, outputs, _ = self.trace
+            busy = min(replicas, len(prompts))
+            shown = min(busy, -(-SAMPLED_REQUESTS * busy // len(prompts))) if self.is_sampled else busy
+            turns = [(slice(first, None, replicas), (busy - first - 1) // shown + 1) for first in range(shown)]
+            return [(Requests(prompts[own], outputs[own], arrivals_s[own], 0.0 * prompts[own]), n) for own, n in turns]
+        assert self.requests is not None
+        if self.rate is not None:  # sent to replicas at random, which leaves each a Poisson stream
+            return [(self.poisson(-(-self.requests // replicas), self.rate / replicas), min(replicas, self.requests))]
+        clients = min(self.clients or self.requests, self.requests)
+        few, extra = divmod(clients, replicas)
+        groups = [(each, copies) for each, copies in ((few + 1, extra), (few, replicas - extra)) if each and copies]
+        return [(self.sample(round(self.requests * each / clients), each), copies) for each, copies in groups]

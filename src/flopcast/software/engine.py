@@ -1,0 +1,128 @@
+"""What a serving engine does, and how its kernels and its host compare with tuned kernels timed alone."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from flopcast.bundled import Table, bundled, entry
+from flopcast.errors import unknown
+from flopcast.job.calibration import adjusted
+
+_SHARED = "common"  # the table that every engine is like
+
+
+class Facts(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Scheduling(Facts, frozen=True, kw_only=True):
+    splits_prompts: bool  # to fill the token budget; otherwise only when a prompt exceeds it
+    prompts_first: bool  # decodes stall while prompts run
+    reserves_output: bool  # on admission, so that it never evicts
+    plans_ahead: bool  # the next step is chosen while this one runs
+    hold_steps: int  # under attention_dp, how long prompts wait for enough others to give every rank one
+
+
+class Defaults(Facts, frozen=True, kw_only=True):
+    """Of the `serve` fields with these names."""
+
+    least_gib: float = 0.0  # of the GPUs that they are for
+    not_on: tuple[str, ...] = ()  # architectures
+    max_batch_tokens: int
+    max_batch_size: int
+    gpu_memory_utilization: float
+    poll_steps: int = 1
+
+
+class MemoryRules(Facts, frozen=True, kw_only=True):
+    utilization_of: Literal["all", "free"]  # the GPU's memory, or what the weights and working memory leave
+    frees_windows: bool  # a windowed layer holds only its window
+    fixed_gib: float
+    multi_gpu_gib: float = 0.0  # communication buffers
+    experts_gib: float = 0.0
+    logit_bytes: float = 0.0  # for each word of the vocabulary and each request that a batch may hold
+    routed_bytes: float = 0.0  # for each element of the copies that a full batch sends to experts
+    activation_bytes: float = 0.0  # for each element of the residual stream of a full batch
+
+
+class Costs(Facts, frozen=True, kw_only=True):
+    """A ratio is the engine's time for one of the parts in serving/work.py, over that of tuned kernels."""
+
+    floors_ratio: float = 1.0  # also stands for the kernels that it runs beyond those of the model's graph
+    weight_reads_ratio: float = 1.0
+    tile_waits_ratio: float = 1.0
+    products_ratio: float = 1.0
+    expert_reads_ratio: float = 1.0
+    expert_products_ratio: float = 1.0
+    pointwise_ratio: float = 1.0
+    decode_attention_ratio: float = 1.0
+    latent_attention_ratio: float = 1.0
+    scores_ratio: float = 0.0
+    prompt_attention_ratio: float = 1.0
+    link_latency_ratio: float = 1.0
+    link_transfer_ratio: float = 1.0
+    routing_s: float  # choosing experts and sorting tokens, in each layer
+    step_s: float  # the GPU waits for the host this long between steps, and the next for each request
+    request_s: float
+    hidden_request_s: float  # host time for each request that passes while the GPU works
+    launch_s: float  # host time for each kernel outside a CUDA graph, and the next for each layer of experts
+    expert_launch_s: float
+    front_end_s: float  # HTTP, queues between processes, and sending the first token back
+    tokenizer_s: float  # for each token of the prompt
+
+
+class Power(Facts, frozen=True, kw_only=True):
+    """Shares of the GPU's power limit, which caps their sum."""
+
+    resting_share: float  # with no request to serve
+    base_share: float  # while it steps, at the full clock
+    products_share: float  # more while it multiplies, and the next while it reads memory
+    memory_share: float
+
+    def share(self, products: float, memory: float) -> float:
+        """Given the share of the time for which each is busy."""
+        return min(1.0, self.base_share + self.products_share * products + self.memory_share * memory)
+
+
+class Evidence(Facts, frozen=True, kw_only=True):
+    """Four in five measured runs lie within these shares, when their model is left out of the fit."""
+
+    speed_error: float
+    ttft_error: float
+    architectures: tuple[str, ...]
+    features: tuple[str, ...]
+
+
+class Engine(Facts, frozen=True, kw_only=True):
+    name: str
+    description: str
+    library: str
+    scheduling: Scheduling
+    defaults: tuple[Defaults, ...]  # the first that suits the GPU
+    memory: MemoryRules
+    costs: Costs
+    power: Power
+    on: dict[str, dict[str, float]]  # for a trait of the job, ratios by which the costs of the same name change
+    evidence: Evidence
+
+    def costs_on(self, traits: tuple[str, ...]) -> Costs:
+        costs = msgspec.structs.asdict(self.costs)
+        for name, ratio in (each for trait in traits for each in self.on.get(trait, {}).items()):
+            costs[name if name in costs else name.replace("_ratio", "_s")] *= ratio
+        return Costs(**costs)
+
+
+def engine_names() -> list[str]:
+    return [name for name in _tables() if name != _SHARED]
+
+
+def load_engine(name: str) -> Engine:
+    plain = name.lower().replace("_", "-").replace("tensorrt-llm", "trtllm").replace("trt-llm", "trtllm")
+    if plain not in engine_names():
+        raise unknown("software", "serving engine", name, engine_names())
+    return msgspec.convert(adjusted(f"engines.{plain}", entry(_tables(), plain)) | {"name": plain}, Engine)
+
+
+def _tables() -> Table:
+    return bundled("software/engines.toml")
