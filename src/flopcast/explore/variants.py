@@ -39,7 +39,14 @@ def training_job(job: object, fields: Fields | None = None) -> Job:
         plain_key(key) == "kernel" and section is not None for key, section in plain.items()
     ):
         raise InputError("kernel: a kernel job has no plan to search; use `run`.")
+    if is_serving(plain):
+        raise InputError("serve: this question is about training; use `serve` or `search` for a serving job.")
     return edited(plain, fields or {})
+
+
+def is_serving(job: object) -> bool:
+    plain = _plain(job)
+    return isinstance(plain, Mapping) and any(plain_key(key) == "serve" and plain[key] is not None for key in plain)
 
 
 def _plain(value: object) -> Any:

@@ -1,0 +1,84 @@
+"""The `serve` command, and the output of a serving search."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import flopcast as api
+from flopcast.cli.options import JOB_FLAGS, flag_options, output_options, settings_of, top_option
+from flopcast.cli.output import show, warn
+from flopcast.errors import InputError
+from flopcast.job.edit import with_fields
+
+_SHARED = ("gpus", "gpus-per-node", "scale-out", "headroom", "calibration", "tp", "pp", "ep", "expert-tp")
+SERVE_FLAGS: dict[str, tuple[str, str | None, str]] = {
+    "gpu": ("system.gpu", "NAME[,NAME]", "A GPU from `flopcast list` or a file; several are compared."),
+    "price": ("system.usd_per_gpu_hour", "USD[,USD]", "Dollars per GPU-hour, for each GPU named."),
+    "software": ("software", "NAME", "vllm (the default), sglang or trtllm."),
+    "input-len": ("serve.input_len", "N", "Tokens in a prompt, on average; 2k is 2,048."),
+    "output-len": ("serve.output_len", "N", "Tokens in an answer, on average."),
+    "length-spread": ("serve.length_spread", "SHARE", "Lengths vary by this share either way."),
+    "rate": ("serve.rate", "N", "Requests a second."),
+    "concurrency": ("serve.concurrency", "N|max", "Or requests in flight; max queues all at once."),
+    "trace": ("serve.trace", "FILE", "Or your own arrivals and lengths, in CSV or JSON Lines."),
+    "requests": ("serve.requests", "N", "How many in all."),
+    "ttft": ("serve.max_ttft_s", "TIME", "The most time to the first token, as 1s."),
+    "tpot": ("serve.max_tpot_s", "TIME", "The most time for each later token, as 30ms."),
+    "limits-on": ("serve.limits_on", "NAME", "mean (the default), p50, p90, p95 or p99."),
+    "weights": ("serve.weights", "NAME", "bf16, fp16, fp8, int8, int4, nvfp4 or mxfp4."),
+    "kv-cache": ("serve.kv_cache", "NAME", "bf16, fp16, fp8 or int8."),
+    "batching": ("serve.batching", "NAME", "continuous or static."),
+    "max-batch-tokens": ("serve.max_batch_tokens", "N", "The token budget of a step."),
+    "max-batch-size": ("serve.max_batch_size", "N", "The most requests in a step."),
+    "max-model-len": ("serve.max_model_len", "N", "The longest context that must fit."),
+    "gpu-memory-utilization": ("serve.gpu_memory_utilization", "SHARE", "As the engine means it."),
+    "prefix-hit-rate": ("serve.prefix_hit_rate", "SHARE", "Of each prompt, already in the cache."),
+    "draft-tokens": ("serve.draft_tokens", "N", "Speculative decoding: tokens drafted a step."),
+    "draft-acceptance": ("serve.draft_acceptance", "SHARE", "The chance that a drafted token is accepted."),
+    "disaggregated": ("serve.disaggregated", None, "Size separate pools for prefill and decode."),
+    **{name: JOB_FLAGS[name] for name in _SHARED},
+    "dp": ("plan.dp", "N", "Replicas."),
+    "attention-dp": ("plan.attention_dp", None, "The tp GPUs each take their own requests through attention."),
+}
+
+
+@click.command()
+@click.argument("model")
+@flag_options(SERVE_FLAGS)
+@top_option
+@output_options
+def serve(model: str, top: Any, form: str, output: Path | None, settings: tuple[str, ...], **flags: Any) -> None:
+    """The cheapest fleets that serve a load within its limits.
+
+    MODEL is a preset, a config.json or its folder, or a Hugging Face id. --gpu and the lengths, or a --trace, are
+    needed. Plan flags that you give are fixed, and the rest searched. With --concurrency, a plan and no limits: that
+    deployment's speed. With no load: the frontier of speed against cost.
+    """
+    given = {field: flags[flag.replace("-", "_")] for flag, (field, _, _) in SERVE_FLAGS.items()}
+    fields = {field: value for field, value in given.items() if value is not None}
+    job = with_fields(
+        {"model": model, "serve": {}}, fields | _offers(flags["gpu"], flags["price"]) | settings_of(settings)
+    )
+    show_fleet(api.search(job, top), form, output)
+
+
+def _offers(gpus: str | None, prices: str | None) -> dict[str, Any]:
+    if gpus is None or "," not in gpus:
+        return {}
+    names, dollars = gpus.split(","), (prices or "").split(",")
+    if prices is None or len(dollars) != len(names):
+        raise InputError(
+            f"--price: the {len(names)} GPUs are compared by price; give one for each, as --price 2.5,3.5."
+        )
+    first, *others = ({"gpu": name, "usd_per_gpu_hour": price} for name, price in zip(names, dollars, strict=True))
+    return {f"system.{key}": value for key, value in first.items()} | {"serve.other_gpus": others}
+
+
+def show_fleet(found: Any, form: str, output: Path | None) -> None:
+    from flopcast.report.serving import fleet_text
+
+    results = [found.closest, *(found.fixes or [])] if found.closest else found.plans
+    show(found, found.frontier or results, lambda: fleet_text(found), form, output)
+    is_shown = form == "table" and output is None
+    warn([*([] if is_shown else found.warnings), *results[0].warnings])

@@ -1,0 +1,196 @@
+"""Serving forecasts and searches, for people."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from flopcast.report.text import WIDTH, assumed_text, byte_size, duration, figure, joined, listing, paragraph, table
+
+if TYPE_CHECKING:
+    from flopcast.explore.fleet import FleetResult
+
+Plain = Mapping[str, Any]  # a result, as JSON has it
+
+_CAUSES = {
+    "weight_reads": "reading weights",
+    "products": "matrix products",
+    "decode_attention": "reading the KV cache",
+    "prompt_attention": "attention to prompts",
+    "small_kernels": "small kernels",
+    "communication": "communication",
+    "host": "waiting for the host",
+}
+
+
+def serving_text(result: Plain, title: str = "Plan", *lead: str) -> str:
+    """`lead` are sections that come between the heading and the plan."""
+    speed = [_times(result), _spending(result), _growth(result)] if result["fits"] else []
+    return joined(
+        _heading(result), *lead, _answer(result, title), *speed, _memory(result), assumed_text(result["assumed"])
+    )
+
+
+def fleet_text(search: FleetResult) -> str:
+    found = search.to_dict()
+    if closest := found.get("closest"):
+        verdict = (
+            found["warnings"][0] if "unmet" in found else f"No layout fits in memory ({found['layouts']:,} tried)."
+        )
+        return serving_text(closest, "Closest", paragraph(verdict), _fixes(found.get("fixes")))
+    if found["simulated"] == 1:
+        return serving_text(found["plans"][0])
+    counts = (
+        f"Cheapest of {found['layouts']:,} layouts ({found['simulated']:,} simulations in {found['seconds']:.1f} s)"
+    )
+    return serving_text(found["plans"][0], "Winner", f"{counts}\n{_ranking(found['plans'])}", _frontier(found))
+
+
+def _heading(result: Plain) -> str:
+    job, serve = result["job"], result["job"]["serve"]
+    clients = serve.get("concurrency")
+    load = (
+        "all at once"
+        if clients == "max"
+        else f"{clients:,} in flight"
+        if clients
+        else f"{serve.get('rate', 0):g} a second"
+    )
+    asked = f"{serve.get('input_len', 0):,} tokens in, {serve.get('output_len', 0):,} out, {load}"
+    limits = [f"{name[4:8].upper()} {duration(serve[name])}" for name in ("max_ttft_s", "max_tpot_s") if name in serve]
+    within = f"; {serve.get('limits_on', 'mean')} within {' and '.join(limits)}" if limits else ""
+    what = f"{result['model_name']} in {serve['weights']} on {result['gpu_name']} with {job['software']}"
+    return f"{paragraph(what)}\n{paragraph(serve.get('trace', asked) + within)}"
+
+
+def _split(plan: Plain) -> str:
+    degrees = [f"{axis}{plan[axis]}" for axis in ("tp", "pp", "ep") if plan.get(axis, 1) > 1 or axis == "tp"]
+    return f"{plan['dp']:,}x " + " ".join([*degrees, *["adp"] * plan.get("attention_dp", False)])
+
+
+def _pools(plan: Plain) -> str:
+    return f"{_split(plan['prefill'])} > {_split(plan)}" if "prefill" in plan else _split(plan)
+
+
+def _ranking(plans: Sequence[Plain]) -> str:
+    serve = plans[0]["job"]["serve"]
+    tail = serve.get("limits_on", "mean").replace("mean", "p99")
+    columns = {
+        "GPU": [each["gpu_name"][:14] for each in plans] if len({each["gpu_name"] for each in plans}) > 1 else None,
+        "replicas": [_pools(each["job"]["plan"]) for each in plans],
+        "GPUs": [f"{each['gpus']:,}" for each in plans],
+        f"TTFT ms/{tail}": [f"{figure(each['ttft_s'] * 1e3)}/{figure(each[f'ttft_{tail}_s'] * 1e3)}" for each in plans],
+        f"TPOT ms/{tail}": [f"{figure(each['tpot_s'] * 1e3)}/{figure(each[f'tpot_{tail}_s'] * 1e3)}" for each in plans],
+        "$/Mtok": _figures(plans, "usd_per_million_tokens"),
+        "kJ/Mtok": _figures(plans, "energy_j_per_token", 1e3),
+        "tok/s/GPU": _figures(plans, "tokens_per_s_per_gpu"),
+    }
+    return _columns(columns)
+
+
+def _figures(rows: Sequence[Plain], key: str, scale: float = 1) -> list[str] | None:
+    return [figure(each[key] * scale) if key in each else "" for each in rows] if key in rows[0] else None
+
+
+def _columns(columns: Mapping[str, list[str] | None]) -> str:
+    """Columns are dropped from the right until the table fits."""
+    rows = list(zip(*([name, *cells] for name, cells in columns.items() if cells), strict=True))
+    while sum(1 + max(map(len, column)) for column in zip(*rows, strict=True)) > WIDTH:
+        rows = [row[:-1] for row in rows]
+    return table(rows, "".join("<" if name in ("GPU", "replicas") else ">" for name in rows[0]))
+
+
+def _frontier(found: Plain) -> str:
+    if not (points := found.get("frontier")):
+        return ""
+    columns = {
+        "tok/s/user": _figures(points, "tokens_per_s_per_user"),
+        "tok/s/GPU": _figures(points, "tokens_per_s_per_gpu"),
+        "$/Mtok": _figures(points, "usd_per_million_tokens"),
+        "in flight": [f"{each['concurrency']:,}" for each in points],
+        "replicas": [_split(each["plan"]) for each in points],
+        "GPU": [each["gpu_name"][:14] for each in points],
+    }
+    return f"Frontier\n{_columns(columns)}"
+
+
+def _fixes(fixes: Sequence[Plain] | None) -> str:
+    if not fixes:
+        return "" if fixes is None else "Nor does a nearby job. Try a GPU with more memory, or a shorter context."
+    lines = ["Changes that fit, cheapest first"]
+    for rank, fix in enumerate(fixes, 1):
+        speed = f"{figure(fix['tokens_per_s_per_gpu'])} tokens/s a GPU, TPOT {duration(fix['tpot_s'])}"
+        lines.append(paragraph(f"{fix['change']}: {_pools(fix['job']['plan'])}, {speed}", f"{rank:>3}", 5))
+    return "\n".join(lines)
+
+
+def _answer(result: Plain, title: str) -> str:
+    plan, serve = result["job"]["plan"], result["job"]["serve"]
+    batch = f"batches of up to {serve['max_batch_size']:,} requests and {serve['max_batch_tokens']:,} tokens"
+    lines = [(title, [f"{_pools(plan)} on {result['gpus']:,} GPU{'s' * (result['gpus'] > 1)}", batch])]
+    if not result["fits"]:
+        lines.append(("Memory", [f"DOES NOT FIT: each GPU lacks {figure(result['shortfall_gib'])} GiB"]))
+        lines += [("Would fit" * (index == 0), [each]) for index, each in enumerate(result["would_fit"])]
+        return "\n".join(listing(items, ", ", label, 12) for label, items in lines)
+    rates = [
+        f"{figure(result['output_tokens_per_s'])} output tokens/s",
+        f"{figure(result['requests_per_s'])} requests/s",
+    ]
+    rates += [f"at most {figure(result['max_requests_per_s'])}"] if "max_requests_per_s" in result else []
+    lines.append(("OVERLOADED" if result["overloaded"] else "Serves", rates))
+    costs = {"usd_per_hour": "${} an hour", "usd_per_million_tokens": "${} a million output tokens"}
+    spent = [text.format(figure(result[key])) for key, text in costs.items() if key in result]
+    spent += [f"{figure(result['energy_j_per_token'])} J a token"] if "energy_j_per_token" in result else []
+    lines += [("Costs", spent)] if spent else []
+    if pool := result.get("prefill_pool"):
+        ratio = f"{figure(pool['best_ratio'])} replicas for each decode replica would balance the pools"
+        lines.append(("Prefill", [f"{pool['gpus']:,} GPUs", f"KV transfer {duration(pool['transfer_s'])}", ratio]))
+    return "\n".join(listing(items, ", ", label, 12) for label, items in lines)
+
+
+def _times(result: Plain) -> str:
+    rows = [["", "mean", "likely range", "p50", "p90", "p99"]]
+    for name, label in (("ttft", "first token (TTFT)"), ("tpot", "each later (TPOT)")):
+        if result[f"{name}_s"]:
+            likely = " - ".join(map(duration, result[f"{name}_range_s"]))
+            tails = (duration(result[f"{name}_{each}_s"]) for each in rows[0][3:])
+            rows.append([label, duration(result[f"{name}_s"]), likely, *tails])
+    return table([*rows, ["whole request", duration(result["latency_s"]), "", "", "", ""]], "<>>>>>")
+
+
+def _spending(result: Plain) -> str:
+    times_s, joules = result["phase_gpu_s_per_token"], result.get("phase_j_per_token", {})
+    rows = [["steps", "time", *["J/token"] * bool(joules)]]
+    for phase, time_s in times_s.items():
+        if (share := time_s / sum(times_s.values())) >= 0.0005:
+            rows.append([phase, f"{share:.1%}", *([figure(joules[phase])] if joules else [])])
+    shares = sorted(result["time_shares"].items(), key=lambda each: -each[1])
+    causes = [f"{_CAUSES[cause]} {share:.0%}" for cause, share in shares if share >= 0.005]
+    return (
+        f"Where the GPUs' time goes\n{table(rows, '<>>'[: len(rows[0])])}\n{listing(causes, ', ', '  when busy:', 13)}"
+    )
+
+
+def _growth(result: Plain) -> str:
+    if not (rates := result["decode_rates"]):
+        return ""
+    columns = {
+        "context": [f"{each['context']:,}" for each in rates],
+        "tok/s/user": _figures(rates, "tokens_per_s_per_user"),
+        "tok/s": _figures(rates, "tokens_per_s"),
+    }
+    return f"Plain decode steps, as the context grows\n{_columns(columns)}"
+
+
+def _memory(result: Plain) -> str:
+    parts = (("weights", "weights_gib"), ("working memory", "working_memory_gib"), ("KV cache", "kv_cache_gib"))
+    holds = [f"{result['kv_cache_tokens']:,} tokens", f"{result['most_requests']:,} of these requests"]
+    holds += [f"one context of {result['longest_context']:,}"] if "longest_context" in result else []
+    lines = [
+        listing([f"{name} {figure(result[key])} GiB" for name, key in parts], ", ", "Each GPU", 12),
+        listing(holds, ", or ", "A replica", 12),
+    ]
+    if traffic := result.get("kv_traffic_bytes"):
+        moved = [f"{name.replace('_', ' ')} {byte_size(size)}" for name, size in traffic.items()]
+        lines.append(listing(moved, ", ", "KV/request", 12))
+    return "\n".join(lines)
