@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from flopcast.calibration.score import Validation, validate
     from flopcast.errors import InputError
     from flopcast.explore.fixes import Fix
+    from flopcast.explore.fleet import FleetResult
     from flopcast.explore.gpus import fewest_gpus
     from flopcast.explore.largest import largest_batch, longest_sequence
     from flopcast.explore.recipes import compare_recipes, linear_layers
@@ -21,18 +22,21 @@ if TYPE_CHECKING:
     from flopcast.forecast.describe import describe_model, list_builtins
     from flopcast.forecast.predict import predict
     from flopcast.forecast.result import KernelPrediction, Prediction
+    from flopcast.forecast.serving_result import ServingPrediction
     from flopcast.job.schema import Job
 
 __version__ = "0.1.0"
 __all__ = [
     "Calibrated",
     "Fix",
+    "FleetResult",
     "InputError",
     "Job",
     "KernelPrediction",
     "Prediction",
     "Scaling",
     "SearchResult",
+    "ServingPrediction",
     "Sizing",
     "Validation",
     "calibrate",
@@ -62,6 +66,8 @@ _HOMES = {
     "list_builtins": "forecast.describe",
     "predict": "forecast.predict",
     "search": "explore.search",
+    "FleetResult": "explore.fleet",
+    "ServingPrediction": "forecast.serving_result",
     "Fix": "explore.fixes",
     "Scaling": "explore.scaling",
     "strong_scaling": "explore.scaling",

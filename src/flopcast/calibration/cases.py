@@ -13,6 +13,7 @@ from flopcast.calibration.gemm_csv import gemm_runs, is_gemm_header
 from flopcast.calibration.nccl_logs import is_nccl_log
 from flopcast.calibration.nccl_runs import nccl_runs
 from flopcast.calibration.runs_csv import is_runs_header, table_runs
+from flopcast.calibration.vllm_bench import is_vllm_bench, vllm_bench_run
 from flopcast.errors import InputError, quoted
 from flopcast.hardware.catalogue import load_chip
 from flopcast.job.edit import with_fields, with_paths_from
@@ -120,6 +121,7 @@ def _keys(content: object, place: str) -> dict[str, Any]:
 
 
 def _case(run: dict[str, Any], place: str, file: Path, number: int, fields: Mapping[str, Any], notes: Notes) -> Case:
+    run = vllm_bench_run(run) if is_vllm_bench(run) else run
     for key, example in (("job", "{model: ..., system: ..., train: ...}"), ("measured", "{step_time_s: 2.5}")):
         if not run.get(key):
             raise InputError(f"{key}: missing; a run needs one like {example}.")

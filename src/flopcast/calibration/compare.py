@@ -11,7 +11,12 @@ from flopcast.errors import InputError, unknown
 from flopcast.forecast.predict import predict
 from flopcast.forecast.result import Result
 
-_RANGES = {"step_time_s": "step_time_range_s"}
+_RANGES = {
+    "step_time_s": "step_time_range_s",
+    "ttft_s": "ttft_range_s",
+    "tpot_s": "tpot_range_s",
+    "output_tokens_per_s": "output_tokens_per_s_range",
+}
 # Each breakdown, and the totals whose gap it can explain.
 _BREAKDOWNS = {
     "step_breakdown_s": ("step_time_s",),

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from flopcast.calibration.serving import serving_features
 from flopcast.calibration.solver import Problem
 from flopcast.forecast.evidence import features
 from flopcast.forecast.plan import complete_plan
@@ -14,7 +16,7 @@ from flopcast.job.calibration import Coverage
 from flopcast.notes import Notes
 from flopcast.num import Array
 
-SPEEDS = ("step_time_s", "tokens_per_s", "mfu")
+SPEEDS = ("step_time_s", "tokens_per_s", "mfu", "tpot_s", "output_tokens_per_s")
 LEAST_ERROR, FEWEST_TO_LEAVE_OUT = 0.05, 4
 
 
@@ -23,6 +25,10 @@ def coverage(problem: Problem, best: Array, runs: Mapping[int, Prediction]) -> l
     groups: dict[tuple[str, str], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     used = {}
     for row, first in runs.items():
+        if first.job.serve:
+            used[row] = serving_features(first.job)
+            groups[str(first.job.software), first.gpu_name][repr(first.job)].append(row)
+            continue
         work = set_up(first.job, first.job.system.gpus or 1, Notes()).work
         used[row] = features(work, complete_plan(first.job.plan, work, Notes()).row(0), first.step_breakdown_s)
         groups[work.machine.stack.name, first.gpu_name][repr(first.job)].append(row)  # repeats of a job count once
@@ -46,6 +52,12 @@ def _error(problem: Problem, best: Array, jobs: list[list[int]], firsts: list[Pr
     errors = [problem.errors(problem.without(best, rows) if leaves_out else best, rows)[rows] for rows in masks]
     # The less that the forecasts agreed to begin with, the less sure it is that the right constants moved.
     surprise = float(np.abs(problem.errors(problem.prior, np.any(masks, axis=0))).max()) / 2
-    earlier = max(surprise, min(each.step_time_range_s[1] / each.step_time_s - 1 for each in firsts))
+    earlier = max(surprise, min(_range_share(each) for each in firsts))
     left_out = float(np.expm1(np.quantile(np.abs(np.concatenate(errors)), 0.8)))
     return round(min(1000, max(LEAST_ERROR, earlier / len(jobs) ** 0.5, left_out)), 3)
+
+
+def _range_share(first: Any) -> float:
+    if first.job.serve:
+        return float(first.tpot_range_s[1] / first.tpot_s - 1) if first.tpot_s else LEAST_ERROR
+    return float(first.step_time_range_s[1] / first.step_time_s - 1)

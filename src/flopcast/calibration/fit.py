@@ -99,7 +99,7 @@ def calibrate(sources: Source | Iterable[Source], fields: Mapping[str, Any] | No
 
     moves = [_move(each, value) for each, value in zip(constants, np.exp(best).tolist(), strict=True)]
     moves = sorted((each for each in moves if _size(each) > LEAST_MOVE), key=_size, reverse=True)
-    runs = {row: each.first for row, each in enumerate(measurements) if each.metric in SPEEDS and each.first.job.train}
+    runs = {row: each.first for row, each in enumerate(measurements) if each.metric in SPEEDS and each.first.job.model}
     covers = {(each.software, each.gpu): each for each in (*start.covers, *coverage(problem, best, runs))}
     calibration = Calibration(
         flopcast_calibration=VERSION,
@@ -140,7 +140,7 @@ def _problem(
             notes.assume(f"{suite}, {metric}", f"{MOST_FITTED} of {len(members):,} cases are fitted", "evenly spaced")
         rows = np.linspace(0, len(members) - 1, min(MOST_FITTED, len(members))).round().astype(int)
         measurements += [_Measurement(members[row], metric, trial) for row in rows]
-        scatter = RUN_SCATTER if measurements[-1].first.job.kernel is None else KERNEL_SCATTER
+        scatter = KERNEL_SCATTER if measurements[-1].first.job.kernel or metric.startswith("ttft") else RUN_SCATTER
         weights[measurements[-1].suite] = min(MOST_WORTH, len(members)) / scatter**2
     levers = {name: value for each in measurements for name, value in each.levers.items()}
     if not levers:
@@ -181,6 +181,8 @@ def _refuse_the_unlikely(problem: Problem, best: Array, measurements: list[_Meas
         is_kernel = first.first.job.kernel is not None
         if is_kernel and not load_chip(first.first.job.system.gpu, Notes())[0].is_listed:
             continue  # a device that is known only from these timings, such as a CPU, may lie anywhere
+        if first.metric.startswith("ttft"):
+            continue  # one stall at the start of a benchmark can double its mean
         before, after = (np.exp(np.median(problem.errors(each, rows)[rows])) for each in (problem.prior, best))
         is_far = not is_kernel and max(before, 1 / before) > MOST_RUN_RATIO
         if is_far or max(after, 1 / after) > (MOST_KERNEL_RESIDUE if is_kernel else MOST_RESIDUE):

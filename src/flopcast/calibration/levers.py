@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
+from flopcast.calibration.serving import serving_levers
 from flopcast.cost.pricing import Runtime
 from flopcast.forecast.kernel import set_up_kernel
 from flopcast.forecast.resolve import set_up
@@ -41,7 +42,8 @@ _FABRIC = (
 
 def levers_of(job: Job, metric: str) -> dict[str, float]:
     """For a resolved job. A constant that is switched off, or lies outside its bounds, stays as it is."""
-    levers = _kernel_levers(job) if job.kernel is not None else _run_levers(job, metric)
+    of_run = serving_levers if job.serve else _run_levers
+    levers = _kernel_levers(job) if job.kernel is not None else of_run(job, metric)
     return {name: value for name, value in levers if bounds_of(name)[0] <= value <= bounds_of(name)[2]}
 
 

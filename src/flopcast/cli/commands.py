@@ -11,6 +11,7 @@ from flopcast.cli.gemm import gemm
 from flopcast.cli.measurements import calibrate, measure, validate
 from flopcast.cli.options import job_from, job_options, model_option, output_options, overrides, settings_of, top_option
 from flopcast.cli.output import complain, emit, merged_warnings, show, warn
+from flopcast.cli.serve import serve, show_fleet
 from flopcast.cli.sizing import fewest_gpus, largest_batch, longest_sequence, scaling
 from flopcast.errors import InputError
 from flopcast.job.edit import with_fields, with_paths_from
@@ -45,7 +46,7 @@ def flopcast() -> None:
     """
 
 
-for command in (gemm, fewest_gpus, largest_batch, longest_sequence, scaling, validate, calibrate, measure):
+for command in (serve, gemm, fewest_gpus, largest_batch, longest_sequence, scaling, validate, calibrate, measure):
     flopcast.add_command(command)
 
 
@@ -70,7 +71,7 @@ def train(top: Any, form: str, output: Path | None, **flags: Any) -> None:
 @top_option
 @output_options
 def search(file: str, top: Any, form: str, output: Path | None, **flags: Any) -> None:
-    """As train, from a job file.
+    """As train or serve, from a job file.
 
     Plan fields that the job leaves out are searched. Flags override the file; - is standard input.
     """
@@ -81,6 +82,9 @@ def _search(job: Any, top: Any, form: str, output: Path | None) -> None:
     from flopcast.report.training import search_text
 
     found = api.search(job, top)
+    if hasattr(found, "frontier"):
+        show_fleet(found, form, output)
+        return
     fixes = found.fixes or []
     results = [found.closest, *fixes] if found.closest else found.plans
     show(found, results, lambda: search_text(found), form, output)
@@ -124,6 +128,10 @@ def _text(result: Any) -> str:
         from flopcast.report.kernel import kernel_text
 
         return kernel_text(result.to_dict())
+    if result.job.serve is not None:
+        from flopcast.report.serving import serving_text
+
+        return serving_text(result.to_dict())
     from flopcast.report.training import prediction_text
 
     return prediction_text(result)

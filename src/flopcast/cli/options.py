@@ -79,12 +79,19 @@ format_option = click.option(
 top_option = click.option("--top", default="5", metavar="N", show_default=True, help="How many layouts to show.")
 
 
+def flag_options(flags: dict[str, tuple[str, str | None, str]]) -> Callable[[F], F]:
+    def decorated(command: F) -> F:
+        command = set_option(command)
+        for flag, (_, form, text) in reversed(flags.items()):
+            spelling = f"--{flag}" if form else f"--{flag}/--no-{flag}"
+            command = click.option(spelling, default=None, metavar=form, help=text)(command)
+        return command
+
+    return decorated
+
+
 def job_options(command: F) -> F:
-    command = set_option(command)
-    for flag, (_, form, text) in reversed(JOB_FLAGS.items()):
-        spelling = f"--{flag}" if form else f"--{flag}/--no-{flag}"
-        command = click.option(spelling, default=None, metavar=form, help=text)(command)
-    return command
+    return flag_options(JOB_FLAGS)(command)
 
 
 def output_options(command: F) -> F:

@@ -11,7 +11,7 @@ from flopcast.errors import InputError
 from flopcast.explore.fixes import Fix, fixes_for
 from flopcast.explore.screen import Screened, screen
 from flopcast.explore.space import legal_plans
-from flopcast.explore.variants import training_job
+from flopcast.explore.variants import is_serving, training_job
 from flopcast.forecast.evidence import general_error
 from flopcast.forecast.resolve import set_up
 from flopcast.forecast.result import Prediction, Result
@@ -41,12 +41,17 @@ class SearchResult(Result, frozen=True, kw_only=True):
     warnings: list[str]
 
 
-def search(job: Job | Mapping[str, Any], top: int = 5) -> SearchResult:
+def search(job: Job | Mapping[str, Any], top: int = 5) -> Any:
     """The `top` fastest plans that fit. Plan fields that the job gives are fixed, and the rest are searched.
 
     Where the GPUs can be split at least `top` ways, each result is the best plan for a different split.
+    A training job gives a `SearchResult`. A serving job gives a `FleetResult`: the cheapest that meet its limits.
     Raises InputError for bad input, and when the software can launch no plan at all.
     """
+    if is_serving(job):
+        from flopcast.explore.fleet import search_fleet
+
+        return search_fleet(job, top)
     started_s = time.perf_counter()
     job, top = training_job(job), checked_value(top, Annotated[int, Meta(ge=1, le=1000)], "top")
     found = _search(job, top)

@@ -13,6 +13,7 @@ from flopcast.models.flops import model_flops
 from flopcast.models.sources import load_model, presets
 from flopcast.notes import Notes
 from flopcast.precision.recipe import load_recipe, recipe_names
+from flopcast.software.engine import engine_names, load_engine
 from flopcast.software.library import libraries
 from flopcast.software.stacks import load_stack, stack_names
 
@@ -65,7 +66,8 @@ def list_builtins() -> dict[str, list[dict[str, Any]]]:
             | {"sources": {key: sources[source] for key, (_, source) in gpu["figures"].items()}}
             for name, gpu in catalogue().items()
         ],
-        "stacks": [{"name": name, "description": load_stack(name).description} for name in stack_names()],
+        "stacks": [{"name": name, "description": load_stack(name).description} for name in stack_names()]
+        + [{"name": name, "description": load_engine(name).description} for name in engine_names()],
         "libraries": [{"name": name} for name in libraries()],
         "recipes": [{"name": name, "description": load_recipe(name).description} for name in recipe_names()],
     }

@@ -11,6 +11,7 @@ from flopcast.errors import InputError, quoted
 
 MAX_TITLE_LINES = 50
 _SEPARATORS = ",;\t|"
+_COMMENT = re.compile(r"```|#(?!N/A$|[A-Z/0]+[!?]$)")  # but not a spreadsheet's #VALUE!
 _EMPTY = ("", "-", "na", "n/a", "null", "none")
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 # 1,234 and 1.234: a whole number or a fraction, depending on who wrote it.
@@ -98,7 +99,7 @@ def _table(records: Iterator[tuple[str, list[str]]], separator: str, name: str) 
     rows = []
     for place, cells in records:
         # Blank rows, comments, Markdown's rule and fence, and the header again where files were joined.
-        if not "".join(cells).strip("-: ") or cells[0].startswith(("#", "```")) or cells == headings:
+        if not "".join(cells).strip("-: ") or _COMMENT.match(cells[0]) or cells == headings:
             continue
         if any(cells[len(names) :]):
             way_out = "put quotes around a cell that holds the separator, and write decimals with a point"
