@@ -240,3 +240,19 @@ def test_refusals(model, message):
 )
 def test_layers_that_are_left_out_are_named(model, key):
     assert any(f"{key} is not modelled" in each for each in describe_model(model | {key: 1})["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "key", "value"),
+    [
+        ("qwen3_moe", "shared_expert_intermediate_size", 4096),
+        ("mixtral", "first_k_dense_replace", 1),
+        ("llama", "sliding_window", 512),
+        ("llama", "layer_types", ["full_attention", "linear_attention"]),
+        ("gemma3_text", "num_kv_shared_layers", 1),
+    ],
+)
+def test_a_key_that_shapes_another_family_is_named(model_type, key, value):
+    config = {"model_type": model_type, "hidden_size": 1024, "num_hidden_layers": 2}
+    assert not [each for each in describe_model(config)["warnings"] if key in each]
+    assert [each for each in describe_model(config | {key: value})["warnings"] if f"model.{key}" in each]

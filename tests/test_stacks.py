@@ -6,6 +6,7 @@ import pytest
 from helpers import job
 
 from flopcast import InputError, predict, search
+from flopcast.job.edit import with_paths_from
 
 PLAN = {"dp": 8, "zero": 1}
 WHOLE = """
@@ -35,6 +36,13 @@ def test_a_profile_file_needs_no_code(tmp_path):
     assert (best.dp, best.zero) == (8, 1)
     file.unlink()
     assert predict(json.loads(json.dumps(result.to_dict()["job"]))).step_time_s == result.step_time_s
+
+
+def test_a_folder_of_source_beside_a_job_is_no_profile(tmp_path):
+    (tmp_path / "megatron").mkdir()
+    (tmp_path / "ours.toml").write_text(WHOLE)
+    assert with_paths_from(job(), tmp_path)["software"] == "megatron"
+    assert with_paths_from(job(software="ours.toml"), tmp_path)["software"] == str(tmp_path / "ours.toml")
 
 
 def test_changes_to_a_built_in_profile_keep_the_rest():

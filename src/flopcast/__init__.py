@@ -1,4 +1,4 @@
-"""Forecast the speed, memory and cost of a training run, and find its best parallel layout.
+"""Forecast the speed, memory and cost of training or serving a neural network, and find its best layout.
 
 The names in `__all__` are the public interface. Everything in the subpackages is internal.
 """

@@ -37,12 +37,14 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(api.__version__, prog_name="flopcast")
 def flopcast() -> None:
-    """Forecast the speed, memory and cost of a training run, and find its best parallel layout.
+    """Forecast the speed, memory and cost of training or serving a neural network, and find its best layout.
 
     \b
     Try:
       flopcast train llama-3.1-70b --gpu h100 --gpus 512 --seq-len 8k \\
           --batch-tokens 4M --tokens 15T --price 2.5
+      flopcast serve llama-3.1-70b --gpu h200 --input-len 2k --output-len 256 \\
+          --rate 50 --ttft 1s --tpot 30ms --price 3.5
     """
 
 

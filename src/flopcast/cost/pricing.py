@@ -12,7 +12,17 @@ from flopcast.cost.gemm import Engine, Product, best_tile, gemm_s, tiled
 from flopcast.cost.sizes import Sizes
 from flopcast.graph.core import DTYPE_BYTES
 from flopcast.lower.placement import Tensor
-from flopcast.lower.program import Cast, FlashAttention, Kernel, Loss, Matmul, Permutation, Pointwise, Routing
+from flopcast.lower.program import (
+    BIAS_GRADIENT,
+    Cast,
+    FlashAttention,
+    Kernel,
+    Loss,
+    Matmul,
+    Permutation,
+    Pointwise,
+    Routing,
+)
 from flopcast.num import Num
 from flopcast.software.library import Library
 
@@ -81,7 +91,7 @@ class KernelPricer:
             case Pointwise():
                 ratios = {"pointwise": runtime.pointwise_traffic_ratio, "attention": runtime.scores_traffic_ratio}
                 ratio = ratios.get(kernel.part, 1.0)
-                if kernel.name == "bias gradient" and kernel.moves[0].value.is_routed:
+                if kernel.name == BIAS_GRADIENT and kernel.moves[0].value.is_routed:
                     ratio = ratio + runtime.expert_bias_bytes / DTYPE_BYTES["half"]
                 flops = kernel.flops_per_element * sizes.elements(kernel.over)
                 efficiency = self._cast_efficiency(kernel.hosts_cast) if kernel.hosts_cast else 1.0

@@ -28,7 +28,9 @@ def with_paths_from(job: Any, folder: Path) -> Any:
         name = job
         for key in field.split("."):
             name = name.get(_spelling(name, key)) if isinstance(name, Mapping) else None
-        if isinstance(name, str) and (path := existing_path(name, folder)) and str(path) != name:
+        path = existing_path(name, folder) if isinstance(name, str) else None
+        # Only a model may be a folder: one named `megatron` or `vllm` is that project's source, and no profile.
+        if path and str(path) != name and (field.startswith("model") or path.is_file()):
             job = with_fields(job, {field: str(path)})
     return job
 

@@ -7,6 +7,7 @@ from flopcast.lower.attention_kernels import attention_kernels, scan_kernels
 from flopcast.lower.casts import casts, in_format, input_casts, reads_input_once
 from flopcast.lower.placement import Layout, Tensor, at_rest, scratch
 from flopcast.lower.program import (
+    BIAS_GRADIENT,
     Cast,
     Collective,
     Extent,
@@ -59,7 +60,7 @@ def _einsum(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
     input_gradient = (product(", input gradient", (ys, ws, (x,)), tokens, outer, inner),)
     weight_gradient = (product(", weight gradient", (ys, (x,), ws), outer, tokens, inner, low=low_gradient),)
     # Going forward a bias rides on the product. Its gradient is a pass over the output's.
-    bias = (Pointwise("bias gradient", "pointwise", ys, ys[0].shape, 1),) if len(node.weights) > len(ws) else ()
+    bias = (Pointwise(BIAS_GRADIENT, "pointwise", ys, ys[0].shape, 1),) if len(node.weights) > len(ws) else ()
     before = _casts_around(node, ws, layout, consumers)
     weight_steps = before.weight_gradient + weight_gradient + bias + _on_grid(ws, layout, weight_gradient[0], sums=True)
     return Kernels(

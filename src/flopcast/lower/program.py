@@ -18,6 +18,7 @@ Extent = tuple[Shape, ...]  # the summed sizes of these shapes
 # "independent": the kernel does not need it. "ring": attention works through the blocks as they arrive.
 # "panels": SUMMA broadcasts or reduces one panel while the kernel works on another.
 Timing = Literal["blocking", "chunked", "independent", "ring", "panels"]
+BIAS_GRADIENT = "bias gradient"  # the name of that kernel
 
 
 class Kernel(Struct, frozen=True, eq=False):

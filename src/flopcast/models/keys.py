@@ -44,6 +44,7 @@ class Keys:
 
     def peek(self, name: str, annotation: Any) -> Any:
         """The value of a key that is too long to repeat in a result."""
+        self.seen.add(name)
         return checked_value(self._config.get(name), annotation | None, f"{self._field}.{name}")
 
     def required(self, names: str, annotation: Any = Size) -> int:

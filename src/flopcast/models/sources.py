@@ -18,6 +18,12 @@ from flopcast.notes import Notes
 _NAME = "_name_or_path"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SHAPE_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "kv_lora_rank", "index_topk")
+# These shape other families. transformers ignores them in one that lacks them, but a model's own code may not.
+_STRAY_KEYS = (
+    *("shared_expert_intermediate_size", "moe_intermediate_size", "n_shared_experts", "first_k_dense_replace"),
+    *("num_nextn_predict_layers", "v_head_dim", "q_lora_rank", "sliding_window", "attention_chunk_size"),
+    *("layer_types", "attn_type_list", "cross_attention_layers", "block_configs", "num_kv_shared_layers"),
+)
 
 
 class LoadedModel(Struct, frozen=True):
@@ -63,9 +69,20 @@ def _read(config: Table, notes: Notes) -> tuple[str, Decoder, Keys]:
     for key in _SHAPE_KEYS:
         if key not in keys.seen and config.get(key) not in (None, 0, 1):
             raise keys.refusal(key, f"would change the shapes, and a {model_type} model has no such key; remove it")
+    for key in (each for each in _STRAY_KEYS if each not in keys.seen and _has_effect(each, config)):
+        notes.warn(f"model.{key} is ignored: it would change the shapes, but is not modelled for {model_type}.")
     if config.get("quantization_config"):
         notes.warn("model.quantization_config is ignored: the forecast is for the same shapes in 16 bits.")
     return model_type, decoder, keys
+
+
+def _has_effect(key: str, config: Table) -> bool:
+    value = config.get(key)
+    if key in ("layer_types", "attn_type_list") and isinstance(value, list):
+        return any(each not in ("full_attention", 1) for each in value)
+    if key == "sliding_window":
+        return bool(value and config.get("use_sliding_window", True))
+    return bool(value) and not (key == "n_shared_experts" and value == 1 and config["model_type"] == "nemotron_h")
 
 
 def _text_part(config: Table, notes: Notes) -> Table:

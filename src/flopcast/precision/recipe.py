@@ -53,7 +53,6 @@ class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     weight_casts: Casts = Casts()
     trains: bool = True
     low_weight_gradient: bool = True
-    gathers_low: bool = False  # one scale serves all shards, so they can travel in the low format
     scales_in_hardware: bool = False  # needs the block-scaling matrix units that came with fp4
     has_weight_only_form: bool = False  # serving engines run such weights on chips without the format
 
