@@ -71,7 +71,9 @@ class Energies:
 
     def log_errors(self) -> Array:
         power = load_engine(self.cases[0].engine).power
-        at_limit_s = [sum(a.time_s * power.share(a.products, a.memory) for a in each.activities) for each in self.cases]
+        at_limit_s = [
+            sum(a.time_s * power.share(a.products, a.memory, a.waiting) for a in each.activities) for each in self.cases
+        ]
         return np.log(
             self._limit_w * np.divide(at_limit_s, [each.case["measured"]["energy_j_per_token"] for each in self.cases])
         )

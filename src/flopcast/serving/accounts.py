@@ -25,6 +25,7 @@ _CAUSES = {
     "communication": ("link_latency", "link_transfer"),
 }
 _MULTIPLYING = ("products", "expert_products", "prompt_attention")
+_WAITING = ("floors", "expert_layers")
 _READING = ("weight_reads", "expert_reads", "pointwise", "decode_attention", "latent_attention")
 
 
@@ -35,6 +36,7 @@ class Activity(NamedTuple):
     time_s: float
     products: float  # the share of that time for which the matrix units are busy, and the next the memory
     memory: float
+    waiting: float  # for kernels to start and end, and for routing
 
 
 class Accounts:
@@ -57,7 +59,7 @@ class Accounts:
             return None
         at_limit_s = dict.fromkeys(self.phase_s, 0.0) | {"idle": self._power.resting_share * self.phase_s["idle"]}
         for each in self.activities:
-            at_limit_s[each.phase] += each.time_s * self._power.share(each.products, each.memory)
+            at_limit_s[each.phase] += each.time_s * self._power.share(each.products, each.memory, each.waiting)
         return {phase: time_s * self._limit_w for phase, time_s in at_limit_s.items()}
 
     def _add(self, server: Server, served: Served, scale: float) -> None:
@@ -67,8 +69,9 @@ class Accounts:
             time_s, busy_s = float(steps.each_s @ (repeats * rows)), parts @ (repeats * rows * steps.fill)
             self.phase_s[phase] += time_s
             if time_s:
-                shares = (_total(busy_s, names) / time_s for names in (_MULTIPLYING, _READING))
-                self.activities.append(Activity(phase, time_s, *shares))
+                products, memory = (_total(busy_s, names) / time_s for names in (_MULTIPLYING, _READING))
+                waiting = min(1.0, _total(server.timer.weights * busy_s, _WAITING) / time_s)
+                self.activities.append(Activity(phase, time_s, products, memory, waiting))
         spent_s = server.timer.weights * (parts @ repeats)
         for cause, names in _CAUSES.items():
             self.cause_s[cause] += _total(spent_s, names)

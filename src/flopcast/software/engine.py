@@ -80,9 +80,10 @@ class Power(Facts, frozen=True, kw_only=True):
     products_share: float  # more while it multiplies, and the next while it reads memory
     memory_share: float
 
-    def share(self, products: float, memory: float) -> float:
-        """Given the share of the time for which each is busy."""
-        return min(1.0, self.base_share + self.products_share * products + self.memory_share * memory)
+    def share(self, products: float, memory: float, waiting: float) -> float:
+        """Given the share of the time for which each is busy, and for which most SMs rest between small kernels."""
+        base = self.base_share + (self.resting_share - self.base_share) * waiting
+        return min(1.0, base + self.products_share * products + self.memory_share * memory)
 
 
 class Evidence(Facts, frozen=True, kw_only=True):
