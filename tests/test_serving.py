@@ -225,13 +225,13 @@ def test_bad_input_names_its_field(job, message):
 
 
 def test_measured_runs_hold_their_targets(shared):
-    """But for two, which docs/accuracy.md explains, and which are held to what they reach."""
+    """But for one, which docs/accuracy.md explains, and which is held to what it reaches."""
     files, command = sorted(shared.glob("measured/serve/*.jsonl")), shlex.join([sys.executable, "-m", "flopcast"])
     done = subprocess.run(
         [sys.executable, shared / "tools/score", *files, "--command", command], capture_output=True, text=True
     )
     rows = {tuple(row[:2]): row for row in map(str.split, done.stdout.splitlines()) if row[-1] in ("holds", "MISSED")}
-    known = {("trtllm-static-2024", "output_tokens_per_s"): (13.5, 45), ("ml-energy", "energy_j_per_token"): (11.5, 32)}
+    known = {("trtllm-static-2024", "output_tokens_per_s"): (13.5, 45)}
     assert len(rows) > 20, done.stderr
     for key, row in rows.items():
         median, p90 = known.get(key, (0, 0))

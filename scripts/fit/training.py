@@ -15,7 +15,7 @@ import flopcast
 from flopcast.calibration.solver import Problem
 from flopcast.num import Array
 
-RUNS = {"typical_error": 0.04, "prior_weight": 0.008}
+RUNS = {"typical_error": 0.06, "prior_weight": 0.008}
 KIN_WEIGHT = 0.06
 COVERAGE = 0.8
 LEAST_MEMORY_ERROR = 0.04  # one cluster's runs cannot vouch for less

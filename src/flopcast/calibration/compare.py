@@ -86,7 +86,12 @@ def outcome_of(case: Case, forecast: dict[str, Any] | InputError) -> Outcome:
     comparisons = [_comparison(case, metric, result) for metric in case.measured if metric != "oom"]
     ran = not case.measured["oom"] if "oom" in case.measured else True if "step_time_s" in case.measured else None
     error = forecast if isinstance(forecast, InputError) else None
-    if result and (missing := [each.metric for each in comparisons if each.forecast is None]):
+    if "shortfall_gib" in result and any(each.forecast is None for each in comparisons):
+        ways_out = "; ".join(result["would_fit"]) or "the plan that ran"
+        error = InputError(
+            f"the job lacks {result['shortfall_gib']:.3g} GiB a GPU, so it has no speed; --set one of: {ways_out}."
+        )
+    elif result and (missing := [each.metric for each in comparisons if each.forecast is None]):
         error = unknown("measured", "key of this job's result:", missing[0], _paths(result))
     elif result and ran is not None and "fits" not in result:
         error = InputError("measured.oom: this kind of job has no verdict on fit; remove it.")

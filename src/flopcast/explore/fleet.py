@@ -21,6 +21,8 @@ from flopcast.job.validate import checked_job, checked_value
 from flopcast.notes import Notes
 from flopcast.serving.replica import Degrees
 
+FEWEST_KEPT = 5  # a full simulation may reorder those that a first look ranked
+
 
 class Unmet(Result, frozen=True, kw_only=True):
     """The limit that binds."""
@@ -45,9 +47,9 @@ class FleetResult(Result, frozen=True, kw_only=True):
 def search_fleet(job: Job | Mapping[str, Any], top: int = 5) -> FleetResult:
     started_s = time.perf_counter()
     job, top = checked_job(job), checked_value(top, Annotated[int, Meta(ge=1, le=1000)], "top")
-    found = _search(job, top)
+    found = _search(job, max(top, FEWEST_KEPT))
     fixes = _fixes(job) if found.closest and not found.closest.fits else None
-    return structs.replace(found, fixes=fixes, seconds=time.perf_counter() - started_s)
+    return structs.replace(found, plans=found.plans[:top], fixes=fixes, seconds=time.perf_counter() - started_s)
 
 
 def _search(job: Job, top: int) -> FleetResult:
@@ -112,6 +114,7 @@ def _services(job: Job) -> Iterator[Service]:
 
 def _binding(trials: list[Trial]) -> tuple[Trial, Unmet, str]:
     """The limit that is farthest out of reach on its own, or else the one that the closest deployment misses."""
+    trials = [each for each in trials if not each.passes] or trials  # a full run has overruled those that passed
     stable = [each for each in trials if each.load_share < 1]
     closest = min(stable or trials, key=lambda each: max(each.excess.values()) if stable else each.load_share)
     serve, rate = closest.service.serve, closest.service.load.offered_rate or 0.0
@@ -127,7 +130,7 @@ def _binding(trials: list[Trial]) -> tuple[Trial, Unmet, str]:
     name = max(excess, key=excess.__getitem__)
     closest, limit = min(stable, key=lambda each: each.excess[name]) if is_alone else closest, getattr(serve, name)
     best, what = closest.reached[name], f"{serve.limits_on or 'mean'} {name[4:8].upper()}"
-    beside = "" if is_alone else " beside the other limit"
+    beside = "" if is_alone or len(least) == 1 else " beside the other limit"
     message = f"No deployment meets serve.{name} {limit:g} s{beside}: the best {what} within reach is {best:.3g} s."
     return closest, Unmet(field=f"serve.{name}", limit=limit, best=best), message
 

@@ -34,6 +34,7 @@ def together(
     """The most promising split first. Once there are enough winners, one that cannot hope to beat them is dropped."""
     load, costs = service.load, sorted(each.cost[0] for each in rivals)
     role: Role = "decode" if prefill else "both"
+    is_limited_burst = load.requests and (service.serve.max_ttft_s or service.serve.max_tpot_s)
     hoped = {each: fewest_for_load(service, each, role, service.serve.max_tpot_s) for each in candidates}
     for degrees in sorted(candidates, key=lambda each: each.gpus * hoped[each]):
         most = min(load.clients or MAX_GPUS, MAX_GPUS // 2 // degrees.gpus)
@@ -43,7 +44,7 @@ def together(
         given = service.job.plan.dp or (service.job.system.gpus or 0) // degrees.gpus
         if most < (given or hoped[degrees]) and load.offered_rate:
             continue
-        if given or not (load.offered_rate or load.clients):
+        if given or not (load.offered_rate or load.clients or is_limited_burst):
             first = trials.run(service, Fleet(degrees, given or 1), prefill)
             best = first if first.passes else trials.tuned(first)
         else:

@@ -29,7 +29,7 @@ from flopcast.software.library import load_library
 # Checkpoints are quantised ahead, with their activations' scales.
 _CHECKPOINTS = {"fp8": "fp8-static", "nvfp4": "nvfp4-static"}
 _BLOCK_SCALED = ("deepseek", "kimi", "minimax", "qwen3")  # the families whose makers publish fp8 in that form
-MOST_CHUNKS = 2048
+MOST_CHUNKS, MOST_RAISED_BATCH = 2048, 4096
 EXPERT_SKEW = 1.0  # a judgement: the measured runs fit about equally well from 1 to 2
 
 
@@ -83,7 +83,8 @@ class Service:
         """With the engine's limits filled in. A closed loop raises the batch size to what its clients need."""
         memory_gib, architecture = self.chip.memory_bytes / GIB, self.chip.architecture.name.partition("-")[0]
         usual = next(e for e in self.engine.defaults if memory_gib >= e.least_gib and architecture not in e.not_on)
-        size = max(usual.max_batch_size, -(-(self.load.clients or 0) // replicas))
+        needed = min(MOST_RAISED_BATCH, -(-(self.load.clients or 0) // replicas))
+        size = chosen.get("max_batch_size") or self.serve.max_batch_size or max(usual.max_batch_size, needed)
         defaults = {
             "max_batch_tokens": max(usual.max_batch_tokens, size),
             "max_batch_size": size,

@@ -23,7 +23,8 @@ def leaner_settings(service: Service) -> Iterator[dict[str, Any]]:
         yield {"gpu_memory_utilization": HIGHEST_UTILIZATION}
     if serve.kv_cache not in ("fp8", "int8"):
         yield {"kv_cache": "fp8"}
-    yield from ({"weights": name} for name, narrower in (("fp8", 8), ("int4", 4)) if narrower < bits)
+    smallest = "mxfp4" if service.model.has_experts else "int4"
+    yield from ({"weights": name} for name, narrower in (("fp8", 8), (smallest, 4)) if narrower < bits)
 
 
 def what_would_fit(service: Service, degrees: Degrees, serve: Serve, field: str) -> list[str]:
@@ -34,7 +35,8 @@ def what_would_fit(service: Service, degrees: Degrees, serve: Serve, field: str)
             grown = [axis, *(["ep" if degrees.ep > 1 else "expert_tp"] * (axis == "tp" and service.model.has_experts))]
             changes = {name: getattr(degrees, name) * factor for name in grown}
             if not impossible(larger := degrees._replace(**changes), service.model) and service.fits(larger, serve):
-                found.append(" ".join(f"{field}.{name}={value}" for name, value in changes.items()))
+                more_gpus = [f"system.gpus={gpus * factor}"] if (gpus := service.job.system.gpus) else []
+                found.append(" ".join([*(f"{field}.{name}={value}" for name, value in changes.items()), *more_gpus]))
                 break
     for change in leaner_settings(service):
         assert service.job.serve is not None

@@ -64,5 +64,6 @@ def _drawn(serve: Serve, notes: Notes) -> tuple[Serve, Load]:
     elif serve.rate and serve.requests is None:
         notes.assume("serve.requests", "no end", "a steady state")
     serve = structs.replace(serve, **filled)
+    limits_tail = serve.limits_on in ("p95", "p99")
     lengths = Lengths(serve.input_len or 1, serve.output_len or 1, spread, is_lognormal)
-    return serve, Load(lengths, serve.seed or 0, serve.requests, clients, serve.rate)
+    return serve, Load(lengths, serve.seed or 0, serve.requests, clients, serve.rate, limits_tail=limits_tail)

@@ -18,6 +18,8 @@ def degrees_of(split: Split, model: Model, notes: Notes, field: str = "plan") ->
         expert_tp = notes.default(f"{field}.expert_tp", split.expert_tp, max(1, tp // ep))
         attention_dp = notes.default(f"{field}.attention_dp", split.attention_dp, False)
         degrees = Degrees(tp, pp, ep, expert_tp, attention_dp)
+    elif (split.expert_tp or 1) > 1:
+        notes.warn(f"{field}.expert_tp has no effect: the model has no experts.")
     if problem := impossible(degrees, model):
         raise InputError(f"{field}.{problem}.")
     return degrees

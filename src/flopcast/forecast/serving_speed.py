@@ -28,7 +28,9 @@ def speed_fields(service: Service, deployment: Deployment, load: Load, notes: No
     times_s = {key_of(name, each): samples[name].statistic(each) for name in samples for each in get_args(Statistic)}
     ttft_s, tpot_s, tokens_per_s = times_s["ttft_s"], times_s["tpot_s"], outcome.tokens_per_s
     speed_error, ttft_error = errors_of(service, deployment, notes)
-    requests_per_s = tokens_per_s / load.lengths.output
+    outputs = [each.requests.outputs.mean() for each in outcome.decodes]  # some may have been cut
+    counts = [each.copies * len(each.requests.outputs) for each in outcome.decodes]
+    requests_per_s = tokens_per_s / float(np.average(outputs, weights=counts))
     fields = _queueing_fields(deployment, load, outcome, notes)
     statistic = service.serve.limits_on or "mean"
     for name, reached_s in outcome.reached(statistic).items():

@@ -20,6 +20,7 @@ _NAMES = {
     "output_len": "outputlen outputlength outputtokens completiontokens generatedtokens responsetokens numdecodetokens",
 }
 _EPOCH_MS = 1e11  # as seconds since 1970, this is three thousand years away
+_EPOCH_S = 1e9  # the year 2001
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
@@ -39,12 +40,16 @@ def read_trace(path: str) -> Trace:
         ]
     except InputError as error:
         raise InputError(f"serve.trace: {error}") from None
+    is_date = bool(_DATE.match(table.rows[0].cells[arrival]))
+    if odd := next((row for row in table.rows if bool(_DATE.match(row.cells[arrival])) != is_date), None):
+        raise InputError(
+            f"serve.trace: {odd.place}: dates and plain numbers are mixed; write all times as the first is."
+        )
     arrivals, prompts, outputs = np.array(sorted(values, key=lambda each: each[0])).T
-    # Mooncake's traces count milliseconds under a plain `timestamp`.
-    in_ms = (
-        arrival.lower().endswith("ms") or arrivals[0] > _EPOCH_MS or (arrival, prompt) == ("timestamp", "input_length")
-    )
-    in_ms = in_ms and not _DATE.match(table.rows[0].cells[arrival])
+    # Mooncake's traces count milliseconds from their start, under a plain `timestamp`.
+    is_mooncake = (arrival, prompt) == ("timestamp", "input_length") and arrivals[0] < _EPOCH_S
+    in_ms = arrival.lower().endswith("ms") or arrivals[0] > _EPOCH_MS or is_mooncake
+    in_ms = in_ms and not is_date
     clock = f"{table.headings[arrival]} in {'milliseconds' if in_ms else 'seconds'}"
     return Trace((arrivals - arrivals[0]) / (1000 if in_ms else 1), prompts.astype(int), outputs.astype(int), clock)
 

@@ -72,7 +72,9 @@ def _read(config: Table, notes: Notes) -> tuple[str, Decoder, Keys]:
     for key in (each for each in _STRAY_KEYS if each not in keys.seen and _has_effect(each, config)):
         notes.warn(f"model.{key} is ignored: it would change the shapes, but is not modelled for {model_type}.")
     if config.get("quantization_config"):
-        notes.warn("model.quantization_config is ignored: the forecast is for the same shapes in 16 bits.")
+        notes.warn(
+            "model.quantization_config is ignored: weights are 16-bit unless --weights or --frozen-dtype says so."
+        )
     return model_type, decoder, keys
 
 

@@ -78,7 +78,7 @@ def _case_text(outcome: Outcome) -> str:
 
 def _range_remark(comparison: Comparison, limits: Sequence[float]) -> str:
     low, high = (_amount(comparison.metric, each) for each in limits)
-    return f"The measurement is {'inside' if comparison.inside_range else 'OUTSIDE'} the range of {low} to {high}."
+    return f"{comparison.metric} is {'inside' if comparison.inside_range else 'OUTSIDE'} the range of {low} to {high}."
 
 
 def _verdict(outcome: Outcome) -> str:

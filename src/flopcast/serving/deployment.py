@@ -116,9 +116,10 @@ class Deployment(NamedTuple):
             times_s, count = first_token_s(prompts[0]), len(requests.prompts)
             return np.asarray(times_s[np.arange(count) * len(times_s) // count])
 
+        passed_on = load._replace(rate=min(load.rate, prefill.max_rate(load))) if load.rate and load.is_steady else load
         for _ in range(HANDOVER_ROUNDS if load.clients else 1):
             prompts = prefill.server.serve(load, prefill.replicas, before_prefill_s)
-            decodes = self.pool.server.serve(load, self.pool.replicas, before_decode_s)
+            decodes = self.pool.server.serve(passed_on, self.pool.replicas, before_decode_s)
             ttft = _sample(prompts, first_token_s)
             rest = _sample(decodes, lambda each: each.run.end_s - each.run.sent_s - each.requests.delay_s)
             away_s = rest.statistic("mean") + float(self.transfer_s(prompts[0].requests.prompts).mean())

@@ -10,7 +10,7 @@ from flopcast.num import Array
 from flopcast.serving.runs import Requests
 
 FARTHEST_DEVIATIONS = 3.0  # a lognormal length is cut off here
-SAMPLED_REQUESTS = 3000
+SAMPLED_REQUESTS, MOST_DEALT = 3000, 10_000
 
 
 class Lengths(NamedTuple):
@@ -48,6 +48,7 @@ class Load(NamedTuple):
     clients: int | None = None
     rate: float | None = None
     trace: Trace | None = None
+    limits_tail: bool = False  # a high percentile decides
     is_sampled: bool = False  # a search's first look: fewer requests, and a few replicas of those that share a trace
 
     @property
@@ -56,7 +57,7 @@ class Load(NamedTuple):
 
     @property
     def offered_rate(self) -> float | None:
-        if self.trace is not None and not self.clients and self.trace.arrivals_s[-1] > 0:
+        if self.trace is not None and not self.clients and self.trace.arrivals_s[-1] > 1e-6:
             return float((len(self.trace.arrivals_s) - 1) / self.trace.arrivals_s[-1])
         return self.rate
 
@@ -92,6 +93,12 @@ class Load(NamedTuple):
             turns = [(slice(first, None, replicas), (busy - first - 1) // shown + 1) for first in range(shown)]
             return [(Requests(prompts[own], outputs[own], arrivals_s[own], 0.0 * prompts[own]), n) for own, n in turns]
         assert self.requests is not None
+        if self.rate is not None and replicas > 1 and self.requests <= MOST_DEALT:  # too few for one to stand for all
+            stream, homes = (
+                self.poisson(self.requests, self.rate),
+                np.random.default_rng((self.seed, 2)).integers(replicas, size=self.requests),
+            )
+            return [(Requests(*(column[homes == home] for column in stream)), 1) for home in np.unique(homes)]
         if self.rate is not None:  # sent to replicas at random, which leaves each a Poisson stream
             return [(self.poisson(-(-self.requests // replicas), self.rate / replicas), min(replicas, self.requests))]
         clients = min(self.clients or self.requests, self.requests)

@@ -18,6 +18,7 @@ from flopcast.serving.steps import StepTimer
 
 Role = Literal["both", "prefill", "decode"]
 FEWEST_STEADY, FEWEST_SAMPLED = 3600, 1200  # requests of a steady state, and of a search's first look at one
+SETTLED_ROOM, MOST_RUNS, TAIL_RUNS = 0.2, 5, 8  # with less room than that, or for a tail, so many times as many
 STEADY_TURNOVERS = 9  # how often the requests in flight are replaced
 OPTIMISM, FAR_BELOW = 1.1, 0.6
 WAVES, FEWEST_ALIKE, FEWEST_VARIED = 8, 400, 4000  # full batches, and requests, from which the highest rate is taken
@@ -88,11 +89,15 @@ class Server(Struct, frozen=True, kw_only=True, eq=False, dict=True):
 
     def serve(self, load: Load, replicas: int, delay_s: Callable[[Requests], Array]) -> list[Served]:
         if load.rate and load.is_steady:  # a Poisson stream stays one when it is delayed
-            return self._steady_state(
-                load.rate / replicas, replicas, FEWEST_SAMPLED if load.is_sampled else FEWEST_STEADY
-            )
+            rate = load.rate / replicas
+            return self._steady_state(rate, replicas, FEWEST_SAMPLED if load.is_sampled else self._enough(load, rate))
         shares = [(each._replace(delay_s=delay_s(each)), copies) for each, copies in load.shares(replicas)]
         return [Served(requests, self._run(requests), copies) for requests, copies in shares]
+
+    def _enough(self, load: Load, rate: float) -> int:
+        """A queue remembers its past for as long as 1 / (1 - load)^2, and a tail rests on few of the requests."""
+        memory = (SETTLED_ROOM / max(1e-3, 1 - rate / self.max_rate)) ** 2
+        return round(FEWEST_STEADY * max(TAIL_RUNS if load.limits_tail else 1, min(MOST_RUNS, memory)))
 
     @cached_property
     def _steady_state(self) -> Callable[[float, int, int], list[Served]]:
