@@ -151,8 +151,8 @@ def test_measure_on_the_cpu_writes_what_validate_reads(tmp_path):
     found = flopcast.validate(tmp_path / "cpu.jsonl")
     assert not found.unanswered
     assert [each.suite for each in found.scores] == ["measured-gemm", "measured-attention", "measured-copy"]
-    # The chip is described by these very copies, so their forecasts cannot be far off.
-    assert -90 < found.scores[-1].bias_percent < 900
+    # The chip is described by the largest copy, however long that took.
+    assert abs(found.cases[-1].comparisons[0].error_percent) < 50
 
 
 @pytest.mark.parametrize("device", ["tpu", "cuda:99", "cuda:x"])

@@ -131,7 +131,8 @@ def _custom_chip(host: "Host", timed: list[tuple[str, Kernel, float]], notes: No
     }
     if not host.is_gpu:  # a GPU's proportions would make a CPU's vector units and caches slower than its memory
         levels = ("l2_gb_s", "shared_gb_s", "register_gb_s")
-        chip |= {"vector_fp32_flops": peak} | dict.fromkeys(levels, float(f"{max(peak, 4 * bytes_s) / 1e9:.3g}"))
+        ample = float(f"{max(peak, 4 * bytes_s):.3g}")
+        chip |= {"vector_fp32_flops": ample} | dict.fromkeys(levels, ample / 1e9)
     notes.warn(
         f"{host.name} is not in the catalogue, so the runs describe a custom chip with the measured "
         f"{flops_s / 1e12:.3g} TFLOP/s and {bytes_s / 1e9:.3g} GB/s as its peaks. "

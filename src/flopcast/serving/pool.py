@@ -18,7 +18,7 @@ from flopcast.serving.steps import StepTimer
 
 Role = Literal["both", "prefill", "decode"]
 FEWEST_STEADY, FEWEST_SAMPLED = 3600, 1200  # requests of a steady state, and of a search's first look at one
-SETTLED_ROOM, MOST_RUNS, TAIL_RUNS = 0.2, 5, 8  # with less room than that, or for a tail, so many times as many
+SETTLED_ROOM, MOST_RUNS, TAIL_RUNS = 0.2, 5, 4  # with less room than that, or for a tail, so many times as many
 STEADY_TURNOVERS = 9  # how often the requests in flight are replaced
 OPTIMISM, FAR_BELOW = 1.1, 0.6
 WAVES, FEWEST_ALIKE, FEWEST_VARIED = 8, 400, 4000  # full batches, and requests, from which the highest rate is taken
