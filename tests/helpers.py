@@ -1,6 +1,9 @@
 """Jobs for tests."""
 
 import math
+import shlex
+import subprocess
+import sys
 
 from hypothesis import strategies as st
 
@@ -46,6 +49,13 @@ def llama(layers=8, width=1024, heads=16, kv_heads=4, vocab=32000, **more):
 def moe(layers=4, width=1024, experts=8, **more):
     sizes = {"num_experts": experts, "num_experts_per_tok": 2, "moe_intermediate_size": 2 * width}
     return llama(layers, width, **{"model_type": "qwen3_moe"} | sizes | more)
+
+
+def scored(shared, folder):
+    """What the scorer makes of one folder of measurements."""
+    files, command = sorted(shared.glob(f"measured/{folder}/*.jsonl")), shlex.join([sys.executable, "-m", "flopcast"])
+    score = [sys.executable, shared / "tools/score", *files, "--command", command]
+    return subprocess.run(score, capture_output=True, text=True, check=False)
 
 
 def workload(raw, gpus):

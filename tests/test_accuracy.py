@@ -1,12 +1,9 @@
 """Forecasts against measured runs. These runs are also what the constants are fitted to."""
 
 import re
-import shlex
-import subprocess
-import sys
 
 import pytest
-from helpers import job
+from helpers import job, scored
 
 from flopcast import predict
 
@@ -30,29 +27,12 @@ def test_korthikanti_et_al_2022_table_5(model, pp, chunks, batch, full_s, select
         assert result.fits
 
 
-# The lines of targets.tsv that do not hold, with the figure that they must not fall behind.
-SHORT_OF_TARGET = {"vtrain-node regret": 5.0}
-
-
-def scored(shared, folder):
-    files, command = sorted(shared.glob(f"measured/{folder}/*.jsonl")), shlex.join([sys.executable, "-m", "flopcast"])
-    done = subprocess.run(
-        [sys.executable, shared / "tools/score", *files, "--command", command],
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert "targets hold" in done.stdout, done.stderr
-    missed = (each.rsplit(" ", 1) for each in done.stdout.partition("missed: ")[2].split(", ") if each)
-    return {name: float(error) for name, error in missed}, done.stdout
-
-
 def test_training_runs_hold_their_targets(shared):
-    missed, table = scored(shared, "train")
-    assert all(error <= SHORT_OF_TARGET.get(name, 0) for name, error in missed.items()), table
-    assert float(re.search(r"step_time_s: ([\d.]+) %, the median", table)[1]) <= 3, table
+    done = scored(shared, "train")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert float(re.search(r"step_time_s: ([\d.]+) %, the median", done.stdout)[1]) <= 3, done.stdout
 
 
 def test_kernels_and_collectives_hold_their_targets(shared):
-    missed, table = scored(shared, "kernel")
-    assert not missed, table
+    done = scored(shared, "kernel")
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -201,7 +201,7 @@ def test_a_job_object_works_like_a_dict():
         (job(train={"batch_tokens": "1M"}), "1048576 is not global_batch 64 x seq_len 4096"),
         (job(train={"global_batch": None, "batch_tokens": 4e6}), "4000000 is not a multiple of seq_len 4096"),
         (job(train={"global_batch": None}), "global_batch: missing"),
-        (job() | {"serve": {}}, "does not forecast serving"),
+        (job() | {"serve": {}}, "not both"),
     ],
 )
 def test_refusals(raw, message):

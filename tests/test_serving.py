@@ -1,11 +1,9 @@
 """Serving forecasts, through the public interface."""
 
 import json
-import shlex
-import subprocess
-import sys
 
 import pytest
+from helpers import scored
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from serving_jobs import serving
@@ -226,10 +224,7 @@ def test_bad_input_names_its_field(job, message):
 
 def test_measured_runs_hold_their_targets(shared):
     """But for one, which docs/accuracy.md explains, and which is held to what it reaches."""
-    files, command = sorted(shared.glob("measured/serve/*.jsonl")), shlex.join([sys.executable, "-m", "flopcast"])
-    done = subprocess.run(
-        [sys.executable, shared / "tools/score", *files, "--command", command], capture_output=True, text=True
-    )
+    done = scored(shared, "serve")
     rows = {tuple(row[:2]): row for row in map(str.split, done.stdout.splitlines()) if row[-1] in ("holds", "MISSED")}
     known = {("trtllm-static-2024", "output_tokens_per_s"): (13.5, 45)}
     assert len(rows) > 20, done.stderr
