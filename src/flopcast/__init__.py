@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from flopcast.calibration.measure import measure
     from flopcast.calibration.score import Validation, validate
     from flopcast.errors import InputError
+    from flopcast.explore.chip_search import optimize_chip
+    from flopcast.explore.compare import GpuComparison, compare_gpus
     from flopcast.explore.fixes import Fix
     from flopcast.explore.fleet import FleetResult
     from flopcast.explore.gpus import fewest_gpus
@@ -19,17 +21,31 @@ if TYPE_CHECKING:
     from flopcast.explore.scaling import Scaling, strong_scaling
     from flopcast.explore.search import SearchResult, search
     from flopcast.explore.sizing import Sizing
+    from flopcast.explore.whatif import WhatIf, whatif
     from flopcast.forecast.describe import describe_model, list_builtins
     from flopcast.forecast.predict import predict
     from flopcast.forecast.result import KernelPrediction, Prediction
     from flopcast.forecast.serving_result import ServingPrediction
+    from flopcast.forecast.traced import Trace, register_rule, trace_jax, trace_torch
+    from flopcast.hardware.silicon.design import ChipDesign, derive_chip
+    from flopcast.job.json_schema import job_schema
     from flopcast.job.schema import Job
+    from flopcast.launch.exporting import export_launch
+    from flopcast.launch.importing import import_launch
+    from flopcast.report.charts import charts
+    from flopcast.report.html import write_report
+    from flopcast.sweeps.run import Sweep, sweep
+    from flopcast.timeline.chakra import export_chakra
+    from flopcast.timeline.graphviz import layer_graph
+    from flopcast.timeline.perfetto import write_timeline
 
 __version__ = "0.1.0"
 __all__ = [
     "Calibrated",
+    "ChipDesign",
     "Fix",
     "FleetResult",
+    "GpuComparison",
     "InputError",
     "Job",
     "KernelPrediction",
@@ -38,48 +54,88 @@ __all__ = [
     "SearchResult",
     "ServingPrediction",
     "Sizing",
+    "Sweep",
+    "Trace",
     "Validation",
+    "WhatIf",
     "calibrate",
+    "charts",
+    "compare_gpus",
     "compare_recipes",
+    "derive_chip",
     "describe_model",
+    "export_chakra",
+    "export_launch",
     "fewest_gpus",
+    "import_launch",
+    "job_schema",
     "largest_batch",
+    "layer_graph",
     "linear_layers",
     "list_builtins",
     "longest_sequence",
     "measure",
+    "optimize_chip",
     "predict",
+    "register_rule",
     "search",
     "strong_scaling",
+    "sweep",
+    "trace_jax",
+    "trace_torch",
     "validate",
+    "whatif",
+    "write_report",
+    "write_timeline",
 ]
 
 _HOMES = {
+    "Calibrated": "calibration.fit",
+    "ChipDesign": "hardware.silicon.design",
+    "Fix": "explore.fixes",
+    "FleetResult": "explore.fleet",
+    "GpuComparison": "explore.compare",
     "InputError": "errors",
     "Job": "job.schema",
-    "Prediction": "forecast.result",
-    "SearchResult": "explore.search",
     "KernelPrediction": "forecast.result",
-    "compare_recipes": "explore.recipes",
-    "linear_layers": "explore.recipes",
-    "describe_model": "forecast.describe",
-    "list_builtins": "forecast.describe",
-    "predict": "forecast.predict",
-    "search": "explore.search",
-    "FleetResult": "explore.fleet",
-    "ServingPrediction": "forecast.serving_result",
-    "Fix": "explore.fixes",
+    "Prediction": "forecast.result",
     "Scaling": "explore.scaling",
-    "strong_scaling": "explore.scaling",
+    "SearchResult": "explore.search",
+    "ServingPrediction": "forecast.serving_result",
     "Sizing": "explore.sizing",
-    "fewest_gpus": "explore.gpus",
-    "largest_batch": "explore.largest",
-    "longest_sequence": "explore.largest",
-    "calibrate": "calibration.fit",
-    "Calibrated": "calibration.fit",
-    "measure": "calibration.measure",
-    "validate": "calibration.score",
+    "Sweep": "sweeps.run",
+    "Trace": "forecast.traced",
     "Validation": "calibration.score",
+    "WhatIf": "explore.whatif",
+    "calibrate": "calibration.fit",
+    "charts": "report.charts",
+    "compare_gpus": "explore.compare",
+    "compare_recipes": "explore.recipes",
+    "derive_chip": "hardware.silicon.design",
+    "describe_model": "forecast.describe",
+    "export_chakra": "timeline.chakra",
+    "export_launch": "launch.exporting",
+    "fewest_gpus": "explore.gpus",
+    "import_launch": "launch.importing",
+    "job_schema": "job.json_schema",
+    "largest_batch": "explore.largest",
+    "layer_graph": "timeline.graphviz",
+    "linear_layers": "explore.recipes",
+    "list_builtins": "forecast.describe",
+    "longest_sequence": "explore.largest",
+    "measure": "calibration.measure",
+    "optimize_chip": "explore.chip_search",
+    "predict": "forecast.predict",
+    "register_rule": "forecast.traced",
+    "search": "explore.search",
+    "strong_scaling": "explore.scaling",
+    "sweep": "sweeps.run",
+    "trace_jax": "forecast.traced",
+    "trace_torch": "forecast.traced",
+    "validate": "calibration.score",
+    "whatif": "explore.whatif",
+    "write_report": "report.html",
+    "write_timeline": "timeline.perfetto",
 }
 
 if not TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 import flopcast as api
-from flopcast.cli.options import doubling_range, output_options, set_option, settings_of
-from flopcast.cli.output import emit, warn
+from flopcast.cli.options import doubling_range, set_option, settings_of
+from flopcast.cli.output import emit, output_options, warn
 from flopcast.errors import InputError
 from flopcast.job.edit import with_fields
 from flopcast.job.kernels import Extent

@@ -9,8 +9,8 @@ import click
 from msgspec import Meta
 
 import flopcast as api
-from flopcast.cli.options import JOB_FLAGS, F, format_option, output_options, set_option, settings_of
-from flopcast.cli.output import complain, emit, show, warn
+from flopcast.cli.options import JOB_FLAGS, F, set_option, settings_of
+from flopcast.cli.output import complain, emit, format_option, output_options, show, warn
 from flopcast.errors import InputError
 from flopcast.job.edit import with_paths_from
 from flopcast.job.files import FILES_READ, read_mapping

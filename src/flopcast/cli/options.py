@@ -1,20 +1,19 @@
 """The flags that commands share, and how they change a job."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from flopcast.errors import InputError, quoted
-from flopcast.job.edit import with_fields, with_paths_from
-from flopcast.job.files import parse_value, read_mapping
+from flopcast.job.files import parse_value
 from flopcast.job.validate import checked_value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Each flag sets one field of the job: its field, the form of its value (None for a switch), and its help.
-JOB_FLAGS: dict[str, tuple[str, str | None, str]] = {
+Flags = dict[str, tuple[str, str | None, str]]
+JOB_FLAGS: Flags = {
     "gpu": ("system.gpu", "NAME|FILE", "A GPU from `flopcast list`, or your own."),
     "gpus": ("system.gpus", "N", "How many."),
     "gpus-per-node": ("system.gpus_per_node", "N", "GPUs in one machine."),
@@ -69,17 +68,10 @@ set_option = click.option(
     metavar="FIELD=VALUE",
     help="Set any field of the job, as in train.seq_len=32k or system.gpu.memory_gb=96.",
 )
-format_option = click.option(
-    "--format",
-    "form",
-    type=click.Choice(["table", "json", "csv"], case_sensitive=False),
-    default="table",
-    help="table by default.",
-)
 top_option = click.option("--top", default="5", metavar="N", show_default=True, help="How many layouts to show.")
 
 
-def flag_options(flags: dict[str, tuple[str, str | None, str]]) -> Callable[[F], F]:
+def flag_options(flags: Flags) -> Callable[[F], F]:
     def decorated(command: F) -> F:
         command = set_option(command)
         for flag, (_, form, text) in reversed(flags.items()):
@@ -94,22 +86,9 @@ def job_options(command: F) -> F:
     return flag_options(JOB_FLAGS)(command)
 
 
-def output_options(command: F) -> F:
-    to_file = click.Path(dir_okay=False, path_type=Path)
-    return format_option(click.option("-o", "--output", type=to_file, help="Write the result to this file.")(command))
-
-
-def job_from(file: str | None, flags: dict[str, Any]) -> Any:
-    """The job in the file, if there is one, under the flags."""
-    job = {} if file is None else with_paths_from(read_mapping(file), Path(file).parent)
-    return with_fields(job, overrides(flags))
-
-
-def overrides(flags: dict[str, Any]) -> dict[str, Any]:
+def overrides(flags: dict[str, Any], table: Flags = JOB_FLAGS) -> dict[str, Any]:
     """The job's fields that the flags set, by dotted name. `--set` comes last, so it wins."""
-    fields = {"model": flags["model"]} | {
-        field: flags[flag.replace("-", "_")] for flag, (field, _, _) in JOB_FLAGS.items()
-    }
+    fields = {"model": flags["model"]} | {field: flags[flag.replace("-", "_")] for flag, (field, _, _) in table.items()}
     return {field: value for field, value in fields.items() if value is not None} | settings_of(flags["settings"])
 
 

@@ -6,10 +6,26 @@ from pathlib import Path
 
 import click
 
+from flopcast.cli.options import F
 from flopcast.errors import InputError
 from flopcast.job.files import write_whole
 from flopcast.report.machine import csv_text, json_line
 from flopcast.report.text import paragraph, printable
+
+BAD_INPUT = 2
+
+format_option = click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "json", "csv"], case_sensitive=False),
+    default="table",
+    help="table by default.",
+)
+
+
+def output_options(command: F) -> F:
+    to_file = click.Path(dir_okay=False, path_type=Path)
+    return format_option(click.option("-o", "--output", type=to_file, help="Write the result to this file.")(command))
 
 
 def show(result: object, rows: Iterable[object], text: Callable[[], str], form: str, output: Path | None) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 import click
 
 import flopcast as api
-from flopcast.cli.options import JOB_FLAGS, flag_options, output_options, settings_of, top_option
-from flopcast.cli.output import show, warn
+from flopcast.cli.options import JOB_FLAGS, Flags, flag_options, overrides, settings_of, top_option
+from flopcast.cli.output import output_options, show, warn
 from flopcast.errors import InputError
 from flopcast.job.edit import with_fields
 
 _SHARED = ("gpus", "gpus-per-node", "scale-out", "headroom", "calibration", "tp", "pp", "ep", "expert-tp")
-SERVE_FLAGS: dict[str, tuple[str, str | None, str]] = {
+SERVE_FLAGS: Flags = {
     "gpu": ("system.gpu", "NAME[,NAME]", "A GPU from `flopcast list` or a file; several are compared."),
     "price": ("system.usd_per_gpu_hour", "USD[,USD]", "Dollars per GPU-hour, for each GPU named."),
     "software": ("software", "NAME", "vllm (the default), sglang or trtllm."),
@@ -48,19 +48,15 @@ SERVE_FLAGS: dict[str, tuple[str, str | None, str]] = {
 @flag_options(SERVE_FLAGS)
 @top_option
 @output_options
-def serve(model: str, top: Any, form: str, output: Path | None, settings: tuple[str, ...], **flags: Any) -> None:
+def serve(top: Any, form: str, output: Path | None, **flags: Any) -> None:
     """The cheapest fleets that serve a load within its limits.
 
     MODEL is a preset, a config.json or its folder, or a Hugging Face id. --gpu and the lengths, or a --trace, are
     needed. Plan flags that you give are fixed, and the rest searched. With --concurrency, a plan and no limits: that
     deployment's speed. With no load: the frontier of speed against cost.
     """
-    given = {field: flags[flag.replace("-", "_")] for flag, (field, _, _) in SERVE_FLAGS.items()}
-    fields = {field: value for field, value in given.items() if value is not None}
-    job = with_fields(
-        {"model": model, "serve": {}}, fields | _offers(flags["gpu"], flags["price"]) | settings_of(settings)
-    )
-    show_fleet(api.search(job, top), form, output)
+    fields = overrides(flags, SERVE_FLAGS) | _offers(flags["gpu"], flags["price"]) | settings_of(flags["settings"])
+    show_fleet(api.search(with_fields({"serve": {}}, fields), top), form, output)
 
 
 def _offers(gpus: str | None, prices: str | None) -> dict[str, Any]:

@@ -1,0 +1,45 @@
+"""The commands that describe what is built in: `model` and `list`."""
+
+from pathlib import Path
+
+import click
+
+import flopcast as api
+from flopcast.cli.options import settings_of
+from flopcast.cli.output import output_options, show, warn
+from flopcast.errors import InputError
+from flopcast.job.edit import with_fields
+
+
+@click.command()
+@click.argument("model")
+@click.option("--seq-len", metavar="N", help="The length at which attention's FLOPs are counted.")
+@click.option("--set", "settings", multiple=True, metavar="model.KEY=VALUE", help="Change a key of the config.")
+@click.option("--calibration", hidden=True, expose_value=False)  # counts need none, but scripts may pass it to all
+@output_options
+def model(model: str, seq_len: str | None, settings: tuple[str, ...], form: str, output: Path | None) -> None:
+    """Parameters, FLOPs and KV bytes of a model.
+
+    MODEL is a preset, a config.json or its folder, or a Hugging Face id.
+    """
+    from flopcast.report.builtins import model_text
+
+    changed = with_fields({"model": model}, settings_of(settings))
+    if others := changed.keys() - {"model"}:
+        raise InputError(f"--set: {min(others)} has no bearing on a model's counts; set only model.KEY.")
+    facts = api.describe_model(changed["model"], seq_len)
+    show(facts, [facts], lambda: model_text(facts), form, output)
+    warn(facts["warnings"])
+
+
+@click.command("list")
+@click.argument("kind", required=False, type=click.Choice(["models", "gpus", "stacks", "recipes"]))
+@click.option("--calibration", hidden=True, expose_value=False)
+@output_options
+def list_command(kind: str | None, form: str, output: Path | None) -> None:
+    """The built-in models, GPUs, stacks and number formats."""
+    from flopcast.report.builtins import builtins_text
+
+    listed = {each: rows for each, rows in api.list_builtins().items() if kind in (None, each)}
+    rows = ({"kind": each, **row} for each, members in listed.items() for row in members)
+    show(listed, rows, lambda: builtins_text(listed), form, output)
