@@ -1,15 +1,19 @@
 """Reading YAML, JSON, JSON Lines and TOML as people save them, and writing files whole or not at all."""
 
 import codecs
+import errno
 import json
 import os
 import re
 import sys
 import tomllib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
+from os import PathLike
 from pathlib import Path
+from threading import get_ident
 from typing import Any, NamedTuple
 
 from flopcast.errors import InputError, quoted
@@ -17,6 +21,7 @@ from flopcast.errors import InputError, quoted
 MAX_FILE_BYTES = 64 * 2**20
 MAX_YAML_BYTES = 2**20  # the YAML parser reads about a megabyte in ten seconds
 FILES_READ: ContextVar[set[Path] | None] = ContextVar("files read", default=None)  # where a command keeps track
+_FILES_ALLOWED = ContextVar("files allowed", default=True)
 _JSON_SLIPS = {
     **dict.fromkeys("/#", "; JSON allows no comments"),
     **dict.fromkeys("}]", "; JSON allows no comma before a closing bracket"),
@@ -33,9 +38,12 @@ class Document(NamedTuple):
 
 def read_documents(source: str) -> list[Document]:
     """Every document of a file, or of standard input for `-`."""
-    name = "standard input" if source == "-" else source
-    text = decode(read_bytes(source, name), name)
-    found = parser_for(source, text)(text, name)
+    return parse_documents(read_text(source), name_of(source))
+
+
+def parse_documents(text: str, name: str) -> list[Document]:
+    """Every document of a text. The suffix of its name, or else its look, tells the format."""
+    found = parser_for(name, text)(text, name)
     if len(found) == 1 and isinstance(found[0].content, list):
         found = [Document(f"{name}, item {index}", item) for index, item in enumerate(found[0].content, 1)]
     if not found:
@@ -45,55 +53,115 @@ def read_documents(source: str) -> list[Document]:
 
 def read_mapping(source: str) -> dict[str, Any]:
     """The one table of keys and values that a file must hold."""
-    first, *others = read_documents(source)
+    return parse_mapping(read_text(source), name_of(source))
+
+
+def parse_mapping(text: str, name: str) -> dict[str, Any]:
+    first, *others = parse_documents(text, name)
     if isinstance(first.content, InputError):
         raise InputError(f"{first.place}: {first.content}")
     if others:
-        raise InputError(f"{source}: expected one document but found {len(others) + 1}; give each its own file.")
+        raise InputError(f"{name}: expected one document but found {len(others) + 1}; give each its own file.")
     if not isinstance(first.content, dict):
         raise InputError(f"{first.place}: expected keys and values, not {quoted(first.content)}.")
     return first.content
+
+
+@contextmanager
+def without_files() -> Iterator[None]:
+    """For jobs that come from someone else: inside, no name is a path, and nothing is read or downloaded."""
+    token = _FILES_ALLOWED.set(False)
+    try:
+        yield
+    finally:
+        _FILES_ALLOWED.reset(token)
+
+
+def require_files(name: str) -> None:
+    """Called before anything is opened or downloaded."""
+    if not _FILES_ALLOWED.get():
+        raise InputError(f"{quoted(name)} cannot be opened from here; give a built-in name, or its content inline.")
 
 
 def existing_path(name: str, folder: Path | None = None) -> Path | None:
     """The file or folder that a user's text names, if there is one."""
     try:
         path = (folder or Path()) / Path(name).expanduser()
-        return path if name and path.exists() else None
+        return path if name and _FILES_ALLOWED.get() and path.exists() else None
     except (OSError, ValueError, RuntimeError):
         return None
 
 
-def write_whole(target: Path, text: str) -> None:
-    """Replace a file in one step, so that a failure leaves the old one as it was."""
+def write_whole(target: str | PathLike[str], content: str | bytes) -> None:
+    """Replace a file in one step, so that a failure leaves the old one as it was. Text is written as UTF-8."""
+    data = content.encode(errors="replace") if isinstance(content, str) else content
+    with drafted(target) as draft:
+        draft.write_bytes(data)
+
+
+@contextmanager
+def drafted(target: str | PathLike[str]) -> Iterator[Path]:
+    """A path to write to, which takes the target's place only if the block ends well."""
+    path = check_writable(target)
     try:
-        if target.exists() and not target.is_file():  # a device or a pipe cannot be replaced
-            target.write_text(text, encoding="utf-8")
+        if path.exists() and not path.is_file():  # a device or a pipe cannot be replaced
+            yield path
             return
-        real = target.resolve()
-        if real in (FILES_READ.get() or ()):
-            raise InputError(f"-o: {target} is an input of this command; choose another path.")
-        draft = real.with_name(f".{real.name}.{os.getpid()}.tmp")
+        real = path.resolve()
+        draft = real.with_name(f".{os.getpid()}-{get_ident()}.{real.name[-50:]}")
         try:
-            draft.write_text(text, encoding="utf-8")
+            yield draft
+            if real.exists():
+                draft.chmod(real.stat().st_mode)
             draft.replace(real)
         finally:
             draft.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise  # the reader has gone, which is no error
     except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror}; choose another path.") from None
+        way_out = "free some space, or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "choose"
+        raise InputError(f"cannot write {target}: {error.strerror or error}; {way_out} another path.") from None
+
+
+def check_writable(target: str | PathLike[str]) -> Path:
+    """What can be known before the work that fills the file."""
+    try:
+        path = Path(target).expanduser()
+        if path.is_dir():
+            problem = "it is a folder"
+        elif not path.parent.is_dir():
+            problem = f"there is no folder {path.parent}"
+        elif path.is_file() and path.resolve() in (FILES_READ.get() or ()):
+            problem = "it is an input of this command"
+        else:
+            return path
+    except (OSError, ValueError, RuntimeError) as error:
+        problem = getattr(error, "strerror", None) or str(error)
+    raise InputError(f"cannot write {target}: {problem}; choose another path.")
+
+
+def read_text(source: str) -> str:
+    """A user's file, or standard input for `-`, in any usual encoding and with plain line ends."""
+    return decode(read_bytes(source, name_of(source)), name_of(source))
+
+
+def name_of(source: str) -> str:
+    return "standard input" if source == "-" else source
 
 
 def read_bytes(source: str, name: str) -> bytes:
+    require_files(name)
     try:
         if source == "-":
-            data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
+            data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1) if sys.stdin else b""
         else:
+            path = Path(source).expanduser()
             if (read := FILES_READ.get()) is not None:
-                read.add(Path(source).resolve())
-            with Path(source).open("rb") as file:
+                read.add(path.resolve())
+            with path.open("rb") as file:
                 data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}; check the path.") from None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"cannot read {name}: {getattr(error, 'strerror', error)}; check the path.") from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{name}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB; split the file.")
     return data
