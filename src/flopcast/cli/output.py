@@ -3,9 +3,11 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import click
 
+import flopcast as api
 from flopcast.cli.options import F
 from flopcast.errors import InputError
 from flopcast.job.files import write_whole
@@ -13,6 +15,10 @@ from flopcast.report.machine import csv_text, json_line
 from flopcast.report.text import paragraph, printable
 
 BAD_INPUT = 2
+
+_VIEWS = "flopcast.views"  # in click's context: the file that each of --report and --timeline names
+_WITHOUT_REPORT = ("list", "import", "export", "schema", "measure")
+_WITH_TIMELINE = ("train", "serve", "run", "search", "fewest-gpus", "largest-batch", "longest-sequence")
 
 format_option = click.option(
     "--format",
@@ -24,11 +30,83 @@ format_option = click.option(
 
 
 def output_options(command: F) -> F:
-    to_file = click.Path(dir_okay=False, path_type=Path)
+    to_file, command = click.Path(dir_okay=False, path_type=Path), view_options(command)
     return format_option(click.option("-o", "--output", type=to_file, help="Write the result to this file.")(command))
 
 
+class _ViewOption(click.Option):
+    """Where it makes no sense it is left out of the help, and refused before any work."""
+
+    def refusal(self, ctx: click.Context) -> str | None:
+        command = ctx.command.name
+        if self.name == "report" and command in _WITHOUT_REPORT:
+            return f"`{command}` has nothing to chart; leave the flag out"
+        if self.name == "timeline" and command not in _WITH_TIMELINE:
+            return f"`{command}` simulates no single deployment; use it with train, serve, search or run"
+        return None
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        return None if self.refusal(ctx) else super().get_help_record(ctx)
+
+
+def view_options(command: F) -> F:
+    """--report and --timeline. The command does not see them: `show` or `write_views` acts on them."""
+    helps = {
+        "--timeline": "Write the simulated steps for Perfetto, as out.pftrace.",
+        "--report": "Write a page with charts, as out.html; or only the charts, as .svg or .png.",
+    }
+    for flag, text in helps.items():
+        option = click.option(flag, cls=_ViewOption, metavar="FILE", expose_value=False, callback=_noted, help=text)
+        command = option(command)
+    return command
+
+
+def _noted(ctx: click.Context, option: click.Parameter, value: str | None) -> None:
+    if value is None:
+        return
+    assert isinstance(option, _ViewOption)
+    flag, path, views = f"--{option.name}", Path(value), ctx.meta.setdefault(_VIEWS, {})
+    if refusal := option.refusal(ctx):
+        raise InputError(f"{flag}: {refusal}.")
+    try:
+        if value == "-" or path.is_dir():
+            raise InputError(f"{flag}: {value!r} is not a file; name one, as in {flag} out.{_suffix(flag)}.")
+        if not path.parent.is_dir():
+            raise InputError(f"{flag}: there is no folder {path.parent}; choose another path.")
+    except OSError as error:
+        raise InputError(f"{flag}: cannot write {path}: {error.strerror}; choose another path.") from None
+    if flag == "--report":
+        from flopcast.report.html import check_report_path
+
+        check_report_path(path, flag)
+    views[flag] = path
+
+
+def _suffix(flag: str) -> str:
+    return "html" if flag == "--report" else "pftrace"
+
+
+def write_views(result: Any) -> None:
+    """Write the report and the timeline, if they were asked for. A list is the results of several jobs."""
+    ctx = click.get_current_context()
+    views: dict[str, Path] = ctx.meta.pop(_VIEWS, {})
+    paths = [each.resolve() for each in (*views.values(), ctx.params.get("output")) if isinstance(each, Path)]
+    if len(set(paths)) < len(paths):
+        raise InputError(f"{min(views)}: two outputs would go to the same file; give each its own.")
+    if not views or (isinstance(result, list) and not result):
+        return
+    if isinstance(result, list) and len(result) == 1:
+        result = result[0]
+    if "--timeline" in views:
+        if isinstance(result, list):
+            raise InputError(f"--timeline: shows one job, but there are {len(result):,}; run one at a time.")
+        api.write_timeline(getattr(result, "best", None) or result, views["--timeline"])
+    if "--report" in views:
+        api.write_report(result, views["--report"])
+
+
 def show(result: object, rows: Iterable[object], text: Callable[[], str], form: str, output: Path | None) -> None:
+    write_views(result)
     emit(json_line(result) if form == "json" else csv_text(rows) if form == "csv" else text(), output)
 
 
