@@ -16,7 +16,7 @@ from flopcast.serving.steps import Steps
 from flopcast.serving.work import ROW
 
 # What a report calls each of the parts that kernels take. The rest of a step is the host's.
-_CAUSES = {
+CAUSES = {
     "weight_reads": ("weight_reads", "tile_waits", "expert_reads"),
     "products": ("products", "expert_products"),
     "decode_attention": ("decode_attention", "latent_attention", "scores"),
@@ -65,7 +65,7 @@ class Accounts:
     def _add(self, server: Server, served: Served, scale: float) -> None:
         steps = served.run.steps
         parts, repeats = server.timer.parts(steps), steps.repeats * scale
-        for phase, rows in _phases(steps):
+        for phase, rows in phases_of(steps):
             time_s, busy_s = float(steps.each_s @ (repeats * rows)), parts @ (repeats * rows * steps.fill)
             self.phase_s[phase] += time_s
             if time_s:
@@ -73,12 +73,12 @@ class Accounts:
                 waiting = min(1.0, _total(server.timer.weights * busy_s, _WAITING) / time_s)
                 self.activities.append(Activity(phase, time_s, products, memory, waiting))
         spent_s = server.timer.weights * (parts @ repeats)
-        for cause, names in _CAUSES.items():
+        for cause, names in CAUSES.items():
             self.cause_s[cause] += _total(spent_s, names)
         self.cause_s["host"] += max(0.0, float(steps.each_s @ repeats - spent_s.sum()))
 
 
-def _phases(steps: Steps) -> Iterator[tuple[str, Array]]:
+def phases_of(steps: Steps) -> Iterator[tuple[str, Array]]:
     yield "prefill", steps.decodes == 0
     yield "mixed", (steps.decodes > 0) & (steps.prompt_tokens > 0)
     yield "decode", steps.prompt_tokens == 0

@@ -40,3 +40,4 @@ class Run(NamedTuple):
     end_s: Array
     steps: Steps
     evictions: int
+    free_bytes: list[float]  # of the KV cache, as each row of `steps` ends and before its finished requests leave

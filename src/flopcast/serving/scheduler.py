@@ -26,6 +26,7 @@ class Scheduler:
         self.held_bytes = [0.0] * count  # apart from what grows with the context of a decoding request
         self.admitted_s, self.first_s, self.end_s = [0.0] * count, [0.0] * count, [0.0] * count
         self.log: list[tuple[float, ...]] = []
+        self.free_log: list[float] = []
         self.now_s = self.planned_s = self.contexts = 0.0
         self.clock = self.admitted = self.evictions = self.held_for = 0  # the clock counts decode steps
         self.free_bytes, self.lanes = policy.pool_bytes, policy.degrees.lanes
@@ -46,7 +47,7 @@ class Scheduler:
                 self._decode_steps(holds)
         sent_s, admitted_s, first_s, end_s = map(np.array, (self.sent_s, self.admitted_s, self.first_s, self.end_s))
         steps = Steps(*np.array(self.log, np.float64).reshape(-1, len(Steps._fields)).T)
-        return Run(sent_s, admitted_s, first_s, end_s, steps, self.evictions)
+        return Run(sent_s, admitted_s, first_s, end_s, steps, self.evictions, self.free_log)
 
     def _prompt_step(self) -> bool:
         """Fill each lane's budget with prompts, the emptiest lane first. False if there is none to run."""
@@ -135,6 +136,7 @@ class Scheduler:
         self.now_s += steps * each_s
         self.planned_s = self.now_s - each_s * self.policy.plans_ahead
         self.log.append((self.now_s, each_s, steps, total / (sizes[0] * self.lanes), *sizes))
+        self.free_log.append(self.free_bytes - steps * running * self.gain * self.token_bytes)
         if running:
             grown = steps * running * self.gain
             self.clock, self.contexts = self.clock + steps, self.contexts + grown

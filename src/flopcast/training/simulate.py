@@ -1,11 +1,13 @@
 """The timeline of one plan, task by task. Every time that flopcast shows comes from here."""
 
+from typing import NamedTuple
+
 import numpy as np
 from msgspec import structs
 
 from flopcast.num import Array
 from flopcast.training.bound import timeline_bound
-from flopcast.training.schedules import task_order
+from flopcast.training.schedules import TaskOrder, task_order
 from flopcast.training.split_schedules import BACKWARD, FORWARD, SPLIT_SCHEDULES
 from flopcast.training.tasks import Tasks, Timeline
 
@@ -27,8 +29,17 @@ def simulate(tasks: Tasks, *, wait_for_weights: bool = True) -> Timeline:
     return Timeline(*np.maximum(times_s, structs.astuple(timeline_bound(tasks, np.arange(pp)))))
 
 
-def walk(tasks: Tasks, micro_batches: int, wait_for_weights: bool = True) -> Array:
-    """The fields of a Timeline, stacked. A task starts once its rank is free and its input has arrived."""
+class Walked(NamedTuple):
+    """Every task of a step, in the order of `task_order`."""
+
+    order: TaskOrder
+    durations_s: Array
+    arrivals_s: list[float]  # when its result reaches the next rank, which is `Tasks.delay_s` after its end
+    free_s: list[float]  # when each rank's last task ends
+
+
+def walk_tasks(tasks: Tasks, micro_batches: int, wait_for_weights: bool = True) -> Walked:
+    """A task starts once its rank is free and its input has arrived."""
     pipeline = tasks.batch.pipeline
     order = task_order(pipeline.schedule, pipeline.pp, pipeline.chunks, micro_batches)
     recomputed = tasks.batch.recomputed_share(np.arange(pipeline.pp))
@@ -48,7 +59,13 @@ def walk(tasks: Tasks, micro_batches: int, wait_for_weights: bool = True) -> Arr
             start_s = arrivals_s[source]
         free_s[rank] = end_s = start_s + duration_s
         arrivals_s[task] = end_s + delay_s
+    return Walked(order, durations_s, arrivals_s, free_s)
 
+
+def walk(tasks: Tasks, micro_batches: int, wait_for_weights: bool = True) -> Array:
+    """The fields of a Timeline, stacked."""
+    pipeline, delay_s = tasks.batch.pipeline, float(tasks.delay_s[0])
+    order, durations_s, arrivals_s, free_s = walk_tasks(tasks, micro_batches, wait_for_weights)
     if pipeline.schedule in SPLIT_SCHEDULES:
         return np.stack(structs.astuple(tasks.ending_at(np.array(free_s)[:, None], np.arange(pipeline.pp))))
     final = np.flatnonzero((order.micro_batch == micro_batches - 1) & (order.phase == BACKWARD))

@@ -1,0 +1,1 @@
+"""A forecast laid out in time, for Perfetto, Graphviz, Chakra and ASTRA-sim."""

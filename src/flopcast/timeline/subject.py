@@ -1,0 +1,42 @@
+"""From whatever a caller hands over to one forecast, and to the plan behind it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flopcast.errors import InputError
+from flopcast.forecast.plan import complete_plan
+from flopcast.forecast.predict import predict
+from flopcast.forecast.resolve import set_up
+from flopcast.forecast.result import Prediction
+from flopcast.forecast.serving_result import ServingPrediction
+from flopcast.forecast.training import batch_of
+from flopcast.job.schema import Job
+from flopcast.notes import Notes
+from flopcast.training.tasks import Tasks
+
+
+def forecast_in(subject: Any, what: str) -> Prediction | ServingPrediction:
+    """The forecast itself, that of a job, or the best of a search. `what` starts a refusal."""
+    if isinstance(subject, Mapping | Job):
+        subject = predict(subject)
+    elif isinstance(plans := getattr(subject, "plans", None), list):
+        if not plans:
+            raise InputError(f"{what}: the search found no plan to show; run one of its fixes.")
+        subject = plans[0]
+    if not isinstance(subject, Prediction | ServingPrediction):
+        raise InputError(f"{what}: needs a training or serving job, its forecast, or a search of one.")
+    return subject
+
+
+def training_in(subject: Any, what: str) -> Prediction:
+    result = forecast_in(subject, what)
+    if not isinstance(result, Prediction):
+        raise InputError(f"{what}: covers a training step, and this job serves; give a job with `train`.")
+    return result
+
+
+def tasks_behind(result: Prediction) -> Tasks:
+    """A result's job is resolved in full, so this is the very plan that was priced."""
+    job = result.job
+    work = set_up(job, job.system.gpus or 1, Notes()).work
+    return Tasks(batch_of(work, complete_plan(job.plan, work, Notes()), job.plan.stage_layers))
