@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flopcast import InputError, predict
-from flopcast.job import files
 from flopcast.job.edit import with_fields
 from flopcast.job.files import read_documents, read_mapping, write_whole
 from flopcast.job.schema import Plan, System, Train
@@ -73,7 +72,7 @@ def test_files_as_people_save_them(tmp_path, form, encoding, suffix_tells):
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.yaml", b"[" * 5000, "not valid YAML"),
         ("a.yaml", b"\x89PNG\r\n\x1a\n\0\0\0", "not a text file"),
-        ("a.yaml", b"#" * (files.MAX_YAML_BYTES + 1), "limited to"),
+        ("a.yaml", b"#" * (2**20 + 1), "limited to"),
     ],
     ids=lambda each: str(each)[:30],
 )

@@ -14,7 +14,10 @@ class InputError(ValueError):
 
 def quoted(value: object) -> str:
     """A user's value, short and free of control characters, to put in a message."""
-    return _SHORT.repr(value)
+    try:
+        return _SHORT.repr(value)
+    except ValueError:  # Python will not write out an integer of thousands of digits
+        return "a number too long to show"
 
 
 def unknown(field: str, what: str, name: object, known: Iterable[object], otherwise: str = "") -> InputError:

@@ -17,14 +17,16 @@ from flopcast.calibration.vllm_bench import is_vllm_bench, vllm_bench_run
 from flopcast.errors import InputError, quoted
 from flopcast.hardware.catalogue import load_chip
 from flopcast.job.edit import with_fields, with_paths_from
-from flopcast.job.files import Document, decode, parser_for, read_bytes
+from flopcast.job.files import Document, name_of, read_text
+from flopcast.job.limits import MAX_DOCUMENTS
 from flopcast.job.quantities import PLAIN, parse_quantity
+from flopcast.job.syntax import parse
 from flopcast.job.tables import read_table
 from flopcast.job.validate import checked_value, plain_key
+from flopcast.job.versions import unversioned
 from flopcast.notes import Notes
 
 PUBLISHED = Path(__file__).with_name("published.yaml")
-MAX_CASES = 100_000
 _MOST_KEY_PARTS = 4
 _MOST_SHARE = 4  # MFU is against the 16-bit peak, which narrow formats pass
 _KINDS = "measured runs (a `job` and what was `measured`), a log of nccl-tests, or a CSV with m, k, n and time_ms"
@@ -52,8 +54,8 @@ def read_cases(sources: Iterable[Source], fields: Mapping[str, Any], notes: Note
             documents = _documents(fspath(source), fields, unusable, notes)
         first = 0 if isinstance(source, Mapping) else len(cases)
         for place, run in (each for document in documents for each in _runs(document)):
-            if len(cases) == MAX_CASES:
-                raise InputError(f"{place}: past the limit of {MAX_CASES:,} cases; give fewer at a time.")
+            if len(cases) == MAX_DOCUMENTS:
+                raise InputError(f"{place}: past the limit of {MAX_DOCUMENTS:,} cases; give fewer at a time.")
             try:
                 cases.append(_case(run, place, path, len(cases) - first + 1, fields, notes))
             except InputError as error:
@@ -69,8 +71,7 @@ def read_cases(sources: Iterable[Source], fields: Mapping[str, Any], notes: Note
 
 
 def _documents(source: str, fields: Mapping[str, Any], unusable: list[str], notes: Notes) -> Iterable[Document]:
-    name = "standard input" if source == "-" else source
-    text = decode(read_bytes(source, name), name)
+    name, text = name_of(source), read_text(source)
     if not text.strip():
         raise InputError(f"{name}: the file is empty.")
     if not text.lstrip("[ \t\n").startswith("{"):
@@ -80,7 +81,7 @@ def _documents(source: str, fields: Mapping[str, Any], unusable: list[str], note
             return gemm_runs(table, fields, notes) if is_gemm_header([*table.headings]) else table_runs(table, notes)
         if "measured" not in text.lower():
             raise InputError(f"{name}: holds no measurements that flopcast knows; give {_KINDS}.")
-    return parser_for(source, text)(text, name)
+    return parse(text, name)
 
 
 def _runs(document: Document) -> Iterator[Document]:
@@ -97,7 +98,7 @@ def _group(document: Document) -> Iterator[Document]:
     place, content = document
     if isinstance(content, InputError):
         raise InputError(f"{place}: {content}")
-    shared = _keys(content, place)
+    shared = unversioned(_keys(content, place))
     if "runs" not in shared:
         yield Document(place, shared)
         return

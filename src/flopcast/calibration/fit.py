@@ -22,7 +22,8 @@ from flopcast.errors import InputError
 from flopcast.forecast.predict import predict
 from flopcast.forecast.result import KernelPrediction, Result
 from flopcast.hardware.catalogue import load_chip
-from flopcast.job.calibration import VERSION, Calibration, bounds_of, load_calibration
+from flopcast.job.calibration import Calibration, bounds_of, load_calibration
+from flopcast.job.versions import FORMAT_VERSION
 from flopcast.notes import Notes
 from flopcast.num import Array
 
@@ -92,7 +93,7 @@ def calibrate(sources: Source | Iterable[Source], fields: Mapping[str, Any] | No
     if failed := next((each for each in before.cases if each.error), None):
         raise InputError(f"{failed.place}: {failed.error}")
     start = _starting_point(cases)
-    trial: dict[str, Any] = {"flopcast_calibration": VERSION, "constants": dict(start.constants)}
+    trial: dict[str, Any] = {"flopcast_calibration": FORMAT_VERSION, "constants": dict(start.constants)}
     problem, measurements, constants = _problem(cases, trial, notes)
     best = problem.solve(rounds=ROUNDS)
     _refuse_the_unlikely(problem, best, measurements)
@@ -102,7 +103,7 @@ def calibrate(sources: Source | Iterable[Source], fields: Mapping[str, Any] | No
     runs = {row: each.first for row, each in enumerate(measurements) if each.metric in SPEEDS and each.first.job.model}
     covers = {(each.software, each.gpu): each for each in (*start.covers, *coverage(problem, best, runs))}
     calibration = Calibration(
-        flopcast_calibration=VERSION,
+        flopcast_calibration=FORMAT_VERSION,
         constants=dict(sorted((start.constants | {each.name: each.after for each in moves}).items())),
         covers=list(covers.values()),
         sources=list(dict.fromkeys([*start.sources, *(case.suite for case in cases)])),
@@ -124,7 +125,7 @@ def _starting_point(cases: list[Case]) -> Calibration:
     given = [case.job.get("calibration") for case in cases]
     if other := next((case for case, each in zip(cases, given, strict=True) if each != given[0]), None):
         raise InputError(f"{other.place}: calibration: differs from the first case's; give one with --calibration.")
-    return load_calibration(given[0]) or Calibration(flopcast_calibration=VERSION, constants={})
+    return load_calibration(given[0]) or Calibration(flopcast_calibration=FORMAT_VERSION, constants={})
 
 
 def _problem(

@@ -15,9 +15,9 @@ from flopcast.errors import InputError, quoted, unknown
 from flopcast.job.files import read_mapping
 from flopcast.job.schema import Section
 from flopcast.job.validate import checked, checked_value
+from flopcast.job.versions import check_version
 from flopcast.notes import Notes
 
-VERSION = 1
 HOMES = ("architectures", "fabrics", "libraries", "stacks", "engines")
 
 
@@ -58,8 +58,7 @@ def load_calibration(source: str | Mapping[str, Any] | None) -> Calibration | No
     if not isinstance(version := raw.get("flopcast_calibration"), int):
         what, cause = quoted(source) if isinstance(source, str) else "this", "it has no whole `flopcast_calibration`"
         raise InputError(f"calibration: {what} is not a calibration: {cause}; `flopcast calibrate -o FILE` writes one.")
-    if version > VERSION:
-        raise InputError(f"calibration: its format is version {version}, and this release reads {VERSION}; upgrade.")
+    check_version(version, "calibration")
     calibration = checked(raw, Calibration, "calibration")
     for name, value in calibration.constants.items():
         if str(name).split(".")[0] not in HOMES or name.count(".") < 2:

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct, to_builtins
+
 from flopcast.errors import InputError, quoted
 from flopcast.job.files import existing_path
-from flopcast.job.validate import plain_key
+from flopcast.job.values import plain_key
+from flopcast.job.versions import job_within
 
 # A name in these fields can grow into a table: the name becomes the base that the other keys override.
 _NAMED = ("model", "system.gpu", "software")
@@ -14,7 +17,8 @@ _SAME_SETTING = {"train.global_batch": "batch_tokens", "train.batch_tokens": "gl
 
 
 def with_fields(job: Any, fields: Mapping[str, Any]) -> Any:
-    """A copy of the job with dotted fields such as `train.seq_len` replaced."""
+    """A copy of the job with dotted fields such as `train.seq_len` replaced. A number counts a list's items from 0."""
+    job = job_within(job)
     for field, value in fields.items():
         if (twin := _SAME_SETTING.get(field)) and f"train.{twin}" not in fields:
             job = _replaced(job, ["train", twin], None, "")
@@ -24,6 +28,7 @@ def with_fields(job: Any, fields: Mapping[str, Any]) -> Any:
 
 def with_paths_from(job: Any, folder: Path) -> Any:
     """The job with the files that it names looked up beside the job's own file, where they exist there."""
+    job = job_within(job)
     for field in (*_NAMED, *(f"{each}.base" for each in _NAMED), "calibration", "serve.trace"):
         name = job
         for key in field.split("."):
@@ -42,6 +47,11 @@ def _replaced(table: Any, keys: list[str], value: Any, field: str) -> Any:
         table = {}
     elif isinstance(table, str) and field in _NAMED:
         table = {"base": table}
+    elif isinstance(table, list) and keys[0] in map(str, range(len(table))):
+        index = int(keys[0])
+        return [*table[:index], _replaced(table[index], keys[1:], value, f"{field}.{index}"), *table[index + 1 :]]
+    elif isinstance(table, Struct):
+        table = to_builtins(table)
     elif not isinstance(table, Mapping):
         raise InputError(f"{field or 'job'}: is {quoted(table)}, which has no field {quoted(keys[0])} to set.")
     key = _spelling(table, keys[0])

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from flopcast.errors import InputError, quoted
-from flopcast.job.files import decode, parser_for, read_bytes
+from flopcast.job.files import read_text
+from flopcast.job.limits import MAX_ROWS
+from flopcast.job.syntax import json_documents
 from flopcast.job.tables import Row, Table, read_table
 from flopcast.num import Array
 
@@ -33,7 +35,7 @@ class Trace(NamedTuple):
 
 def read_trace(path: str) -> Trace:
     try:
-        table = _table(decode(read_bytes(path, path), path), path)
+        table = _table(read_text(path), path)
         arrival, prompt, output = _columns(table.headings)
         values = [
             (_time(table, row, arrival), _tokens(table, row, prompt), _tokens(table, row, output)) for row in table.rows
@@ -79,7 +81,7 @@ def _table(text: str, path: str) -> Table:
 def _json_rows(text: str, path: str) -> Iterator[Row]:
     """Of each line, or of each item of one list."""
     columns: list[str] = []
-    for place, content in parser_for("trace.jsonl", text)(text, path):
+    for place, content in json_documents(text, path, MAX_ROWS):
         if isinstance(content, InputError):
             raise InputError(f"{place}: {content}")
         for index, record in enumerate(content if isinstance(content, list) else [content], 1):

@@ -6,22 +6,27 @@ quantities nor nearest names.
 
 from collections.abc import Iterable, Mapping
 from functools import cache
-from numbers import Real
-from os import PathLike, fspath
-from typing import Any, TypeVar, cast
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
-from msgspec import Struct, inspect, structs
+from msgspec import Meta, Struct, structs
 
 from flopcast.errors import InputError, quoted, unknown
+from flopcast.job import values
 from flopcast.job.kernels import KERNEL_RECORDS
-from flopcast.job.quantities import BINARY, DECIMAL, PLAIN, parse_quantity
+from flopcast.job.limits import MAX_LIST_ITEMS
 from flopcast.job.schema import Job, Plan, Serve, Split, System, Train
+from flopcast.job.values import Check, plain_key
+from flopcast.job.versions import job_within, unversioned
+
+__all__ = ["checked", "checked_job", "checked_value", "parts_of", "plain_key"]
 
 T = TypeVar("T")
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SECTIONS: dict[str, type[Struct]] = {"system": System, "train": Train, "serve": Serve, "plan": Plan}
-_SECONDS: dict[str, float] = {"ms": 1e-3, "us": 1e-6, "s": 1, "": 1}
+_LARGEST = 10**30
+ONLY_SERVING = ("attention_dp", "prefill")
+ONLY_TRAINING = [name for name in Plan.__struct_fields__ if name not in (*Split.__struct_fields__, "prefill")]
 _EXAMPLES = {
     "model": "--model llama-3.1-8b",
     "system": "--gpu h100",
@@ -32,7 +37,7 @@ _EXAMPLES = {
 
 
 def checked_job(raw: object) -> Job:
-    job = checked(raw, Job, "")
+    job = checked(job_within(raw), Job, "")
     if job.kernel is None:
         for section in ("serve" if job.serve else "train", "model"):
             if getattr(job, section) is None:
@@ -52,89 +57,122 @@ def checked_job(raw: object) -> Job:
 def _refuse_other_kind(job: Job) -> None:
     if job.serve and job.train:
         raise InputError("train: a job has `train` or `serve`, not both; remove one.")
-    only_serving = ("attention_dp", "prefill")
-    only_training = [name for name in Plan.__struct_fields__ if name not in (*Split.__struct_fields__, "prefill")]
-    for name in only_training if job.serve else only_serving:
+    for name in ONLY_TRAINING if job.serve else ONLY_SERVING:
         if getattr(job.plan, name) and (name, job.plan.cp) != ("cp", 1):
             raise InputError(f"plan.{name}: is not covered in {'serving' if job.serve else 'training'}; leave it out.")
 
 
 def checked(raw: object, record: type[T], field: str) -> T:
-    return cast(T, checked_value(raw, record, field))
+    """A record from a table, which may be a whole stored file with its format version."""
+    return cast(T, _check_of(record)(unversioned(raw, field) if isinstance(raw, Mapping) else raw, field))
 
 
 def checked_value(raw: object, annotation: Any, field: str) -> Any:
-    return _convert(raw, _type_info(annotation), field)
-
-
-def plain_key(key: object) -> str:
-    return str(key).strip().lower().replace("-", "_")
+    return _check_of(annotation)(raw, field)
 
 
 @cache
-def _type_info(annotation: Any) -> inspect.Type:
-    return inspect.type_info(annotation)
+def _check_of(annotation: Any) -> Check:
+    """Each annotation is turned into a function once, since every forecast checks its job."""
+    kind, arguments, meta = parts_of(annotation)
+    if kind in (int, float):
+        limits = (-_LARGEST if meta.ge is None else meta.ge, _LARGEST if meta.le is None else meta.le)
+        if kind is int:
+            return values.whole_number(*limits, is_decimal="decimal" in (meta.extra or {}))
+        return values.real_number(*limits, is_duration="seconds" in (meta.extra or {}))
+    if kind in (Union, UnionType):
+        return _one_of(arguments)
+    if kind is Literal:
+        return values.choice(arguments)
+    if kind is list:
+        return _list(
+            _check_of(arguments[0] if arguments else Any), meta.min_length or 0, meta.max_length or MAX_LIST_ITEMS
+        )
+    if isinstance(kind, type) and issubclass(kind, Struct):
+        return _record(kind)
+    return _PLAIN_CHECKS[kind]
 
 
-def _convert(raw: object, wanted: inspect.Type, field: str) -> Any:
-    match wanted:
-        case inspect.UnionType():
-            return _one_of(raw, wanted, field)
-        case inspect.AnyType():
-            return raw
-        case inspect.StructType():
-            return _record(raw, wanted, field)
-        case inspect.Metadata(type=inspect.IntType() as number):
-            return _number(raw, number, DECIMAL, field)
-        case inspect.Metadata(type=inspect.FloatType() as seconds):
-            return _number(_in_seconds(raw, field), seconds, PLAIN, field)
-        case inspect.IntType():
-            return _number(raw, wanted, BINARY, field)
-        case inspect.FloatType():
-            return _number(raw, wanted, PLAIN, field)
-        case inspect.LiteralType():
-            return _choice(raw, wanted, field)
-        case inspect.BoolType():
-            return _boolean(raw, field)
-        case inspect.ListType():
-            return _list(raw, wanted, field)
-        case inspect.StrType() if isinstance(raw, str | PathLike):
-            return fspath(raw).strip()
-        case inspect.DictType() if isinstance(raw, Mapping):
-            return dict(raw)
-    expected = "keys and values" if isinstance(wanted, inspect.DictType) else "a name"
-    raise InputError(f"{field}: expected {expected}, not {quoted(raw)}.")
+def parts_of(annotation: Any) -> tuple[Any, tuple[Any, ...], Meta]:
+    """An annotation's plain type, that type's arguments, and its limits."""
+    plain, meta = get_args(annotation)[:2] if get_origin(annotation) is Annotated else (annotation, Meta())
+    return get_origin(plain) or plain, get_args(plain), meta
 
 
-def _one_of(raw: object, wanted: inspect.UnionType, field: str) -> Any:
-    if raw is None and wanted.includes_none:
-        return None
-    options = [each for each in wanted.types if not isinstance(each, inspect.NoneType)]
-    words = [word for each in options if isinstance(each, inspect.LiteralType) for word in each.values]
-    if isinstance(raw, str) and plain_key(raw) in words:
-        return plain_key(raw)
-    form = inspect.DictType if isinstance(raw, Mapping) else inspect.ListType if isinstance(raw, list) else None
-    containers = (inspect.DictType, inspect.ListType)
-    matching = [each for each in options if (isinstance(each, form) if form else not isinstance(each, containers))]
-    return _convert(raw, (matching or options)[0], field)
+def _table(raw: object, field: str) -> dict[Any, Any]:
+    if not isinstance(raw, Mapping):
+        raise InputError(f"{field}: expected keys and values, not {quoted(raw)}.")
+    return dict(raw)
 
 
-def _record(raw: object, wanted: inspect.StructType, field: str) -> Struct:
-    prefix = f"{field}." if field else ""
-    types = {each.encode_name: each.type for each in wanted.fields}
-    values = {}
-    for key, value in _fields_of(raw, field).items():
-        name = plain_key(key)
-        if name not in types:
-            raise _unknown_key(key, types, field)
-        if name in values:
-            raise InputError(f"{prefix}{name}: given twice; keep one.")
-        if value is not None:
-            values[name] = _convert(value, types[name], prefix + name)
-    for each in wanted.fields:
-        if each.required and each.name not in values:
-            raise _missing(prefix + each.name)
-    return wanted.cls(**{each.name: values[each.encode_name] for each in wanted.fields if each.encode_name in values})
+_PLAIN_CHECKS: dict[Any, Check] = {
+    Any: lambda raw, _: raw,
+    bool: values.switch,
+    str: values.name,
+    dict: _table,
+}
+
+
+def _one_of(options: tuple[Any, ...]) -> Check:
+    """The look of a value chooses among the options: a table, a list, one of the words, or else the first."""
+    takes_none, options = NoneType in options, tuple(each for each in options if each is not NoneType)
+    kinds = [parts_of(each)[0] for each in options]
+    words = {plain_key(word): word for each in options if get_origin(each) is Literal for word in get_args(each)}
+
+    def first(*wanted: Any) -> Check:
+        return _check_of(next((each for each, kind in zip(options, kinds, strict=True) if kind in wanted), options[0]))
+
+    records = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Struct)]
+    table, items, single = first(dict, *records), first(list), first(*set(kinds) - {dict, list, *records})
+
+    def check(raw: Any, field: str) -> Any:
+        if raw is None and takes_none:
+            return None
+        if isinstance(raw, str):
+            return words[key] if words and (key := plain_key(raw)) in words else single(raw, field)
+        is_table = not isinstance(raw, int | float) and isinstance(raw, dict | Struct | Mapping)
+        return (table if is_table else items if isinstance(raw, list | tuple) else single)(raw, field)
+
+    return check
+
+
+def _record(record: type[Struct]) -> Check:
+    fields: dict[str, structs.FieldInfo] = {}
+    required: list[str] = []
+    checks: dict[str, Check] = {}  # made on first use, so that a job pays only for the fields that it has
+
+    def check(raw: Any, field: str) -> Struct:
+        if not fields:
+            required[:] = [each.name for each in structs.fields(record) if each.required]
+            fields.update({each.encode_name: each for each in structs.fields(record)})
+        prefix, found = f"{field}." if field else "", {}
+        for key, value in _fields_of(raw, field).items():
+            if (name := key if key in fields else plain_key(key)) not in fields:
+                raise _unknown_key(key, fields, field)
+            if (attribute := fields[name].name) in found:
+                raise InputError(f"{prefix}{name}: given twice; keep one.")
+            if value is not None:
+                if name not in checks:
+                    checks[name] = _check_of(fields[name].type)
+                found[attribute] = checks[name](value, prefix + name)
+        for name in required:
+            if name not in found:
+                raise _missing(prefix + name)
+        return record(**found)
+
+    return check
+
+
+def _list(check_item: Check, fewest: int, most: int) -> Check:
+    def check(raw: Any, field: str) -> list[Any]:
+        items = raw.strip("[] ").split(",") if isinstance(raw, str) else raw
+        if not isinstance(items, list | tuple):
+            raise InputError(f"{field}: expected a list in square brackets, not {quoted(raw)}.")
+        if not fewest <= len(items) <= most:
+            raise InputError(f"{field}: has {len(items):,} items; give from {fewest} to {most:,}.")
+        return [check_item(item, f"{field}[{index}]") for index, item in enumerate(items)]
+
+    return check
 
 
 def _fields_of(raw: object, field: str) -> Mapping[Any, Any]:
@@ -146,6 +184,8 @@ def _fields_of(raw: object, field: str) -> Mapping[Any, Any]:
 
 
 def _unknown_key(key: object, known: Iterable[str], field: str) -> InputError:
+    if plain_key(key).partition(":")[0] in known:
+        return InputError(f"{field or 'job'}: unknown key {quoted(key)}; put a space after the colon.")
     if field in ("", *_SECTIONS):
         for section, record in _SECTIONS.items():
             if plain_key(key) in record.__struct_fields__:
@@ -156,49 +196,3 @@ def _unknown_key(key: object, known: Iterable[str], field: str) -> InputError:
 def _missing(path: str) -> InputError:
     way_out = f"add it to the job, or pass {_EXAMPLES[path]}" if path in _EXAMPLES else "add it"
     return InputError(f"{path}: missing; {way_out}.")
-
-
-def _number(raw: object, wanted: inspect.IntType | inspect.FloatType, suffixes: dict[str, int], field: str) -> float:
-    whole = isinstance(wanted, inspect.IntType)
-    number: Any = parse_quantity(raw, suffixes) if isinstance(raw, str) else raw
-    if not isinstance(number, Real) or isinstance(number, bool):
-        example = "15T or 300B" if suffixes is DECIMAL else "8, 8192 or 8k" if whole else "2.5 or 989e12"
-        raise InputError(f"{field}: {quoted(raw)} is not a number; write one like {example}.")
-    in_range = cast(Any, wanted.ge) <= number <= cast(Any, wanted.le)
-    if not in_range or (whole and number % 1):
-        limits = f"{wanted.ge:,} to {wanted.le:,}" if whole else f"{wanted.ge:g} to {wanted.le:g}"
-        raise InputError(f"{field}: {quoted(raw)} is not a {'whole ' * whole}number from {limits}.")
-    return int(float(number)) if whole else float(number)
-
-
-def _in_seconds(raw: object, field: str) -> object:
-    if not isinstance(raw, str):
-        return raw
-    text = raw.strip().lower()
-    unit = next(each for each in _SECONDS if text.endswith(each))
-    if (number := parse_quantity(text.removesuffix(unit), PLAIN)) is None:
-        raise InputError(f"{field}: {quoted(raw)} is not a duration; write one like 1.5s or 30ms.")
-    return float(f"{number * _SECONDS[unit]:.15g}")
-
-
-def _choice(raw: object, wanted: inspect.LiteralType, field: str) -> object:
-    for value in wanted.values:
-        if isinstance(raw, str) and plain_key(raw) == plain_key(value):
-            return value
-    choices = ", ".join(map(str, wanted.values))
-    raise InputError(f"{field}: {quoted(raw)} is not covered; choose from {choices}.")
-
-
-def _boolean(raw: object, field: str) -> bool:
-    if isinstance(raw, str) and plain_key(raw) in _BOOLEANS:
-        return _BOOLEANS[plain_key(raw)]
-    if isinstance(raw, Real) and raw in (0, 1):
-        return bool(raw)
-    raise InputError(f"{field}: {quoted(raw)} is neither true nor false.")
-
-
-def _list(raw: object, wanted: inspect.ListType, field: str) -> list[Any]:
-    items = raw.strip("[] ").split(",") if isinstance(raw, str) else raw
-    if not isinstance(items, list | tuple):
-        raise InputError(f"{field}: expected a list in square brackets, not {quoted(raw)}.")
-    return [_convert(item, wanted.item_type, f"{field}[{index}]") for index, item in enumerate(items)]

@@ -1,21 +1,20 @@
-"""The version of the formats of stored files: jobs, hardware, profiles, calibrations, results and sweeps."""
+"""Stored files: the version of their formats, and a stored result as the job that it answers."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from flopcast.errors import InputError, quoted
+from flopcast.job.values import plain_key
 
-FORMAT_VERSION = 1
-# `$schema` is for editors. Neither key bears on a forecast.
-_MARKS = ("format_version", "$schema")
+FORMAT_VERSION = 1  # of jobs, hardware, profiles, calibrations, measurements, results and sweeps
+_MARKS = ("format_version", "$schema")  # the second is for editors
 
 
 def unversioned(table: Mapping[Any, Any], field: str = "") -> dict[Any, Any]:
-    """A stored table without its marks. One with no version is of the first, and one from a later release is refused."""
+    """A stored table without its marks. No version means the first, and one from a later release is refused."""
     plain = {}
     for key, value in table.items():
-        mark = str(key).strip().lower().replace("-", "_")
-        if mark not in _MARKS:
+        if (mark := plain_key(key)) not in _MARKS:
             plain[key] = value
         elif mark == "format_version" and value is not None:
             check_version(value, f"{field}.{mark}".lstrip("."))
@@ -29,3 +28,17 @@ def check_version(version: object, field: str) -> None:
     if int(text) > FORMAT_VERSION:
         problem = f"the file's format is version {text}, and this release reads up to {FORMAT_VERSION}"
         raise InputError(f"{field}: {problem}; upgrade flopcast.")
+
+
+def job_within(stored: Any) -> Any:
+    """The job of a stored forecast, or of a stored search's first plan. Anything else is taken for a job itself."""
+    if not isinstance(stored, Mapping) or "system" in stored:
+        return stored
+    if isinstance(plans := stored.get("plans"), list):
+        unversioned(stored)
+        if not (first := plans[0] if plans else stored.get("closest")):
+            raise InputError("plans: this stored search found none, so it holds no job; run the search's own job.")
+        stored = first
+    if isinstance(stored, Mapping) and "job" in stored and "assumed" in stored:
+        return unversioned(stored)["job"]
+    return stored

@@ -1,0 +1,95 @@
+"""Checks of single values: numbers, durations, switches, choices and names."""
+
+import re
+from collections.abc import Callable
+from numbers import Real
+from os import PathLike, fspath
+from typing import Any, cast
+
+from flopcast.errors import InputError, quoted
+from flopcast.job.quantities import BINARY, BYTES, DECIMAL, PLAIN, SECONDS, parse_quantity
+
+Check = Callable[[Any, str], Any]  # from a value as written, and its field's name, to the plain value
+
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def plain_key(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def whole_number(least: Any, most: Any, *, is_decimal: bool = False) -> Check:
+    def check(raw: Any, field: str) -> int:
+        if type(raw) is int and least <= raw <= most:
+            return raw
+        suffixes = DECIMAL if is_decimal else BYTES if field.endswith("bytes") else BINARY
+        number = parse_quantity(raw, suffixes) if isinstance(raw, str) else raw
+        _require_number(number, raw, field, "15T or 300B" if is_decimal else "8, 8192 or 8k")
+        if not least <= number <= most or number % 1:
+            raise InputError(f"{field}: {quoted(raw)} is not a whole number from {least:,} to {most:,}.")
+        return int(number)
+
+    return check
+
+
+def real_number(least: Any, most: Any, *, is_duration: bool = False) -> Check:
+    def check(raw: Any, field: str) -> float:
+        number = raw
+        if isinstance(raw, str):
+            number = parse_quantity(raw, SECONDS) if is_duration else _with_unit(raw, field, most)
+        if is_duration and number is None:
+            raise InputError(f"{field}: {quoted(raw)} is not a duration; write one like 1.5s or 30ms.")
+        _require_number(number, raw, field, "2.5 or 989e12")
+        if not least <= number <= most:
+            raise InputError(f"{field}: {quoted(raw)} is not a number from {least:g} to {most:g}.")
+        return float(number)
+
+    return check
+
+
+def _with_unit(text: str, field: str, most: float) -> float | None:
+    """A number may repeat the unit in its field's name: 80 GB for memory_gb, $2.50 for usd_per_gpu_hour."""
+    name, text = f"_{field.rpartition('.')[2]}_", text.strip()
+    if most == 1 and text.endswith("%"):
+        return parse_quantity(f"{text[:-1].strip()}e-2", PLAIN)
+    if name.endswith("_s_") and not re.search("_(gb|per|flops|bytes)_s_", name):
+        return parse_quantity(text, SECONDS)
+    unit = re.search(r"_(gb_s|gbps|gb|gib|mb|kib|mhz|w|us|hours)_", name)
+    if unit and not re.search("[GM]b(?!ps)", text):  # bits are not bytes
+        text = re.sub(rf"(?i){unit[1].replace('_', '/')}$", "", text)
+    return parse_quantity(text.strip("$") if "_usd_" in name else text, PLAIN)
+
+
+def _require_number(number: Any, raw: object, field: str, example: str) -> None:
+    if type(number) not in (int, float) and (not isinstance(number, Real) or isinstance(number, bool)):
+        raise InputError(f"{field}: {quoted(raw)} is not a number; write one like {example}.")
+
+
+def choice(values: tuple[Any, ...]) -> Check:
+    spellings = {plain_key(each): each for each in values}
+
+    def check(raw: Any, field: str) -> Any:
+        if isinstance(raw, str) and (key := plain_key(raw)) in spellings:
+            return spellings[key]
+        raise InputError(f"{field}: {quoted(raw)} is not covered; choose from {', '.join(map(str, values))}.")
+
+    return check
+
+
+def switch(raw: Any, field: str) -> bool:
+    if raw is True or raw is False:
+        return raw
+    if isinstance(raw, str) and (word := plain_key(raw)) in (*BOOLEANS, "0", "1"):
+        return BOOLEANS.get(word, word == "1")
+    if (isinstance(raw, Real) or (type(raw).__module__ == "numpy" and not raw.shape)) and raw in (0, 1):
+        return bool(raw)
+    raise InputError(f"{field}: {quoted(raw)} is neither true nor false.")
+
+
+def name(raw: Any, field: str) -> str:
+    if isinstance(raw, str | PathLike) and isinstance(text := fspath(raw), str):
+        # A name is echoed in results, where half of a surrogate pair cannot be written.
+        if text.isascii() or not re.search("[\ud800-\udfff]", text):
+            return cast(str, text.strip())
+        raise InputError(f"{field}: {quoted(raw)} is not valid Unicode; spell it in UTF-8.")
+    raise InputError(f"{field}: expected a name, not {quoted(raw)}.")
