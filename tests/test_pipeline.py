@@ -14,7 +14,7 @@ from flopcast.training.bound import timeline_bound
 from flopcast.training.pipeline import pipeline_of
 from flopcast.training.schedules import task_order
 from flopcast.training.simulate import simulate, walk
-from flopcast.training.step import step_bound_s, step_time_s
+from flopcast.training.step import rough_bound_s, step_bound_s, step_time_s
 from flopcast.training.tasks import Tasks
 
 PIPELINES = st.tuples(st.sampled_from(["1f1b", "gpipe"]), st.integers(1, 8), st.just(1)) | st.tuples(
@@ -84,8 +84,9 @@ def test_the_bound_never_exceeds_the_simulation(raw):
         np.stack([bound.first_gradients_s, bound.last_gradients_s, bound.end_s]) <= exact_s * (1 + 1e-9) + 1e-12
     ).all()
     assert simulate(tasks).end_s.max() == pytest.approx(exact_s[-1].max(), rel=0.013)
-    for ranks in (every_rank, batch.pipeline.telling_ranks()[1]):
+    for ranks in (every_rank, batch.pipeline.telling_ranks[1]):
         assert step_bound_s(tasks, ranks)[0] <= step_time_s(tasks) * (1 + 1e-9)
+        assert rough_bound_s(batch, ranks)[0] <= step_time_s(tasks) * (1 + 1e-9)
 
 
 @given(PIPELINES, st.data())

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from flopcast import InputError, predict, search
-from flopcast.explore import search as searching
-from flopcast.explore import space
+from flopcast.explore import race, screen, space
+from flopcast.explore.search import fastest_plan
 from flopcast.explore.space import legal_plans
 from flopcast.forecast.plan import written
 from flopcast.job.schema import Plan
+from flopcast.job.validate import checked_job
 from flopcast.software.profile import ANYTHING
 from flopcast.software.stacks import stack_names
 from flopcast.training.balance import even_split
@@ -194,6 +195,28 @@ def test_a_search_in_portions_finds_the_same(monkeypatch):
     assert (in_portions.layouts, in_portions.plans) == (whole.layouts, whole.plans)
 
 
+@pytest.mark.parametrize("model", ["llama-3.1-8b", "mixtral-8x7b"])
+def test_pruning_by_the_rough_bound_loses_no_winner(monkeypatch, model):
+    raw = job(model, system={"gpus": 32})
+    monkeypatch.setattr(screen, "FIRST_ROUND", 10**9)
+    unpruned = search(raw).plans
+    monkeypatch.setattr(screen, "FIRST_ROUND", 4)
+    assert search(raw).plans == unpruned
+    assert fastest_plan(checked_job(raw)).step_time_s == unpruned[0].step_time_s
+
+
+def test_a_run_of_searches_finds_what_each_finds_alone():
+    changes = [
+        {"gpu": {"base": "h100", "memory_gb": 20}},
+        {"gpu": {"base": "h100", "memory_gb_s": 900}},
+        {"nvlink_domain": 2},
+        {"gpu": "a100"},
+    ]
+    for change in changes:
+        raw = job(system={"gpus": 16} | change)
+        assert fastest_plan(checked_job(raw)).job == search(raw, 1).plans[0].job
+
+
 def test_when_nothing_fits_the_closest_plan_says_by_how_much():
     found = search(job("llama-3.1-405b", system={"gpus": 8}))
     assert (found.plans, found.fitting, found.closest.fits) == ([], 0, False)
@@ -203,7 +226,7 @@ def test_when_nothing_fits_the_closest_plan_says_by_how_much():
 def test_a_search_that_runs_out_of_simulations_reports_its_gap(monkeypatch):
     raw = job("llama-3.1-70b", system={"gpus": 512}, train={"seq_len": "8k", "global_batch": 512})
     complete = search(raw)
-    monkeypatch.setattr(searching, "SIMULATIONS_PER_RESULT", 0)
+    monkeypatch.setattr(race, "SIMULATIONS_PER_RESULT", 0)
     cut_short = search(raw)
     assert (complete.gap, complete.warnings) == (0, [])
     assert cut_short.gap > 0 and cut_short.warnings

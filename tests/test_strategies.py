@@ -89,7 +89,9 @@ def test_collectives_move_the_bytes_of_the_nersc_model(shared, phase):
 def test_a_gpu_holds_the_weights_of_the_nersc_model(shared):
     for case, _, batch in nersc_cases(shared):
         if case["attention"] == "fused":
-            assert 2 * batch.parameters[1, 0] == pytest.approx(sum(op["weight_bytes"] for op in case["ops"]), rel=1e-3)
+            assert 2 * batch.blocks.parameters[1, 0] == pytest.approx(
+                sum(op["weight_bytes"] for op in case["ops"]), rel=1e-3
+            )
 
 
 def summa_step(panels, gpu="h100-sxm"):

@@ -10,7 +10,7 @@ _EXTRAS = {
     "formulas": ("sympy",),
     "torch": ("torch",),
     "jax": ("jax",),
-    "report": ("altair", "vl_convert", "jinja2"),
+    "report": ("vl_convert", "jinja2"),
     "frames": ("polars",),
     "cluster": ("dask", "distributed"),
     "timeline": ("perfetto", "google"),

@@ -11,7 +11,6 @@ from msgspec import Struct
 from flopcast.hardware.chip import Chip
 from flopcast.num import Num, maximum
 
-CLOCK_EXPONENT = 0.5  # power goes roughly as the square of the clock: a 500 W H100 keeps 0.85 of its rate
 LEVELS = ("registers", "shared", "l2", "hbm")
 
 
@@ -44,7 +43,7 @@ class Device(Struct, frozen=True, eq=False):
         activity = (power_ratio * multiplying_s + architecture.hbm_power_share * hbm_s) / full_clock_s
         overdraw = activity * architecture.w_per_tflops / self.chip.limit_w_per_tflops
         overdraw = overdraw * (architecture.hot_power_ratio if self.repeats == math.inf else 1.0)
-        slowdown = maximum(1.0, overdraw) ** CLOCK_EXPONENT
+        slowdown = maximum(1.0, overdraw) ** self.chip.clock_exponent
         settled = np.tanh(self.repeats * full_clock_s / architecture.burst_s)
         return full_clock_s * (1 + (slowdown - 1) * settled)
 

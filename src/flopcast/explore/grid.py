@@ -7,7 +7,7 @@ import numpy as np
 
 from flopcast.job.schema import Plan
 from flopcast.num import Array
-from flopcast.training.plans import code
+from flopcast.training.plans import code, constant, taken
 
 
 class Grid:
@@ -20,7 +20,7 @@ class Grid:
         return len(next(iter(self.columns.values()), [0]))
 
     def take(self, rows: Array | slice) -> "Grid":
-        return Grid(self._fixed, {name: column[rows] for name, column in self.columns.items()})
+        return Grid(self._fixed, taken(self.columns, rows))
 
     def vary(self, field: str, options: Iterable[Any], allowed: Callable[[Array], Array | bool] | None = None) -> None:
         """`allowed` takes the options' codes as a row, and says which of them each plan so far should try."""
@@ -28,13 +28,15 @@ class Grid:
         codes = np.array([code(field, each) for each in (options if given is None else [given])], np.int64)
         shape = (len(self), len(codes))
         tried = np.broadcast_to(allowed(codes) if allowed and given is None else True, shape)
-        rows, chosen = np.nonzero(tried)
-        is_unchanged = len(rows) == len(self) and tried.any(axis=1).all()
-        self.columns = (self if is_unchanged else self.take(rows)).columns | {field: codes[chosen]}
+        rows, chosen = np.divmod(np.flatnonzero(tried), len(codes))
+        is_unchanged = len(rows) == len(self) and np.array_equal(rows, np.arange(len(rows)))
+        is_constant = len(rows) and chosen.min() == chosen.max()
+        column = constant(codes[chosen[0]], len(rows)) if is_constant else codes[chosen]
+        self.columns = (self if is_unchanged else self.take(rows)).columns | {field: column}
 
     def derive(self, field: str, column: Array) -> None:
         given = getattr(self._fixed, field)
-        self.columns[field] = column.astype(np.int64) if given is None else np.full(len(column), code(field, given))
+        self.columns[field] = column.astype(np.int64) if given is None else constant(code(field, given), len(column))
 
     def __getitem__(self, field: str) -> Array:
         """As a column vector, ready to be compared with a row of options."""

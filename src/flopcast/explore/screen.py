@@ -1,75 +1,80 @@
-"""The vectorised pass of a search: the memory of every plan and, for those that fit, a bound on the step time."""
+"""The vectorised pass of a search: each plan's memory, a rough bound on its time, and a close one where it may win."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
-from msgspec import Struct, structs
+from msgspec import structs
 
+from flopcast.explore.portions import Portion
 from flopcast.job.schema import Plan
 from flopcast.num import Array
 from flopcast.training.batch import PlanBatch
 from flopcast.training.blocks import price_blocks
-from flopcast.training.legality import split_of
 from flopcast.training.memory import capacity_bytes, peak_memory
-from flopcast.training.pipeline import Pipeline, pipeline_of
-from flopcast.training.plans import Plans, distinct_rows
-from flopcast.training.step import step_bound_s
+from flopcast.training.pipeline import Pipeline
+from flopcast.training.plans import Plans
+from flopcast.training.step import rough_bound_s, step_bound_s
 from flopcast.training.tasks import Tasks
 from flopcast.training.workload import Workload
 
-PLANS_AT_ONCE = 8192  # keeps the temporary arrays in the processor's cache
+FIRST_ROUND, ROUND_GROWTH = 1024, 8
 
 
-class Screened(Struct, frozen=True, eq=False):
-    layouts: int
-    fitting: Plans
-    bound_s: Array  # of each that fits
-    leanest: Plans  # the one that needs the least memory
+class Screen:
+    """What is known so far of one portion's plans. Its arrays have an entry for each."""
 
+    def __init__(self, work: Workload, portion: Portion, fixed: Plan) -> None:
+        self._work, self._portion = work, portion
+        self._table = price_blocks(work, portion.examples).take(portion.combination)
+        is_open = (fixed.recompute, fixed.recompute_layers) == (None, None) and not fixed.offload_activations
+        self._trims = is_open and work.machine.stack.launch.partial_recompute
+        self.plans = structs.replace(portion.plans, recompute_layers=portion.plans.recompute_layers.copy())
+        self._is_weighed = False
+        self.reserved_bytes = np.full(len(self.plans), np.inf)  # on the worst GPU; infinite until it is computed
+        self.fits = np.zeros(len(self.plans), bool)
 
-def screen(work: Workload, portions: Iterable[Plans], fixed: Plan) -> Screened:
-    layouts, fitting, bounds_s, leanest = 0, [], [], []
-    for portion in portions:
-        plans, reserved_bytes, bound_s = _screened(work, portion, fixed)
-        fits, least = np.flatnonzero(np.isfinite(bound_s)), int(reserved_bytes.argmin())
-        layouts += len(plans)
-        fitting.append(plans.take(fits))
-        bounds_s.append(bound_s[fits])
-        leanest.append((reserved_bytes[least], plans.take([least])))
-    return Screened(layouts, Plans.joined(fitting), np.concatenate(bounds_s), min(leanest, key=lambda each: each[0])[1])
+    def weigh(self, rows: Array | None = None) -> None:
+        """Compute the memory of these rows, or of all, and choose how many layers they recompute."""
+        if self._is_weighed:
+            return
+        for pipeline, own in self._portion.by_pipeline(rows):
+            batch, ranks = self._batch(pipeline, own), pipeline.telling_ranks[0]
+            reserved = peak_memory(batch, ranks).reserved
+            self.fits[own] = fits = reserved.max(axis=0) <= capacity_bytes(self._work)
+            if self._trims and len(full := np.flatnonzero(fits & batch.plans.uses("recompute", "full"))):
+                layers = batch.plans.recompute_layers.copy()
+                layers[full], reserved[:, full] = _least_recompute(batch.take(full), ranks, reserved[:, full])
+                self.plans.recompute_layers[own] = layers
+            self.reserved_bytes[own] = reserved.max(axis=0)
+        self._is_weighed = rows is None
 
+    def rounds(self) -> Iterator[tuple[Array, Array]]:
+        """Ever larger sets of rows, from the most promising on, with their rough bounds."""
+        rough_s = np.empty(len(self.plans))
+        for pipeline, own in self._portion.by_pipeline():
+            batch = self._batch(pipeline, own)
+            if self._trims and not self._is_weighed:  # it is not yet known how few layers will do
+                batch.plans = structs.replace(batch.plans, recompute_layers=np.minimum(1, batch.plans.recompute_layers))
+            rough_s[own] = rough_bound_s(batch, pipeline.telling_ranks[1])
+        left, count = np.flatnonzero(self.fits) if self._is_weighed else np.arange(len(rough_s)), FIRST_ROUND
+        while len(left):
+            left_s = rough_s[left]
+            is_next = left_s <= (np.partition(left_s, count)[count] if count < len(left) else np.inf)
+            yield left[is_next], left_s[is_next]
+            left, count = left[~is_next], count * ROUND_GROWTH
 
-def _screened(work: Workload, plans: Plans, fixed: Plan) -> tuple[Plans, Array, Array]:
-    """The plans with their recomputed layers chosen, their worst memory, and a bound that is infinite for a misfit."""
-    table = price_blocks(work, plans)
-    is_open = (fixed.recompute, fixed.recompute_layers) == (None, None) and not fixed.offload_activations
-    trims = is_open and work.machine.stack.launch.partial_recompute
-    recompute_layers = plans.recompute_layers.copy()
-    reserved_bytes, bound_s = np.empty(len(plans)), np.full(len(plans), np.inf)
-    for pipeline, rows in _by_pipeline(work, plans, fixed):
-        batch = PlanBatch(work, pipeline, plans.take(rows), table.take(rows))
-        memory_ranks, time_ranks = pipeline.telling_ranks()
-        reserved = peak_memory(batch, memory_ranks).reserved
-        fits = reserved.max(axis=0) <= capacity_bytes(work)
-        if trims and len(full := np.flatnonzero(fits & batch.plans.uses("recompute", "full"))):
-            batch.plans.recompute_layers[full], reserved[:, full] = _least_recompute(
-                batch.take(full), memory_ranks, reserved[:, full]
-            )
-            recompute_layers[rows] = batch.plans.recompute_layers
-        reserved_bytes[rows] = reserved.max(axis=0)
-        if len(fitting := np.flatnonzero(fits)):
-            bound_s[rows[fitting]] = step_bound_s(Tasks(batch.take(fitting)), time_ranks)
-    return structs.replace(plans, recompute_layers=recompute_layers), reserved_bytes, bound_s
+    def bounded(self, rows: Array) -> tuple[Plans, Array]:
+        """Those of the rows that fit, and a close bound on the step time of each."""
+        self.weigh(rows)
+        rows = rows[self.fits[rows]]
+        bounds_s = [
+            step_bound_s(Tasks(self._batch(pipeline, own)), pipeline.telling_ranks[1])
+            for pipeline, own in self._portion.by_pipeline(rows)
+        ]
+        return self.plans.take(rows), np.concatenate([np.zeros(0), *bounds_s])
 
-
-def _by_pipeline(work: Workload, plans: Plans, fixed: Plan) -> Iterator[tuple[Pipeline, Array]]:
-    examples, group = distinct_rows(plans.pp, plans.virtual_stages, plans.schedule, plans.head_layers)
-    members = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
-    for example, rows in zip(examples, members, strict=True):
-        plan = plans.row(example)
-        pipeline = pipeline_of(work.model.layers, plan, split_of(work, plan, fixed.stage_layers))
-        for start in range(0, len(rows), PLANS_AT_ONCE):
-            yield pipeline, rows[start : start + PLANS_AT_ONCE]
+    def _batch(self, pipeline: Pipeline, rows: Array | slice) -> PlanBatch:
+        return PlanBatch(self._work, pipeline, self.plans.take(rows), self._table.take(rows))
 
 
 def _least_recompute(batch: PlanBatch, ranks: Array, reserved_at_all: Array) -> tuple[Array, Array]:

@@ -4,29 +4,22 @@ import time
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-import numpy as np
 from msgspec import Meta, structs
 
 from flopcast.errors import InputError
 from flopcast.explore.fixes import Fix, fixes_for
-from flopcast.explore.screen import Screened, screen
-from flopcast.explore.space import legal_plans
+from flopcast.explore.portions import portions_of, remembered_portions
+from flopcast.explore.race import Race
+from flopcast.explore.screen import Screen
 from flopcast.explore.variants import is_serving, training_job
 from flopcast.forecast.evidence import general_error
 from flopcast.forecast.resolve import set_up
 from flopcast.forecast.result import Prediction, Result
-from flopcast.forecast.training import batch_of, prediction_of
-from flopcast.job.schema import Degree, Job, Plan
+from flopcast.forecast.training import prediction_of
+from flopcast.job.schema import Degree, Job
 from flopcast.job.validate import checked_value
 from flopcast.notes import Notes
 from flopcast.software.profile import ANYTHING
-from flopcast.training.plans import distinct_rows
-from flopcast.training.step import step_time_s
-from flopcast.training.tasks import Tasks
-from flopcast.training.workload import Workload
-
-SIMULATIONS_PER_RESULT = 100  # a count, not a time limit, so that a job always gives the same answer
-_ROUNDING = 1 + 1e-9  # an exact bound may differ from its simulation in the last digits
 
 
 class SearchResult(Result, frozen=True, kw_only=True):
@@ -54,19 +47,20 @@ def search(job: Job | Mapping[str, Any], top: int = 5) -> Any:
         return search_fleet(job, top)
     started_s = time.perf_counter()
     job, top = training_job(job), checked_value(top, Annotated[int, Meta(ge=1, le=1000)], "top")
-    found = _search(job, top)
+    found = _search(job, top, counts=True)
     fixes = fixes_for(job, found.closest, fastest_plan) if found.closest else None
     return structs.replace(found, fixes=fixes, seconds=time.perf_counter() - started_s)
 
 
 def fastest_plan(job: Job) -> Prediction:
     """The best plan, with the search's warnings, or the closest if none fits. It looks for no fixes."""
-    found = _search(job, top=1)
+    found = _search(job, top=1, counts=False)
     result = found.closest or found.plans[0]
     return structs.replace(result, warnings=result.warnings + found.warnings)
 
 
-def _search(job: Job, top: int) -> SearchResult:
+def _search(job: Job, top: int, *, counts: bool) -> SearchResult:
+    """With `counts`, every layout's memory is computed. Without, only that of layouts that may win."""
     started_s = time.perf_counter()
     fixed, notes = job.plan, Notes()
     setup = set_up(job, gpus_of(job, notes), notes)
@@ -74,19 +68,31 @@ def _search(job: Job, top: int) -> SearchResult:
     if job.research:
         stack = structs.replace(work.machine.stack, launch=ANYTHING)
         work = structs.replace(work, machine=structs.replace(work.machine, stack=stack))
-    screened = screen(work, legal_plans(work, fixed), fixed)
-    winners, simulated, gap = _fastest(setup.work, screened, fixed, top)
+    race, layouts, fitting, leanest = Race(work, fixed, top), 0, 0, []
+    for portion in (portions_of if counts else remembered_portions)(work, fixed):
+        screen = Screen(work, portion, fixed)
+        if counts:
+            screen.weigh()
+        for rows, rough_s in screen.rounds():
+            if not len(rows := rows[rough_s <= race.cutoff_s]):
+                break
+            race.enter(*screen.bounded(rows))
+        layouts, fitting = layouts + len(screen.plans), fitting + int(screen.fits.sum())
+        least = int(screen.reserved_bytes.argmin())
+        leanest.append((screen.reserved_bytes[least], screen.plans.take([least])))
 
-    results = [prediction_of(setup, screened.fitting.take([row]), fixed.stage_layers) for row in winners]
+    winners, _, gap = race.finish()
+    results = [prediction_of(setup, each, fixed.stage_layers) for each in winners]
     if job.research:
         results = _with_launchable(results, job, top)
-    stopped = f"The search stopped after {simulated} simulations; an untried plan may beat the last by {gap:.1%}."
+    closest = min(leanest, key=lambda each: each[0])[1]
+    stopped = f"The search stopped after {race.simulated} simulations; an untried plan may beat the last by {gap:.1%}."
     return SearchResult(
         plans=_ranked(results),
-        closest=None if results else prediction_of(setup, screened.leanest, fixed.stage_layers),
-        layouts=screened.layouts,
-        fitting=len(screened.fitting),
-        simulated=simulated,
+        closest=None if results else prediction_of(setup, closest, fixed.stage_layers),
+        layouts=layouts,
+        fitting=fitting,
+        simulated=race.simulated,
         gap=gap,
         seconds=time.perf_counter() - started_s,
         warnings=[stopped] if gap else [],
@@ -102,7 +108,7 @@ def _ranked(results: list[Prediction]) -> list[Prediction]:
 def _with_launchable(results: list[Prediction], job: Job, top: int) -> list[Prediction]:
     """The whole space is narrowed more than the software's own, whose winners it must not lose."""
     try:
-        launchable = _search(structs.replace(job, research=None), top).plans
+        launchable = _search(structs.replace(job, research=None), top, counts=False).plans
     except InputError:
         return results
 
@@ -123,32 +129,3 @@ def gpus_of(job: Job, notes: Notes) -> int:
     degrees = (plan.dp or 1) * (plan.tp or 1) * (plan.pp or 1) * (plan.cp or 1)
     gpus = notes.default("system.gpus", job.system.gpus, degrees, "the product of the degrees given")
     return int(checked_value(gpus, Degree, "system.gpus"))
-
-
-def _fastest(work: Workload, screened: Screened, fixed: Plan, top: int) -> tuple[list[int], int, float]:
-    """The winners' rows, the number of simulations, and the gap that is left if those ran out."""
-    plans, bound_s = screened.fitting, screened.bound_s
-    if not len(plans):
-        return [], 0, 0.0
-    splits, family = distinct_rows(plans.tp, plans.cp, plans.pp, plans.ep)
-    if len(splits) < top:
-        splits, family = distinct_rows(family, plans.micro_batch, plans.virtual_stages, plans.zero)
-    top = min(top, len(splits))
-    best_s = np.full(len(splits), np.inf)  # per family
-    best_row: dict[int, int] = {}
-    cutoff_s, simulated, gap = np.inf, 0, 0.0
-    for index in np.argsort(bound_s, kind="stable"):
-        if bound_s[index] * _ROUNDING >= cutoff_s:
-            break
-        if bound_s[index] * _ROUNDING >= best_s[family[index]]:
-            continue
-        if simulated >= SIMULATIONS_PER_RESULT * top and len(best_row) >= top:
-            gap = float(1 - bound_s[index] / cutoff_s)
-            break
-        row, simulated = int(index), simulated + 1
-        batch = batch_of(work, plans.take([row]), fixed.stage_layers)
-        if (time_s := step_time_s(Tasks(batch))) < best_s[family[index]]:
-            best_s[family[index]], best_row[int(family[index])] = time_s, row
-            if len(best_row) >= top:
-                cutoff_s = np.sort(best_s[list(best_row)])[top - 1]
-    return [best_row[each] for each in sorted(best_row, key=lambda each: best_s[each])[:top]], simulated, gap

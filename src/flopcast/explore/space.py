@@ -20,7 +20,7 @@ from flopcast.software.profile import ANYTHING
 from flopcast.training.balance import BALANCED
 from flopcast.training.launch import LEAST_ZERO_FOR_OFFLOAD, launch_rules, tp_overlap_obstacles
 from flopcast.training.legality import END_BLOCKS, Rule, most_layers_per_gpu, physical_rules
-from flopcast.training.plans import Plans, code, distinct_rows
+from flopcast.training.plans import IDLE, Plans, code, distinct_rows
 from flopcast.training.workload import Workload
 
 MAX_SKELETONS = 400_000  # combinations of degrees, micro-batch and pipeline; each grows into 20 to 100 layouts
@@ -30,6 +30,7 @@ FEW_CHUNKS = 4
 # Where other choices multiply the space: the tokens of a sequence, and of a micro-batch, on each rank.
 LEAST_CP_TOKENS, MOST_TOKENS = 2048, 65536
 SMALL_MICRO_BATCH = 4
+PIPELINE_FIELDS = ("pp", "virtual_stages", "schedule", "head_layers")  # plans come sorted by these
 
 
 def legal_plans(work: Workload, fixed: Plan) -> Iterator[Plans]:
@@ -45,13 +46,14 @@ def legal_plans(work: Workload, fixed: Plan) -> Iterator[Plans]:
     _check_size(skeletons)
     _vary_pipeline(skeletons, work, fixed)
     _check_size(skeletons)
+    skeletons = skeletons.take(np.lexsort([skeletons.columns[name] for name in reversed(PIPELINE_FIELDS)]))
     refusals = []
     for start in range(0, len(skeletons), SKELETONS_AT_ONCE):
         grid = skeletons.take(slice(start, start + SKELETONS_AT_ONCE))
         _vary_block_choices(grid, work, fixed)
         _vary_sharding(grid, work, fixed)
         for field in ("offload", "offload_activations"):  # they only cost time, so they are offered as fixes
-            grid.derive(field, np.zeros(len(grid)))
+            grid.vary(field, [IDLE[field]])
         try:
             yield _legal(work, Plans(**grid.columns), fixed)
         except InputError as refusal:
@@ -102,7 +104,7 @@ def _legal(work: Workload, plans: Plans, fixed: Plan) -> Plans:
         if not (legal & ~rule.broken).any():
             raise InputError(f"No layout is possible. The nearest fails on {rule.explain(plans, int(legal.argmax()))}")
         legal &= ~rule.broken
-    return plans.take(np.flatnonzero(legal))
+    return plans if legal.all() else plans.take(np.flatnonzero(legal))
 
 
 def _degrees(work: Workload, fixed: Plan) -> Grid:
@@ -163,7 +165,8 @@ def _vary_pipeline(grid: Grid, work: Workload, fixed: Plan) -> None:
 
     grid.vary("schedule", [*plain, "interleaved"], suits)
     if fixed.schedule is None:  # a single stage runs each micro-batch forward and backward in turn
-        grid.columns["schedule"][grid.columns["pp"] * grid.columns["virtual_stages"] == 1] = code("schedule", "1f1b")
+        is_single = grid.columns["pp"] * grid.columns["virtual_stages"] == 1
+        grid.derive("schedule", np.where(is_single, code("schedule", "1f1b"), grid.columns["schedule"]))
 
     # With a large vocabulary the head is worth several layers, and more than its FLOPs say where the loss is unfused.
     *layer_flops, head_flops = work.layer_flops

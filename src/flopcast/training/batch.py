@@ -19,8 +19,6 @@ class PlanBatch:
         self.work, self.pipeline, self.plans, self.table = work, pipeline, plans, table
         self.blocks = table.block_costs()
         self.micro_batches = plans.micro_batches(work.global_batch) / pipeline.copies  # that pass through each chunk
-        # A tied head shares the embedding's weights only when both are on one GPU.
-        self.parameters: Array = self.blocks.parameters - self.blocks.tied_parameters * (pipeline.pp == 1)
         # The ZeRO stage that decides the traffic, which a stack may lower under a pipeline.
         self.traffic_zero: Array = plans.zero
         if pipeline.pp > 1 and work.machine.stack.traffic.pipeline_keeps_gathered:
@@ -28,7 +26,9 @@ class PlanBatch:
 
     @cached_property
     def holdings(self) -> list[Holding]:
-        return list(holdings_of(self.work, self.plans, self.blocks, self.parameters))
+        # A tied head shares the embedding's weights only when both are on one GPU.
+        parameters = self.blocks.parameters - (self.blocks.tied_parameters if self.pipeline.pp == 1 else 0)
+        return list(holdings_of(self.work, self.plans, self.blocks, parameters))
 
     @cached_property
     def state(self) -> dict[str, Array]:

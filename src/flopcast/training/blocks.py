@@ -12,11 +12,12 @@ from flopcast.cost.sizes import Sizes
 from flopcast.lower.lowering import lower
 from flopcast.lower.placement import EXPERT_AXES, Layout
 from flopcast.num import Array, Num, ceil_div, minimum
-from flopcast.training.plans import CHOICES, INSIDE, Plans, code, distinct_rows, numbers
+from flopcast.training.plans import CHOICES, INSIDE, Plans, Rows, code, distinct_rows, numbers
 from flopcast.training.ranks import Axis, group_along
 from flopcast.training.workload import Workload
 
 _FIELDS = BlockCost.__struct_fields__
+_LAID_OUT_BY = ("cp_style", "sequence_parallel", "tp_style")
 _PRICED_BY = ("tp", "cp", "micro_batch", "tp_overlap", "recompute", "ep", "expert_tp", "panels", *INSIDE)
 
 
@@ -25,24 +26,41 @@ class BlockTable(Struct, frozen=True, eq=False):
     parts_s: Array  # [part, block, combination]
     combination: Array  # of each plan
 
-    def take(self, plans: Array | list[int]) -> "BlockTable":
+    def take(self, plans: Rows) -> "BlockTable":
         return BlockTable(self.costs, self.parts_s, self.combination[plans])
 
     def block_costs(self) -> BlockCost[Array]:
         """Each field is an array [block, plan]."""
-        return BlockCost(**dict(zip(_FIELDS, self.costs.take(self.combination, axis=2), strict=True)))
+        return cast(BlockCost[Array], _FieldsOnUse(self))
+
+
+class _FieldsOnUse:
+    """Memory needs a few fields and time a few others, so each is spread over the plans when it is first read."""
+
+    def __init__(self, table: BlockTable) -> None:
+        self._table = table
+
+    def __getattr__(self, field: str) -> Array:
+        spread: Array = self._table.costs[_FIELDS.index(field)].take(self._table.combination, axis=1)
+        setattr(self, field, spread)
+        return spread
+
+
+def block_combinations(plans: Plans) -> tuple[Plans, Array]:
+    """One plan for each distinct price of the blocks, and for every plan the position of its own."""
+    # An axis of size 1 moves nothing, whatever its style.
+    plans = structs.replace(plans, cp_style=np.where(plans.cp > 1, plans.cp_style, code("cp_style", "ring")))
+    rows, combination = distinct_rows(*(getattr(plans, name) for name in _LAID_OUT_BY + _PRICED_BY))
+    return plans.take(rows), combination
 
 
 def price_blocks(work: Workload, plans: Plans) -> BlockTable:
-    # An axis of size 1 moves nothing, whatever its style.
-    style = np.where(plans.cp > 1, plans.cp_style, code("cp_style", "ring"))
-    _, layouts = distinct_rows(style, plans.sequence_parallel, plans.tp_style)
-    rows, combination = distinct_rows(layouts, *(getattr(plans, name) for name in _PRICED_BY))
-    distinct, blocks = structs.replace(plans, cp_style=style).take(rows), work.model.blocks
-    costs = np.empty((len(_FIELDS), len(blocks), len(rows)))
-    parts_s = np.empty((len(PARTS), len(blocks), len(rows)))
-    for layout_code in set(layouts[rows].tolist()):
-        members = np.flatnonzero(layouts[rows] == layout_code)
+    (distinct, combination), blocks = block_combinations(plans), work.model.blocks
+    examples, layouts = distinct_rows(*(getattr(distinct, name) for name in _LAID_OUT_BY))
+    costs = np.empty((len(_FIELDS), len(blocks), len(distinct)))
+    parts_s = np.empty((len(PARTS), len(blocks), len(distinct)))
+    for layout_code in range(len(examples)):
+        members = slice(*np.searchsorted(layouts, (layout_code, layout_code + 1)))
         group = distinct.take(members)
         layout = layout_of(work, group.row(0))
         axes = ("tp", "cp", *(EXPERT_AXES * work.model.has_experts))

@@ -24,7 +24,7 @@ def timeline_bound(tasks: Tasks, ranks: Array) -> Timeline:
 
     # Before a rank starts, one micro-batch crosses the ranks ahead of it. After it ends, one gradient crosses back.
     least_recomputed = batch.recomputed_share(np.array([pipeline.rank_layers.argmax()]))
-    ahead = (np.cumsum(pipeline.blocks[0], axis=0) - pipeline.blocks[0])[ranks]
+    ahead = pipeline.blocks_ahead[ranks]
     hops = ranks[:, None]
     fill_s, drain_s = (each + hops * tasks.delay_s for each in tasks.passes_s(ahead, least_recomputed, hops))
 
@@ -56,7 +56,7 @@ def _split_bound(tasks: Tasks, ranks: Array) -> Timeline:
     pipeline, recomputed = batch.pipeline, batch.recomputed_share(ranks)
     stages, fills_s = pipeline.blocks[0], []
     for hops in (ranks, pipeline.pp - 1 - ranks)[: pipeline.copies]:
-        ahead = (np.cumsum(stages, axis=0) - stages)[hops]
+        ahead = pipeline.blocks_ahead[hops]
         fills_s.append(tasks.passes_s(ahead, recomputed, hops[:, None])[0] + hops[:, None] * tasks.delay_s)
     busy_s = batch.micro_batches * np.add(*tasks.passes_s(pipeline.rank_blocks[ranks], recomputed, pipeline.chunks))
     end_s = np.min(fills_s, axis=0) + busy_s

@@ -1,7 +1,7 @@
 """Which blocks each rank of a pipeline holds."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,27 +14,27 @@ from flopcast.training.schedules import most_in_flight
 from flopcast.training.split_schedules import SPLIT_SCHEDULES
 
 
-class Pipeline(Struct, frozen=True, eq=False):
+class Pipeline(Struct, frozen=True, eq=False, dict=True):
     """Arrays end in one column per distinct block of the model: the embedding, the layers, the head."""
 
     schedule: Schedule
     blocks: Array  # [chunk, rank, block]: how many of each
     in_flight: Array  # [rank, block]: the most micro-batches whose activations are held at once, in a long step
 
-    @property
+    @cached_property
     def chunks(self) -> int:
         return int(self.blocks.shape[0])
 
-    @property
+    @cached_property
     def pp(self) -> int:
         return int(self.blocks.shape[1])
 
-    @property
+    @cached_property
     def copies(self) -> int:
         """Of the model. DualPipe has one for each direction, and each takes half of the micro-batches."""
         return 2 if self.schedule == "dualpipe" else 1
 
-    @property
+    @cached_property
     def deferred(self) -> Array:
         """The most micro-batches for which each rank's layers wait only for their weights' gradients."""
         ranks = np.arange(self.pp)
@@ -42,15 +42,21 @@ class Pipeline(Struct, frozen=True, eq=False):
             return np.asarray((np.minimum(ranks, ranks[::-1]) + 1) / self.copies)
         return ranks * (self.schedule == "zero-bubble")
 
-    @property
+    @cached_property
     def rank_blocks(self) -> Array:
         return np.asarray(self.blocks.sum(axis=0))
 
-    @property
+    @cached_property
+    def blocks_ahead(self) -> Array:
+        """Those that a micro-batch passes before it first reaches each rank."""
+        return np.asarray(np.cumsum(self.blocks[0], axis=0) - self.blocks[0])
+
+    @cached_property
     def rank_layers(self) -> Array:
         """Of one copy."""
         return np.asarray(self.blocks[: self.chunks // self.copies, :, 1:-1].sum(axis=(0, 2)))
 
+    @cached_property
     def telling_ranks(self) -> tuple[Array, Array]:
         """Among ranks with the same blocks, the first needs the most memory and the last waits the longest."""
         first: dict[bytes, int] = {}

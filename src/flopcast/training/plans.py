@@ -1,7 +1,7 @@
 """Plans as columns of integers: one row for a single forecast, a million for a search."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 import numpy as np
 from msgspec import Struct, structs
@@ -9,6 +9,8 @@ from msgspec import Struct, structs
 from flopcast.job.schema import CpStyle, Offload, Recompute, Schedule, TpStyle
 from flopcast.num import Array, Num
 
+Rows: TypeAlias = Array | list[int] | slice
+FEW_ROWS = 2048  # copying so few is quicker than keeping a column constant
 SWITCHES = ("sequence_parallel", "tp_overlap", "dp_overlap", "ep_overlap", "offload_activations")
 INSIDE = ("tp_inside", "cp_inside", "pp_inside")
 # A column of one of these fields holds positions in its tuple.
@@ -62,7 +64,8 @@ class Plans(Struct, frozen=True, kw_only=True, eq=False):
     @classmethod
     def single(cls, fields: Mapping[str, Any]) -> "Plans":
         fields = IDLE | {name: value for name, value in fields.items() if value is not None}
-        return cls(**{name: np.array([code(name, fields[name])]) for name in cls.__struct_fields__})
+        codes = np.array([code(name, fields[name]) for name in cls.__struct_fields__])
+        return cls(**dict(zip(cls.__struct_fields__, codes[:, None], strict=True)))
 
     @classmethod
     def joined(cls, parts: Sequence["Plans"]) -> "Plans":
@@ -71,19 +74,19 @@ class Plans(Struct, frozen=True, kw_only=True, eq=False):
     def __len__(self) -> int:
         return len(self.dp)
 
-    def take(self, rows: Array | Sequence[int]) -> "Plans":
-        return Plans(**{name: column[rows] for name, column in structs.asdict(self).items()})
+    def take(self, rows: Rows) -> "Plans":
+        return Plans(**taken(structs.asdict(self), rows))
 
     def row(self, index: int) -> dict[str, Any]:
         """One plan, in the words of a job."""
-        codes = {name: int(column[index]) for name, column in structs.asdict(self).items()}
+        codes = {name: column.item(index) for name, column in structs.asdict(self).items()}
         return {name: CHOICES[name][each] if name in CHOICES else each for name, each in codes.items()}
 
     def uses(self, field: str, *values: Any) -> Array:
         """Which plans have one of these values in this field."""
         column = getattr(self, field)
-        found: Array = np.zeros(len(column), bool)
-        for value in values:
+        found: Array = column == code(field, values[0]) if values else np.zeros(len(column), bool)
+        for value in values[1:]:
             found |= column == code(field, value)
         return found
 
@@ -100,6 +103,21 @@ class Plans(Struct, frozen=True, kw_only=True, eq=False):
         return np.asarray(global_batch / (self.dp * self.micro_batch))
 
 
+def constant(value: int, rows: int) -> Array:
+    """A column that takes no memory and no time to copy. In most searches, a third of the fields never vary."""
+    return np.broadcast_to(np.int64(value), (rows,))
+
+
+def is_constant(column: Array) -> bool:
+    return column.strides == (0,) and len(column) > 0
+
+
+def taken(columns: Mapping[str, Array], rows: Rows) -> dict[str, Array]:
+    if isinstance(rows, slice) or len(rows) < FEW_ROWS:
+        return {name: column[rows] for name, column in columns.items()}
+    return {name: constant(each[0], len(rows)) if is_constant(each) else each[rows] for name, each in columns.items()}
+
+
 def numbers(column: Array) -> Num:
     """One plan is priced on floats, which is several times faster than on arrays of one element."""
     return float(column[0]) if len(column) == 1 else column.astype(np.float64)
@@ -111,13 +129,15 @@ def distinct_rows(*columns: Array) -> tuple[Array, Array]:
         return np.zeros(1, np.int64), np.zeros(1, np.int64)
     # One integer per row: sorting rows as tuples would cost more than pricing them all.
     key: Array = np.zeros(len(columns[0]), np.int64)
-    for column in columns:
+    keys = 1
+    for column in (each for each in columns if not is_constant(each)):
         spread = int(column.max()) + 1
-        if (int(key.max()) + 1) * spread > 2**62:
-            key = np.unique(key, return_inverse=True)[1]
-        key = key * spread + column
+        if keys * spread > 2**62:
+            key, keys = np.unique(key, return_inverse=True)[1], len(key)
+        key *= spread
+        key += column
+        keys *= spread
     # Neighbours in a search mostly agree, so only the first row of each run is sorted.
-    is_start = np.concatenate(([True], key[1:] != key[:-1]))
-    starts = np.flatnonzero(is_start)
+    starts = np.flatnonzero(np.concatenate(([True], key[1:] != key[:-1])))
     _, first, position = np.unique(key[starts], return_index=True, return_inverse=True)
-    return starts[first], position[np.cumsum(is_start) - 1]
+    return starts[first], np.repeat(position, np.diff(starts, append=len(key)))

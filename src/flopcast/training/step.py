@@ -8,14 +8,29 @@ from flopcast.cost.collectives import collective_s
 from flopcast.cost.groups import Group, group_of
 from flopcast.cost.passes import PARTS
 from flopcast.num import Array
+from flopcast.training.batch import PlanBatch
 from flopcast.training.bound import timeline_bound
 from flopcast.training.optimizer import update_s
 from flopcast.training.plans import numbers
 from flopcast.training.ranks import group_along, stride
 from flopcast.training.simulate import simulate
+from flopcast.training.split_schedules import SPLIT_SCHEDULES
 from flopcast.training.tasks import Tasks, Timeline
 
 INPUT_BYTES_PER_TOKEN = 20.0  # a 64-bit id and label, and a 32-bit loss mask
+
+
+def rough_bound_s(batch: PlanBatch, ranks: Array) -> Array:
+    """A looser bound, at a twentieth of the work: the blocks alone, without any traffic between stages or replicas."""
+    blocks, pipeline = batch.blocks, batch.pipeline
+    counts, passes_s = pipeline.rank_blocks[ranks], blocks.forward_s + blocks.backward_s
+    waiting_s = _stragglers_s(batch, counts @ passes_s)
+    if batch.plans.ep_overlap.any():
+        passes_s = passes_s - batch.plans.ep_overlap * (blocks.forward_hideable_s + blocks.backward_hideable_s)
+    busy_s = batch.micro_batches * (counts @ passes_s + batch.recomputed_share(ranks) * (counts @ blocks.recompute_s))
+    if pipeline.schedule not in SPLIT_SCHEDULES:  # one micro-batch crosses the ranks ahead, there and back
+        busy_s += pipeline.blocks_ahead[ranks] @ passes_s
+    return np.asarray(busy_s.max(axis=0) + waiting_s)
 
 
 def step_bound_s(tasks: Tasks, ranks: Array) -> Array:
@@ -58,6 +73,15 @@ def step_breakdown_s(tasks: Tasks) -> dict[str, float]:
     return {name: float(time_s) if time_s > noise_s else 0.0 for name, time_s in parts_s.items()}
 
 
+def _stragglers_s(batch: PlanBatch, passes_s: Array) -> Array:
+    """`passes_s[rank, plan]` is the time of one micro-batch's two passes."""
+    cluster = batch.work.machine.cluster
+    doublings = max(0.0, math.log2(cluster.gpus / cluster.chip.architecture.gpus_per_node))
+    return np.asarray(
+        batch.micro_batches * passes_s.max(axis=0) * cluster.chip.architecture.straggler_share * doublings
+    )
+
+
 def _phases_s(tasks: Tasks, timeline: Timeline, ranks: Array) -> dict[str, Array]:
     batch = tasks.batch
     work, plans, pipeline = batch.work, batch.plans, batch.pipeline
@@ -75,8 +99,7 @@ def _phases_s(tasks: Tasks, timeline: Timeline, ranks: Array) -> dict[str, Array
             return parameters
         return np.asarray(collective_s("all_reduce", parameters * work.gradient_bytes, group))
 
-    usual, pp_stride = cluster.chip.architecture, numbers(stride(cluster, plans, "pp"))
-    computing_s = batch.micro_batches * (counts @ (batch.blocks.forward_s + batch.blocks.backward_s)).max(axis=0)
+    pp_stride = numbers(stride(cluster, plans, "pp"))
     # Weights that two ranks hold: a tied head, and under DualPipe everything.
     tied = batch.blocks.tied_parameters[-1] * (work.frozen_bytes is None)
     if pipeline.copies > 1:
@@ -85,7 +108,7 @@ def _phases_s(tasks: Tasks, timeline: Timeline, ranks: Array) -> dict[str, Array
     tokens = work.global_batch * work.seq_len / plans.dp
     return {
         "pipeline": pipeline_s,
-        "stragglers": computing_s * usual.straggler_share * max(0.0, math.log2(cluster.gpus / usual.gpus_per_node)),
+        "stragglers": _stragglers_s(batch, counts @ (batch.blocks.forward_s + batch.blocks.backward_s)),
         "data_parallel": gather_s + reduced_s.max(axis=0) - pipeline_s,
         "tensor_parallel": summed_s(
             (counts @ batch.blocks.tp_copied_parameters).max(axis=0), group_along(cluster, plans, "tp")
