@@ -14,6 +14,7 @@ class Model(Struct, frozen=True, eq=False):
     layers: tuple[int, ...]  # for each layer in turn, its index in `blocks`
     sizes: Mapping[str, int]  # of every dimension but `batch` and `seq`; `target` is as long as `seq` if left out
     max_seq_len: int | None
+    is_traced: bool = False  # then only `batch` may be split, and the other sizes are those of the trace
 
     @property
     def has_experts(self) -> bool:
@@ -55,6 +56,7 @@ class Model(Struct, frozen=True, eq=False):
             "latent attention": "kv_rank" in self.sizes,
             "sparse attention": any(each.top_keys for each in masks),
             "an encoder": any(not each.causal for each in masks),
+            "a traced model": self.is_traced,
             "state-space layers": any(op.kind == "scan" for op in ops),
         }
         return [name for name, is_there in has.items() if is_there]
