@@ -67,7 +67,7 @@ def test_changes_to_a_built_in_profile_keep_the_rest():
             {"base": "megatron", "kernels": {"selective": "some"}},
             "software.kernels.selective: .* choose from attention",
         ),
-        ({"base": "megatron", "launch": {"axes": ["xp"]}}, "choose from cp, ep, pp, tp"),
+        ({"base": "megatron", "launch": {"axes": ["xp"]}}, "choose from tp, pp, cp, ep"),
         ({"base": "megatron", "memory": {"state": []}}, "lacks a part"),
         ({"base": "megatron", "kernels": {"launch_s": 60}}, "from 0 to 0.1"),
         ({"base": "megatron", "memory": {"state": [{"part": "weights", "size": 2}]}}, "unknown key 'size'"),

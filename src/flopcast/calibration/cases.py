@@ -1,6 +1,7 @@
 """Measurements of every kind, read into one: a job, and what was measured when it ran."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from os import PathLike, fspath
@@ -141,7 +142,7 @@ def _case(run: dict[str, Any], place: str, file: Path, number: int, fields: Mapp
 def _name(run: dict[str, Any], key: str) -> str:
     if isinstance(value := run.get(key), Mapping | list):
         raise InputError(f"{key}: expected a name, not {quoted(value)}.")
-    return "" if value is None else str(value).strip()
+    return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
 
 
 def _warn_of_other_gpu(job: dict[str, Any], given: object, file: Path, notes: Notes) -> None:

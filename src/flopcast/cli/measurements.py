@@ -3,17 +3,17 @@
 import json
 from collections import defaultdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import click
-from msgspec import Meta
 
 import flopcast as api
 from flopcast.cli.options import JOB_FLAGS, F, set_option, settings_of
-from flopcast.cli.output import complain, emit, format_option, output_options, show, warn
+from flopcast.cli.output import BAD_INPUT, complain, emit, format_option, output_options, show, warn
 from flopcast.errors import InputError
 from flopcast.job.edit import with_paths_from
-from flopcast.job.files import FILES_READ, read_mapping
+from flopcast.job.files import FILES_READ, check_writable, read_mapping
+from flopcast.job.schema import Duration
 from flopcast.job.validate import checked_value
 from flopcast.report.machine import json_line
 from flopcast.report.text import listing, paragraph
@@ -68,7 +68,7 @@ def validate(
     if len(places) > _MOST_ERRORS_SHOWN:
         complain(f"{len(places) - _MOST_ERRORS_SHOWN:,} more errors; --format json lists them all.")
     if places:
-        raise SystemExit(2)
+        raise SystemExit(BAD_INPUT)
 
 
 @click.command()
@@ -86,13 +86,14 @@ def calibrate(files: tuple[str, ...], step_time: str | None, form: str, output: 
     from flopcast.report.calibration import calibration_text
 
     if output is not None:
-        _check_folder(output)
+        check_writable(output)
     if step_time is not None and len(files) > 1:
         raise InputError(f"--step-time: belongs to one job, but there are {len(files)} files; give one.")
     sources: list[Any] = list(files)
     if step_time is not None:
         job = with_paths_from(read_mapping(files[0]), Path(files[0]).parent)
-        sources = [{"suite": Path(files[0]).stem, "job": job, "measured": {"step_time_s": _seconds(step_time)}}]
+        measured = {"step_time_s": checked_value(step_time, Duration, "--step-time")}
+        sources = [{"suite": Path(files[0]).stem, "job": job, "measured": measured}]
     found = api.calibrate(sources, case_fields(flags))
     if flags["calibration"]:  # the new one has all of it, and so may take its place
         (FILES_READ.get() or set()).discard(Path(flags["calibration"]).resolve())
@@ -101,21 +102,6 @@ def calibrate(files: tuple[str, ...], step_time: str | None, form: str, output: 
     if str(output) != "-":
         show(found, found.moves, lambda: calibration_text(found, str(output) if output else None), form, None)
     warn(found.warnings)
-
-
-def _seconds(text: str) -> float:
-    """As 7.6, 7.6s or 450ms."""
-    text = text.strip().lower()
-    number = checked_value(
-        text.removesuffix("ms").removesuffix("s"), Annotated[float, Meta(ge=1e-6, le=1e9)], "--step-time"
-    )
-    return float(number / 1000 if text.endswith("ms") else number)
-
-
-def _check_folder(output: Path) -> None:
-    """Found out before the work, not after."""
-    if not output.parent.is_dir():
-        raise InputError(f"cannot write {output}: there is no folder {output.parent}; choose another path.")
 
 
 @click.command()
@@ -128,7 +114,7 @@ def measure(device: str | None, gpu: str | None, output: Path | None) -> None:
     Needs PyTorch. Writes JSON Lines that validate and calibrate read.
     """
     if output is not None:
-        _check_folder(output)
+        check_writable(output)
     found = api.measure(device, gpu, progress=lambda line: click.echo(paragraph(line), err=True))
     emit("\n".join(map(json_line, found.runs)), output)
     if found.assumed:

@@ -14,8 +14,8 @@ from flopcast.bundled import Table, bundled
 from flopcast.errors import InputError, quoted, unknown
 from flopcast.job.files import read_mapping
 from flopcast.job.schema import Section
-from flopcast.job.validate import checked, checked_value
-from flopcast.job.versions import check_version
+from flopcast.job.validate import checked, checked_value, with_plain_keys
+from flopcast.job.versions import check_version, unversioned
 from flopcast.notes import Notes
 
 HOMES = ("architectures", "fabrics", "libraries", "stacks", "engines")
@@ -55,8 +55,9 @@ def load_calibration(source: str | Mapping[str, Any] | None) -> Calibration | No
     if source is None:
         return None
     raw = read_mapping(source) if isinstance(source, str) else source
-    if not isinstance(version := raw.get("flopcast_calibration"), int):
-        what, cause = quoted(source) if isinstance(source, str) else "this", "it has no whole `flopcast_calibration`"
+    raw = with_plain_keys(unversioned(raw, "calibration"), "calibration", levels=0)
+    if (version := raw.get("flopcast_calibration")) is None:
+        what, cause = quoted(source) if isinstance(source, str) else "this", "it has no `flopcast_calibration`"
         raise InputError(f"calibration: {what} is not a calibration: {cause}; `flopcast calibrate -o FILE` writes one.")
     check_version(version, "calibration")
     calibration = checked(raw, Calibration, "calibration")

@@ -1,13 +1,13 @@
 """Changes to a job that is still plain data: overrides, and paths relative to the job's file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, to_builtins
 
 from flopcast.errors import InputError, quoted
-from flopcast.job.files import existing_path
+from flopcast.job.files import existing_path, parse_value
 from flopcast.job.values import plain_key
 from flopcast.job.versions import job_within
 
@@ -24,6 +24,17 @@ def with_fields(job: Any, fields: Mapping[str, Any]) -> Any:
             job = _replaced(job, ["train", twin], None, "")
         job = _replaced(job, field.split("."), value, "")
     return job
+
+
+def settings_of(settings: Iterable[str]) -> dict[str, Any]:
+    """The dotted fields that texts like `train.seq_len=32k` set."""
+    given = {}
+    for setting in settings:
+        field, equals, value = (each.strip() for each in setting.partition("="))
+        if not equals or not all(field.split(".")) or field.count(".") > 8:
+            raise InputError(f"--set: {quoted(setting)} is not FIELD=VALUE; write one like train.seq_len=32k.")
+        given[field] = parse_value(value, field)
+    return given
 
 
 def with_paths_from(job: Any, folder: Path) -> Any:

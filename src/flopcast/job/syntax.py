@@ -54,7 +54,7 @@ def json_documents(text: str, name: str, most_lines: int) -> Iterator[Document]:
     """One JSON value or, where lines are whole objects, JSON Lines."""
     if text.count("{") + text.count("[") > MAX_JSON_BRACKETS:
         raise InputError(f"{name}: past the limit of {MAX_JSON_BRACKETS:,} lists and objects; split the file.")
-    if not text.strip():
+    if not (text := _unfenced(text)).strip():
         return
     whole = _json_value(text)
     if not isinstance(whole, InputError):

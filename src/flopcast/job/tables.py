@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from flopcast.errors import InputError, quoted
+from flopcast.job.limits import MAX_CELLS, MAX_COLUMNS, MAX_ROWS
 
 MAX_TITLE_LINES = 50
 _SEPARATORS = ",;\t|"
@@ -27,12 +28,17 @@ class Table(NamedTuple):
     name: str
     headings: dict[str, str]  # as written, by column name
     rows: list[Row]
-    decimal_marks: dict[str, str]  # for the columns whose mark is known
+    decimal_marks: dict[str, str]  # for the columns whose mark is known; those of whole numbers are found on demand
 
     def number(self, row: Row, column: str, whole: bool = False) -> float:
         """A cell's number. In a column of `whole` numbers, 4,096 and 4.096 are both 4096."""
-        cell, where = row.cells[column], f"{row.place}: {self.headings[column]}"
-        digits = re.sub(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))", "", cell)
+        cell = row.cells[column]
+        if _PLAIN_NUMBER.fullmatch(cell) and (
+            cell[-4:-3] != "." or (not whole and self.decimal_marks.get(column) == ".")
+        ):
+            return float(cell)
+        where = f"{row.place}: {self.headings[column]}"
+        digits = re.sub(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))", "", _without_unit(cell, column))
         mark = _decimal_mark(digits)
         if _EITHER_WAY.fullmatch(digits):
             mark = self._mark_of_wholes(column, digits[-4]) if whole else self.decimal_marks.get(column)
@@ -48,12 +54,19 @@ class Table(NamedTuple):
 
     def _mark_of_wholes(self, column: str, written: str) -> str | None:
         """8.000 is eight beside 4096.000, and eight thousand beside 4.096 or 512."""
-        for row in self.rows:
-            if _decimal_mark(row.cells[column]) == written:
-                return written
-            if not row.cells[column].endswith(f"{written}000"):
-                return ",."[written == ","]
-        return None
+        key = f"{column} {written}"
+        if key not in self.decimal_marks:
+            cells = (row.cells[column] for row in self.rows)
+            for cell in (each for each in cells if _decimal_mark(each) == written or each[-4:] != f"{written}000"):
+                self.decimal_marks[key] = written if _decimal_mark(cell) == written else ",."[written == ","]
+                break
+        return self.decimal_marks.get(key)
+
+
+def _without_unit(cell: str, column: str) -> str:
+    """A cell may repeat the unit that ends its column's name: 3.1 s under step_time_s."""
+    unit = re.search(r"(?<![a-z])[a-z\u03bc]{1,4}$", cell, re.IGNORECASE)
+    return cell[: unit.start()].strip() if unit and column.endswith(f"_{column_name(unit[0])}") else cell
 
 
 def is_empty(cell: str) -> bool:
@@ -73,8 +86,16 @@ def read_table(text: str, name: str, is_header: Callable[[list[str]], bool]) -> 
         for separator in _SEPARATORS:
             cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
             if is_header([column_name(cell) for cell in cells]):
+                _check_size(text.count("\n") - above, line.count(separator) + 1, name)
                 return _table(_records("\n".join(lines[above:]), separator, name, above), separator, name)
     return None
+
+
+def _check_size(rows: int, columns: int, name: str) -> None:
+    sizes = {"rows": (rows - 1, MAX_ROWS), "columns": (columns, MAX_COLUMNS), "cells": (rows * columns, MAX_CELLS)}
+    for what, (count, most) in sizes.items():
+        if count > most:
+            raise InputError(f"{name}: past the limit of {most:,} {what}; keep only what is needed.")
 
 
 def _records(text: str, separator: str, name: str, above: int) -> Iterator[tuple[str, list[str]]]:
@@ -87,7 +108,7 @@ def _records(text: str, separator: str, name: str, above: int) -> Iterator[tuple
             raise InputError(f"{place}: not valid CSV: {error}; check its quotes.") from None
         if cells is None:
             return
-        yield place, [unicodedata.normalize("NFKC", cell).strip() for cell in cells]
+        yield place, [(cell if cell.isascii() else unicodedata.normalize("NFKC", cell)).strip() for cell in cells]
 
 
 def _table(records: Iterator[tuple[str, list[str]]], separator: str, name: str) -> Table:
@@ -101,11 +122,14 @@ def _table(records: Iterator[tuple[str, list[str]]], separator: str, name: str) 
         # Blank rows, comments, Markdown's rule and fence, and the header again where files were joined.
         if not "".join(cells).strip("-: ") or _COMMENT.match(cells[0]) or cells == headings:
             continue
+        if not rows and not any(map(_without_unit, (each.strip("()[]") for each in cells), names)):
+            continue  # a row of units
         if any(cells[len(names) :]):
             way_out = "put quotes around a cell that holds the separator, and write decimals with a point"
             raise InputError(f"{place}: has {len(cells)} cells, but the header has {width}; {way_out}.")
-        padded = [*cells, *[""] * len(names)]
-        rows.append(Row(place, {column: cell for column, cell in zip(names, padded, strict=False) if column}))
+        row = dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=False))
+        row.pop("", None)
+        rows.append(Row(place, row))
     if not rows:
         raise InputError(f"{name}: the table has a header but no rows; add a row for each measurement.")
     columns = {column: heading for column, heading in zip(names, headings, strict=True) if column}
@@ -123,7 +147,7 @@ def _decimal_mark(digits: str) -> str | None:
 
 
 def _column_mark(cells: list[str], separator: str) -> str | None:
-    shown = {mark for cell in cells if cell[-1:].isdigit() and (mark := _decimal_mark(cell))}
+    shown = {mark for cell in cells if not cell.isdigit() and cell[-1:].isdigit() and (mark := _decimal_mark(cell))}
     if shown:
         return shown.pop() if len(shown) == 1 else None
     if not any("," in cell for cell in cells):

@@ -6,7 +6,7 @@ quantities nor nearest names.
 
 from collections.abc import Iterable, Mapping
 from functools import cache
-from types import NoneType, UnionType
+from types import GenericAlias, NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 from msgspec import Meta, Struct, structs
@@ -19,7 +19,7 @@ from flopcast.job.schema import Job, Plan, Serve, Split, System, Train
 from flopcast.job.values import Check, plain_key
 from flopcast.job.versions import job_within, unversioned
 
-__all__ = ["checked", "checked_job", "checked_value", "parts_of", "plain_key"]
+__all__ = ["checked", "checked_job", "checked_value", "parts_of", "plain_key", "with_plain_keys"]
 
 T = TypeVar("T")
 
@@ -84,6 +84,9 @@ def _check_of(annotation: Any) -> Check:
         return _one_of(arguments)
     if kind is Literal:
         return values.choice(arguments)
+    if kind is tuple:
+        check_list = _check_of(GenericAlias(list, arguments[:1]))
+        return lambda raw, field: tuple(check_list(raw, field))
     if kind is list:
         return _list(
             _check_of(arguments[0] if arguments else Any), meta.min_length or 0, meta.max_length or MAX_LIST_ITEMS
@@ -97,6 +100,17 @@ def parts_of(annotation: Any) -> tuple[Any, tuple[Any, ...], Meta]:
     """An annotation's plain type, that type's arguments, and its limits."""
     plain, meta = get_args(annotation)[:2] if get_origin(annotation) is Annotated else (annotation, Meta())
     return get_origin(plain) or plain, get_args(plain), meta
+
+
+def with_plain_keys(table: Mapping[Any, Any], field: str, levels: int = 1) -> dict[str, Any]:
+    """Keys in lower case and with underscores, in this table and in those of so many levels inside it."""
+    plain: dict[str, Any] = {}
+    for key, value in table.items():
+        if (name := plain_key(key)) in plain:
+            raise InputError(f"{field}.{name}: given twice; keep one.")
+        is_inner = levels and isinstance(value, Mapping)
+        plain[name] = with_plain_keys(value, f"{field}.{name}", levels - 1) if is_inner else value
+    return plain
 
 
 def _table(raw: object, field: str) -> dict[Any, Any]:
@@ -123,13 +137,15 @@ def _one_of(options: tuple[Any, ...]) -> Check:
         return _check_of(next((each for each, kind in zip(options, kinds, strict=True) if kind in wanted), options[0]))
 
     records = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Struct)]
-    table, items, single = first(dict, *records), first(list), first(*set(kinds) - {dict, list, *records})
+    table, items, single = first(dict, *records), first(list, tuple), first(*set(kinds) - {dict, list, tuple, *records})
 
     def check(raw: Any, field: str) -> Any:
         if raw is None and takes_none:
             return None
         if isinstance(raw, str):
             return words[key] if words and (key := plain_key(raw)) in words else single(raw, field)
+        if hasattr(raw, "as_model"):  # a Trace, from Python: its blocks as plain data
+            raw = raw.as_model()
         is_table = not isinstance(raw, int | float) and isinstance(raw, dict | Struct | Mapping)
         return (table if is_table else items if isinstance(raw, list | tuple) else single)(raw, field)
 
@@ -195,4 +211,6 @@ def _unknown_key(key: object, known: Iterable[str], field: str) -> InputError:
 
 def _missing(path: str) -> InputError:
     way_out = f"add it to the job, or pass {_EXAMPLES[path]}" if path in _EXAMPLES else "add it"
+    if path.startswith("software."):
+        way_out = "give it, or a `base` stack to take it from"
     return InputError(f"{path}: missing; {way_out}.")

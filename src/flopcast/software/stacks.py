@@ -1,17 +1,19 @@
 """From `software` to a Stack: a built-in name, changes to one, or the user's own profile."""
 
-import math
-import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from flopcast.bundled import ROOT, Table, bundled, merged
 from flopcast.errors import InputError, quoted, unknown
 from flopcast.job.calibration import adjusted
 from flopcast.job.files import existing_path, read_mapping
+from flopcast.job.validate import checked, checked_value, with_plain_keys
+from flopcast.job.versions import unversioned
 from flopcast.software.library import libraries
 from flopcast.software.profile import Stack
 
@@ -19,8 +21,9 @@ _MOST_BASES, _LARGEST, _LONGEST_S = 8, 1e12, 0.1
 _NEVER_ZERO = ("_ratio", "dp_nics_per_domain")
 
 
-def stack_names() -> list[str]:
-    return sorted(path.stem for path in (ROOT / "software/profiles").glob("*.toml"))
+@cache
+def stack_names() -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in (ROOT / "software/profiles").glob("*.toml")))
 
 
 def load_stack(source: str | Mapping[str, Any]) -> Stack:
@@ -37,14 +40,16 @@ def resolve_stack(source: str | Mapping[str, Any]) -> tuple[Stack, str | Table]:
     own = {"name": f"{base} (changed)" if base else "custom stack"} | own
     # The runs behind a built-in profile say nothing about a changed one.
     table = merged({key: each for key, each in built_in.items() if key != "evidence"}, own)
+    own["name"] = checked_value(own["name"], str, "software.name")
     return _checked(adjusted(f"stacks.{own['name']}", table)), own | ({"base": base} if base else {})
 
 
 def _own_facts(source: Table, folder: Path | None = None, depth: int = 0) -> Table:
     """The user's facts, with a `base` that is a file merged in, so that `base` ends as a built-in name."""
+    source = with_plain_keys(unversioned(source, "software"), "software")
     if (base := source.get("base")) is None:
         return source
-    if (name := str(base).strip().lower().replace("_", "-")) in stack_names():
+    if (name := checked_value(base, str, "software.base").lower().replace("_", "-")) in stack_names():
         return source | {"base": name}
     if (path := existing_path(str(base), folder)) is None:
         if Path(str(base)).suffix.lower() in (".json", ".yaml", ".yml", ".toml"):
@@ -57,42 +62,22 @@ def _own_facts(source: Table, folder: Path | None = None, depth: int = 0) -> Tab
 
 
 def _checked(table: Table) -> Stack:
-    try:
-        stack = msgspec.convert(table, Stack, strict=False)
-    except msgspec.ValidationError as error:
-        raise _refusal(str(error)) from None
+    stack = checked(table, Stack, "software")
     for field, number in _numbers(msgspec.to_builtins(stack), "software"):
         least = 0.01 if field.endswith(_NEVER_ZERO) else 0
         most = _LONGEST_S if field.endswith("_s") else 1 if ".overlap." in field else _LARGEST
-        if not (math.isfinite(number) and least <= number <= most):
+        if not least <= number <= most:
             raise InputError(f"{field}: {number:g} is not a number from {least:g} to {most:g}.")
     if not {"weights", "gradients", "moments"} <= {each.part for each in stack.memory.state}:
         raise InputError("software.memory.state: lacks a part; list at least the weights, gradients and moments.")
-    if stack.kernels.library not in libraries():
-        raise unknown("software.kernels.library", "library", stack.kernels.library, libraries())
+    if (library := stack.kernels.library.lower()) not in libraries():
+        raise unknown("software.kernels.library", "library", library, libraries())
     for name in ("zero", "schedules", "recompute", "tp_styles"):
         if not getattr(stack.launch, name):
             raise InputError(f"software.launch.{name}: is empty, so nothing could start; list at least one.")
     if max(stack.launch.zero) > 3:
         raise InputError(f"software.launch.zero: there is no stage {max(stack.launch.zero)}; list some of 0 to 3.")
-    return stack
-
-
-def _refusal(message: str) -> InputError:
-    """msgspec's complaint, with the keys or the values that would do."""
-    problem, _, path = message.partition(" - at `$")
-    field = f"software{path.rstrip('`')}"
-    wanted: Any = msgspec.inspect.type_info(Stack)
-    for step in re.findall(r"[a-z_]\w*", path):
-        wanted = next(each.type for each in wanted.fields if each.name == step)
-        wanted = getattr(wanted, "types", [wanted])[0]
-        wanted = getattr(wanted, "item_type", wanted)
-    if key := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
-        return unknown(field, "key", key[1], [each.name for each in wanted.fields])
-    if key := re.fullmatch(r"Object missing required field `(.*)`", problem):
-        return InputError(f"{field}.{key[1]}: missing; give it, or a `base` stack to take it from.")
-    way_out = f"choose from {', '.join(wanted.values)}" if hasattr(wanted, "values") else "correct it"
-    return InputError(f"{field}: {problem[:1].lower()}{problem[1:160]}; {way_out}.")
+    return replace(stack, kernels=replace(stack.kernels, library=library))
 
 
 def _numbers(value: Any, field: str) -> Iterator[tuple[str, float]]:
@@ -103,4 +88,4 @@ def _numbers(value: Any, field: str) -> Iterator[tuple[str, float]]:
         for inner in value:
             yield from _numbers(inner, field)
     elif isinstance(value, int | float):
-        yield field, float(min(max(value, -1e300), 1e300)) if isinstance(value, int) else value
+        yield field, value

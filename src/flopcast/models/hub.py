@@ -1,0 +1,45 @@
+"""A model's config.json from the Hugging Face hub, or from the hub's cache on this machine."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from flopcast.bundled import Table
+from flopcast.errors import InputError, quoted
+from flopcast.job.files import read_mapping, require_files
+
+TIMEOUT_S = 10
+_FILE = "config.json"
+
+
+def download_config(hub_id: str, presets: Iterable[str]) -> Table:
+    require_files(hub_id)
+    import huggingface_hub as hub
+
+    try:
+        # The download alone would retry for minutes where there is no network.
+        hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, _FILE), timeout=TIMEOUT_S)
+        path = hub.hf_hub_download(hub_id, _FILE)
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        with suppress(OSError, ValueError):
+            if isinstance(cached := hub.try_to_load_from_cache(hub_id, _FILE), str):
+                return read_mapping(cached)
+        raise _refusal(hub_id, error, presets) from None
+    return read_mapping(path)
+
+
+def _refusal(hub_id: str, error: Exception, presets: Iterable[str]) -> InputError:
+    from difflib import get_close_matches
+
+    from huggingface_hub import errors
+
+    causes = {
+        errors.GatedRepoError: "it is gated: accept its licence and set HF_TOKEN",
+        errors.RepositoryNotFoundError: "it does not exist, or is private and needs HF_TOKEN",
+        errors.EntryNotFoundError: "the repository has no such file",
+        errors.OfflineModeIsEnabled: "HF_HUB_OFFLINE is set, and the hub's cache has no copy",
+        Exception: f"the hub could not be reached or did not serve it ({type(error).__name__})",
+    }
+    cause = next(text for kind, text in causes.items() if isinstance(error, kind))
+    nearest = ", ".join(get_close_matches(hub_id.split("/")[1].lower(), presets, cutoff=0))
+    problem = f"{quoted(hub_id)} is no folder, and its {_FILE} did not download: {cause}"
+    return InputError(f"model: {problem}. Give the path of a copy, or a preset; nearest: {nearest}.")
