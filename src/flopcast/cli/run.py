@@ -1,18 +1,51 @@
 """The `run` command."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 import flopcast as api
-from flopcast.cli.jobs import jobs_in
-from flopcast.cli.options import job_options, model_option, overrides
-from flopcast.cli.output import BAD_INPUT, complain, emit, output_options, warn
+from flopcast.cli.jobs import jobs_in, with_notes
+from flopcast.cli.options import F, job_options, model_option, overrides
+from flopcast.cli.output import BAD_INPUT, complain, emit, output_options, warn, write_views
 from flopcast.errors import InputError
 from flopcast.job.edit import with_fields
+from flopcast.job.files import check_writable, write_whole
+from flopcast.job.schema import Duration
+from flopcast.job.validate import checked_value
 from flopcast.report.machine import csv_text, json_line
-from flopcast.report.text import paragraph
+from flopcast.report.text import duration, joined, listing, paragraph
+
+# Flags that mean something only beside another.
+_NEEDS = {"layer": "layer_graph", "astra_sim_scope": "astra_sim", "astra_sim_limit": "astra_sim"}
+
+
+class _Answer(NamedTuple):
+    result: Any
+    astra_sim: Any = None
+
+    @property
+    def record(self) -> Any:
+        return self.result.to_dict() | {"astra_sim": self.astra_sim} if self.astra_sim else self.result
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.result.warnings, *(self.astra_sim.warnings if self.astra_sim else ())]
+
+
+def _closer_looks(command: F) -> F:
+    scopes, dot_file = click.Choice(["block", "step"], case_sensitive=False), click.Path(dir_okay=False, path_type=Path)
+    for option in (
+        click.option("--astra-sim-limit", metavar="TIME", help="Give up on it after this long; 10min by default."),
+        click.option("--astra-sim-scope", type=scopes, help="What it times; block by default."),
+        click.option("--astra-sim", metavar="PATH", help="Also time the network with this ASTRA-sim binary."),
+        click.option("--layer", type=int, metavar="N", help="Which layer; 0 by default."),
+        click.option("--layer-graph", type=dot_file, help="Write one layer's graph for Graphviz, as out.dot."),
+    ):
+        command = option(command)
+    return command
 
 
 @click.command()
@@ -20,21 +53,31 @@ from flopcast.report.text import paragraph
 @model_option
 @job_options
 @output_options
+@_closer_looks
 def run(files: tuple[str, ...], form: str, output: Path | None, **flags: Any) -> None:
     """Forecast exactly the jobs in these files.
 
     Files are YAML, JSON, JSON Lines or TOML; - is standard input. A degree that a plan leaves out is 1, but dp fills
     the GPUs. A switch that it leaves out is off. Flags override every job. A bad job does not stop the others.
     """
-    fields = overrides(flags)
-    outcomes = [(place, _outcome(job, fields)) for place, job in jobs_in(files)]
+    for flag, other in _NEEDS.items():
+        if flags[flag] is not None and flags[other] is None:
+            raise InputError(f"--{flag}: has no effect without --{other}; give both.".replace("_", "-"))
+    fields, simulate = overrides(flags), _astra_sim(flags)
+    jobs = list(jobs_in(files, fields))
+    if flags["layer_graph"] is not None:
+        _check_graph_path(flags["layer_graph"], output, len(jobs))
+    outcomes = [(place, _outcome(job, fields, simulate)) for place, job in jobs]
     answers = [(place, each) for place, each in outcomes if not isinstance(each, InputError)]
-    records = [{"error": str(each)} if isinstance(each, InputError) else each for _, each in outcomes]
     if form == "table":
         titles = [paragraph(f"== {place} ==") + "\n" if len(outcomes) > 1 else "" for place, _ in answers]
         text = "\n\n".join(title + _text(each) for title, (_, each) in zip(titles, answers, strict=True))
     else:
+        records = [{"error": str(each)} if isinstance(each, InputError) else each.record for _, each in outcomes]
         text = csv_text(records) if form == "csv" else "\n".join(map(json_line, records))
+    write_views([each.result for _, each in answers])
+    if answers and flags["layer_graph"] is not None:
+        write_whole(flags["layer_graph"], api.layer_graph(answers[0][1].result, flags["layer"] or 0))
     if answers or output is None:  # errors alone are not worth an earlier result
         emit(text, output)
     warn(warning for _, each in answers for warning in each.warnings)
@@ -45,7 +88,38 @@ def run(files: tuple[str, ...], form: str, output: Path | None, **flags: Any) ->
         raise SystemExit(BAD_INPUT)
 
 
-def _text(result: Any) -> str:
+def _check_graph_path(path: Path, output: Path | None, jobs: int) -> None:
+    if jobs > 1:
+        raise InputError(f"--layer-graph: shows one job, but there are {jobs:,}; run one at a time.")
+    if str(path) == "-":
+        raise InputError("--layer-graph: '-' is not a file; name one, as in --layer-graph out.dot.")
+    if output is not None and check_writable(path).resolve() == output.resolve():
+        raise InputError("--layer-graph: two outputs would go to the same file; give each its own.")
+
+
+def _astra_sim(flags: dict[str, Any]) -> Callable[[Any], Any]:
+    """What to do with each forecast. A wrong path is refused before any job runs."""
+    if flags["astra_sim"] is None:
+        return lambda _: None
+    from flopcast.timeline.astra import TIME_LIMIT_S, checked_binary, run_astra_sim
+
+    limit_s = checked_value(flags["astra_sim_limit"] or TIME_LIMIT_S, Duration, "--astra-sim-limit")
+    binary, scope = checked_binary(flags["astra_sim"], limit_s), flags["astra_sim_scope"]
+    return lambda result: run_astra_sim(result, binary, scope=scope or "block", time_limit_s=limit_s)
+
+
+def _outcome(job: Any, fields: dict[str, Any], simulate: Callable[[Any], Any]) -> _Answer | InputError:
+    if isinstance(job, InputError):
+        return job
+    try:
+        result = with_notes(api.predict(with_fields(job, fields)), job)
+        return _Answer(result, simulate(result))
+    except InputError as error:
+        return error
+
+
+def _text(answer: _Answer) -> str:
+    result, other = answer
     if result.job.kernel is not None:
         from flopcast.report.kernel import kernel_text
 
@@ -56,11 +130,11 @@ def _text(result: Any) -> str:
         return serving_text(result.to_dict())
     from flopcast.report.training import prediction_text
 
-    return prediction_text(result)
+    return joined(prediction_text(result), _astra_sim_text(other) if other else "")
 
 
-def _outcome(job: Any, fields: dict[str, Any]) -> Any:
-    try:
-        return job if isinstance(job, InputError) else api.predict(with_fields(job, fields))
-    except InputError as error:
-        return error
+def _astra_sim_text(other: Any) -> str:
+    work = "one block" if other.scope == "block" else "the whole step"
+    title = f"ASTRA-sim, {work} on {other.ranks:,} ranks" + " (cached)" * other.cached
+    times = f"{duration(other.time_s)}, beside {duration(other.forecast_s)} from flopcast ({other.ratio - 1:+.1%})"
+    return f"{title}\n  {times}\n{listing(other.assumed, '; ', '  Assumed:', 11)}"

@@ -95,7 +95,7 @@ class Service:
 
     def memory(self, degrees: Degrees, serve: Serve) -> Memory:
         limits = serve.gpu_memory_utilization or 1.0, serve.max_batch_tokens or 1, serve.max_batch_size or 1
-        return memory_of(self._replica(degrees), *limits, (self.job.system.headroom_gib or 0) * GIB)
+        return memory_of(self.replica(degrees), *limits, (self.job.system.headroom_gib or 0) * GIB)
 
     def shortfall_bytes(self, memory: Memory) -> float:
         """An engine starts only if one request of the longest length fits."""
@@ -105,7 +105,7 @@ class Service:
         return self.shortfall_bytes(self.memory(degrees, serve)) <= 0
 
     def server(self, degrees: Degrees, serve: Serve, role: Role = "both") -> Server:
-        replica, memory, rules = self._replica(degrees), self.memory(degrees, serve), self.engine.scheduling
+        replica, memory, rules = self.replica(degrees), self.memory(degrees, serve), self.engine.scheduling
         if degrees not in self._timers:
             self._timers[degrees] = StepTimer(replica)
         tokens, static, width = serve.max_batch_tokens or 1, serve.batching == "static", 1 + replica.draft.tokens
@@ -136,7 +136,7 @@ class Service:
         )
         return self._servers.setdefault((degrees, policy, role), server)  # which remembers its highest rate
 
-    def _replica(self, degrees: Degrees) -> Replica:
+    def replica(self, degrees: Degrees) -> Replica:
         if degrees not in self._replicas:
             serve = self.serve
             self._replicas[degrees] = Replica(

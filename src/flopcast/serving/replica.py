@@ -76,15 +76,19 @@ class Replica(Struct, frozen=True, kw_only=True, eq=False):
         return (*dict.fromkeys((family, architecture)), *kernels)
 
     @property
-    def programs(self) -> list[Forward]:
-        """Of each of the model's blocks."""
-        layout = Layout(
+    def layout(self) -> Layout:
+        return Layout(
             training=False,
             recipe=self.recipe if self.recipe.weight else None,
             narrowed=_NARROWED[self.quantized],
             fuses_casts=True,
             shares_tokens=not self.degrees.attention_dp,
         )
+
+    @property
+    def programs(self) -> list[Forward]:
+        """Of each of the model's blocks."""
+        layout = self.layout
         return [lower_forward(block, layout) for block in self.model.blocks]
 
     def layers(self) -> Iterator[tuple[Forward, int]]:

@@ -9,7 +9,7 @@ from flopcast.timeline.subject import forecast_in
 from flopcast.timeline.training import training_events
 
 
-def events_of(subject: Any) -> Events:
-    """For a training or serving forecast, its job, or a search's best plan."""
+def events_of(subject: Any, *, layers: bool = False) -> Events:
+    """For a training or serving forecast, its job, or a search's best plan. `layers` looks inside training tasks."""
     result = forecast_in(subject, "timeline")
-    return training_events(result) if isinstance(result, Prediction) else serving_events(result)
+    return training_events(result, layers=layers) if isinstance(result, Prediction) else serving_events(result)

@@ -11,7 +11,10 @@ from flopcast.forecast.result import Prediction
 from flopcast.forecast.serving_result import ServingPrediction
 from flopcast.forecast.training import batch_of
 from flopcast.job.schema import Job
+from flopcast.lower.placement import Layout
 from flopcast.notes import Notes
+from flopcast.training.batch import PlanBatch
+from flopcast.training.blocks import layout_of
 from flopcast.training.tasks import Tasks
 
 
@@ -40,3 +43,9 @@ def tasks_behind(result: Prediction) -> Tasks:
     job = result.job
     work = set_up(job, job.system.gpus or 1, Notes()).work
     return Tasks(batch_of(work, complete_plan(job.plan, work, Notes()), job.plan.stage_layers))
+
+
+def priced_layout(batch: PlanBatch) -> Layout:
+    """As in `price_blocks`: an axis of size 1 moves nothing, whatever its style."""
+    plan = batch.plans.row(0)
+    return layout_of(batch.work, plan if plan["cp"] > 1 else plan | {"cp_style": "ring"})

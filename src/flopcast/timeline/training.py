@@ -7,16 +7,17 @@ import numpy as np
 from flopcast.errors import InputError
 from flopcast.forecast.result import Prediction
 from flopcast.num import GIB, Array
+from flopcast.timeline.layers import TASK_KINDS, Layers
 from flopcast.timeline.spans import Counter, Events, Span, Track, in_order
 from flopcast.timeline.subject import tasks_behind
 from flopcast.training.memory import capacity_bytes, peak_memory
 from flopcast.training.simulate import simulate, walk_tasks
 from flopcast.training.split_schedules import BACKWARD, FORWARD, SPLIT_SCHEDULES, WEIGHTS
-from flopcast.training.step import _phases_s as step_phases_s
+from flopcast.training.step import step_phases_s
 from flopcast.training.tasks import Tasks
 
 MOST_TASKS = 500_000
-TASK_KINDS = {FORWARD: "forward", BACKWARD: "backward", WEIGHTS: "weight_gradients"}
+MOST_LAYER_SPANS = 300_000
 # What follows the reduction of the gradients, in turn: each phase's name, and its track.
 _CLOSING = {
     "tensor_parallel": ("all_reduce of weights that tp ranks copy", "communication"),
@@ -31,13 +32,13 @@ _CLOSING = {
 class Step:
     """Every task of one plan's step, with its place on the step's clock."""
 
-    def __init__(self, tasks: Tasks) -> None:
+    def __init__(self, tasks: Tasks, what: str = "timeline") -> None:
         self.tasks, self.batch, self.pipeline = tasks, tasks.batch, tasks.batch.pipeline
         pipeline, micro_batches = self.pipeline, int(self.batch.micro_batches[0])
         self.ranks, self.is_split = np.arange(pipeline.pp), pipeline.schedule in SPLIT_SCHEDULES
         if (count := (2 + self.is_split) * micro_batches * pipeline.chunks * pipeline.pp) > MOST_TASKS:
             problem = f"this step has {count:,} tasks, and the limit is {MOST_TASKS:,}"
-            raise InputError(f"timeline: {problem}; lower train.global_batch, which leaves the pattern as it is.")
+            raise InputError(f"{what}: {problem}; lower train.global_batch, which leaves the pattern as it is.")
         self.timeline = simulate(tasks)
         self.phases_s = {name: float(each[0]) for name, each in step_phases_s(tasks, self.timeline, self.ranks).items()}
         self.open_gather_s = (pipeline.rank_blocks @ tasks.gather.open_s)[:, 0]
@@ -45,7 +46,8 @@ class Step:
         walked = walk_tasks(tasks, micro_batches)
         # The forecast extrapolates a long step from its first rounds, and may differ a little from the whole walk.
         self.stretch = self.phases_s["pipeline"] / max(walked.free_s)
-        self.order, self.delay_s = walked.order, float(tasks.delay_s[0]) * self.stretch
+        self.order = walked.order
+        self.blocking_s, self.delay_s = (float(each[0]) * self.stretch for each in (tasks.blocking_s, tasks.delay_s))
         self.ends_s: Array = self.first_s + np.array(walked.arrivals_s[:-1]) * self.stretch - self.delay_s
         self.starts_s: Array = self.ends_s - walked.durations_s * self.stretch
         self.length_s = sum(self.phases_s.values())
@@ -54,16 +56,20 @@ class Step:
         return np.flatnonzero(self.order.rank == rank)
 
 
-def training_events(result: Prediction) -> Events:
-    step = Step(tasks_behind(result))
+def training_events(result: Prediction, *, layers: bool = False) -> Events:
+    step, notes = Step(tasks_behind(result)), []
+    task_spans = [list(_task_spans(step, rank)) for rank in step.ranks.tolist()]
+    inner = Layers(step.tasks) if layers else None
+    if inner and sum(inner.count(rank, each) for rank, own in enumerate(task_spans) for each in own) > MOST_LAYER_SPANS:
+        inner = None
+        notes.append("Layers and their collectives are too many to show; a smaller train.global_batch shows them.")
     tracks: list[Track] = []
-    for rank in step.ranks.tolist():
-        spans = {"compute": list(_task_spans(step, rank)), "communication": list(_sends(step, rank))}
-        for track, span in _around_tasks(step, rank):
+    for rank, own in enumerate(task_spans):
+        spans = {"compute": [*own], "communication": list(_sends(step, rank))}
+        for track, span in (*_around_tasks(step, rank), *(_inside_tasks(step, inner, rank, own) if inner else ())):
             spans[track].append(span)
         tracks.append(Track(f"stage {rank}", "compute", in_order(spans["compute"])))
         tracks.append(Track(f"stage {rank}", "communication", in_order(spans["communication"])))
-    notes = []
     if abs(step.stretch - 1) > 1e-6:
         notes.append(f"The forecast extrapolates this long step; its tasks are scaled by {step.stretch:.5f} to match.")
     title = f"{result.model_name} on {result.job.system.gpus} x {result.gpu_name}: one training step"
@@ -82,9 +88,15 @@ def _task_spans(step: Step, rank: int) -> Iterator[Span]:
         )
 
 
+def _inside_tasks(step: Step, layers: Layers, rank: int, task_spans: list[Span]) -> Iterator[tuple[str, Span]]:
+    for task in task_spans:
+        for span in layers.within(rank, task, step.blocking_s * (task.kind != TASK_KINDS[WEIGHTS])):
+            yield "compute" if span.kind == "layer" else "communication", span
+
+
 def _sends(step: Step, rank: int) -> Iterator[Span]:
     """The first part of a send holds up its task, and the rest only delays the receiver."""
-    order, blocking_s = step.order, float(step.tasks.blocking_s[0]) * step.stretch
+    order, blocking_s = step.order, step.blocking_s
     receivers = np.flatnonzero((order.source >= 0) & (order.rank[order.source] == rank))
     columns = (order.phase[receivers], order.rank[receivers], order.micro_batch[receivers])
     for phase, to, micro_batch, end_s in zip(
