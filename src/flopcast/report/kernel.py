@@ -20,7 +20,7 @@ from flopcast.report.text import (
 Result = Mapping[str, Any]
 
 _LEAST_SHARE = 0.001  # of the time, for a part to be worth a mention
-_LEVELS = {"registers": "registers", "shared": "shared memory", "l2": "L2", "hbm": "HBM"}
+LEVEL_NAMES = {"registers": "registers", "shared": "shared memory", "l2": "L2", "hbm": "HBM"}
 
 
 def kernel_text(result: Result, *more: str) -> str:
@@ -33,6 +33,11 @@ def limit_word(result: Result) -> str:
 
 
 def _heading(result: Result) -> str:
+    title, fields = heading_parts(result)
+    return paragraph(title) + "\n" + listing(fields, ", ")
+
+
+def heading_parts(result: Result) -> tuple[str, list[str]]:
     job, fields = result["job"], []
     for key, value in job["kernel"].items():
         if key != "op" and value is not False:
@@ -40,7 +45,7 @@ def _heading(result: Result) -> str:
             fields.append(key if value is True else f"{key} {text}")
     gpus = f"{job['system']['gpus']:,} x " if "breakdown_s" in result else ""
     title = f"{job['kernel']['op']} on {gpus}{result['gpu_name']}, {software_name(job['software'])}"
-    return paragraph(title) + "\n" + listing(fields, ", ")
+    return title, fields
 
 
 def _answer(result: Result) -> str:
@@ -62,7 +67,9 @@ def _answer(result: Result) -> str:
     if "algorithm" in result:
         bus = [f"{figure(result['bus_gb_s'])} GB/s bus bandwidth"] if "bus_gb_s" in result else []
         lines.append(listing([result["algorithm"], f"{result['protocol']}-message protocol", *bus], ", ", "Method", 9))
-    if traffic := [f"{_LEVELS[level]} {byte_size(size)}" for level, size in result.get("traffic_bytes", {}).items()]:
+    if traffic := [
+        f"{LEVEL_NAMES[level]} {byte_size(size)}" for level, size in result.get("traffic_bytes", {}).items()
+    ]:
         lines.append(listing(traffic, ", ", "Traffic", 9))
     return "\n".join(lines)
 

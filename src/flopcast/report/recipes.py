@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from flopcast.report.kernel import Result, kernel_text, limit_word
 from flopcast.report.text import assumed_text, duration, joined, listing, paragraph, software_name, table
 
-_MAIN_RECIPES = ("fp8-tensorwise", "fp8-rowwise", "fp8-blockwise", "mxfp8", "nvfp4")
+MAIN_RECIPES = ("fp8-tensorwise", "fp8-rowwise", "fp8-blockwise", "mxfp8", "nvfp4")
 _MOST_COLUMNS = 4
 
 
@@ -25,7 +25,7 @@ def comparison_text(result: Result) -> str:
             f"{each['cast_s'] / each['time_s']:.0%}",
         )
         rows.append(
-            [name, *speed, limit_word(each), _stretch(each["faster_for_m"]), _stretch(each["faster_for_cubes"])]
+            [name, *speed, limit_word(each), stretch_text(each["faster_for_m"]), stretch_text(each["faster_for_cubes"])]
         )
     lines = ["Recipes against 16 bits, with their break-even sizes", table(rows, "<>>><>>")] * (len(rows) > 1)
     lines += ["  * this GPU lacks the format, so it runs weight-only"] * any(row[0].endswith("*") for row in rows)
@@ -38,7 +38,7 @@ def shapes_text(results: Sequence[Result]) -> str:
     first = results[0]
     running = [each["recipe"] for each in first["recipes"] if "refused" not in each]
     is_everything = len(running) > _MOST_COLUMNS and "int4-weight-only" in [each["recipe"] for each in first["recipes"]]
-    shown = [name for name in running if name in _MAIN_RECIPES] if is_everything else running
+    shown = [name for name in running if name in MAIN_RECIPES] if is_everything else running
     job = first["job"]
     software = software_name(job["software"])
     title = f"gemm on {first['gpu_name']}, {software}, {job['kernel']['pass']}: time, and speed-up by recipe"
@@ -65,7 +65,7 @@ def _break_even(results: Sequence[Result], names: list[str]) -> str:
     layers = {(each["layer"], each["job"]["kernel"]["k"], each["job"]["kernel"]["n"]): each for each in results}
     rows = [["wins for M", "K", "N", *map(_column_name, names)]]
     for (layer, k, n), result in layers.items():
-        stretches = (_stretch(each["faster_for_m"]) for each in _chosen(result, names))
+        stretches = (stretch_text(each["faster_for_m"]) for each in _chosen(result, names))
         rows.append([layer.replace(" head_dim", "")[:16], str(k), str(n), *stretches])
     return table(rows, "<>>" + ">" * len(names))
 
@@ -88,7 +88,7 @@ def _formulas(result: Result) -> str:
     return "\n".join(["Seconds: exact at this shape, and close while the same tile and limits apply", *lines])
 
 
-def _stretch(ends: Sequence[int | None] | None) -> str:
+def stretch_text(ends: Sequence[int | None] | None) -> str:
     match ends:
         case None:
             return "never"

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 Plain = Mapping[str, Any]  # a result, as JSON has it
 
-_CAUSES = {
+CAUSES = {
     "weight_reads": "reading weights",
     "products": "matrix products",
     "decode_attention": "reading the KV cache",
@@ -47,6 +47,11 @@ def fleet_text(search: FleetResult) -> str:
 
 
 def _heading(result: Plain) -> str:
+    return "\n".join(map(paragraph, heading_lines(result)))
+
+
+def heading_lines(result: Plain) -> tuple[str, str]:
+    """What is served, and the load."""
     job, serve = result["job"], result["job"]["serve"]
     clients = serve.get("concurrency")
     load = (
@@ -60,7 +65,7 @@ def _heading(result: Plain) -> str:
     limits = [f"{name[4:8].upper()} {duration(serve[name])}" for name in ("max_ttft_s", "max_tpot_s") if name in serve]
     within = f"; {serve.get('limits_on', 'mean')} within {' and '.join(limits)}" if limits else ""
     what = f"{result['model_name']} in {serve['weights']} on {result['gpu_name']} with {job['software']}"
-    return f"{paragraph(what)}\n{paragraph(serve.get('trace', asked) + within)}"
+    return what, serve.get("trace", asked) + within
 
 
 def _split(plan: Plain) -> str:
@@ -68,7 +73,7 @@ def _split(plan: Plain) -> str:
     return f"{plan['dp']:,}x " + " ".join([*degrees, *["adp"] * plan.get("attention_dp", False)])
 
 
-def _pools(plan: Plain) -> str:
+def pools_text(plan: Plain) -> str:
     return f"{_split(plan['prefill'])} > {_split(plan)}" if "prefill" in plan else _split(plan)
 
 
@@ -77,7 +82,7 @@ def _ranking(plans: Sequence[Plain]) -> str:
     tail = serve.get("limits_on", "mean").replace("mean", "p99")
     columns = {
         "GPU": [each["gpu_name"][:14] for each in plans] if len({each["gpu_name"] for each in plans}) > 1 else None,
-        "replicas": [_pools(each["job"]["plan"]) for each in plans],
+        "replicas": [pools_text(each["job"]["plan"]) for each in plans],
         "GPUs": [f"{each['gpus']:,}" for each in plans],
         f"TTFT ms/{tail}": [f"{figure(each['ttft_s'] * 1e3)}/{figure(each[f'ttft_{tail}_s'] * 1e3)}" for each in plans],
         f"TPOT ms/{tail}": [f"{figure(each['tpot_s'] * 1e3)}/{figure(each[f'tpot_{tail}_s'] * 1e3)}" for each in plans],
@@ -120,14 +125,14 @@ def _fixes(fixes: Sequence[Plain] | None) -> str:
     lines = ["Changes that fit, cheapest first"]
     for rank, fix in enumerate(fixes, 1):
         speed = f"{figure(fix['tokens_per_s_per_gpu'])} tokens/s a GPU, TPOT {duration(fix['tpot_s'])}"
-        lines.append(paragraph(f"{fix['change']}: {_pools(fix['job']['plan'])}, {speed}", f"{rank:>3}", 5))
+        lines.append(paragraph(f"{fix['change']}: {pools_text(fix['job']['plan'])}, {speed}", f"{rank:>3}", 5))
     return "\n".join(lines)
 
 
 def _answer(result: Plain, title: str) -> str:
     plan, serve = result["job"]["plan"], result["job"]["serve"]
     batch = f"batches of up to {serve['max_batch_size']:,} requests and {serve['max_batch_tokens']:,} tokens"
-    lines = [(title, [f"{_pools(plan)} on {result['gpus']:,} GPU{'s' * (result['gpus'] > 1)}", batch])]
+    lines = [(title, [f"{pools_text(plan)} on {result['gpus']:,} GPU{'s' * (result['gpus'] > 1)}", batch])]
     if not result["fits"]:
         lines.append(("Memory", [f"DOES NOT FIT: each GPU lacks {figure(result['shortfall_gib'])} GiB"]))
         lines += [("Would fit" * (index == 0), [each]) for index, each in enumerate(result["would_fit"])]
@@ -165,7 +170,7 @@ def _spending(result: Plain) -> str:
         if (share := time_s / sum(times_s.values())) >= 0.0005:
             rows.append([phase, f"{share:.1%}", *([figure(joules[phase])] if joules else [])])
     shares = sorted(result["time_shares"].items(), key=lambda each: -each[1])
-    causes = [f"{_CAUSES[cause]} {share:.0%}" for cause, share in shares if share >= 0.005]
+    causes = [f"{CAUSES[cause]} {share:.0%}" for cause, share in shares if share >= 0.005]
     return (
         f"Where the GPUs' time goes\n{table(rows, '<>>'[: len(rows[0])])}\n{listing(causes, ', ', '  when busy:', 13)}"
     )

@@ -35,10 +35,12 @@ def sizing_text(sizing: Sizing) -> str:
         if values := [str(each.value) for each in sizing.tried if each.outcome == outcome]:
             tried.append(listing(values, ", ", f"  {outcome}", 17))
     tried += [paragraph(each, "  -", 4) for each in sizing.assumed]
-    return prediction_text(shown, "Plan" if sizing.best else "Closest", paragraph(_verdict(sizing)), "\n".join(tried))
+    return prediction_text(
+        shown, "Plan" if sizing.best else "Closest", paragraph(sizing_verdict(sizing)), "\n".join(tried)
+    )
 
 
-def _verdict(sizing: Sizing) -> str:
+def sizing_verdict(sizing: Sizing) -> str:
     answer, none = _VERDICTS[sizing.field]
     if (deadline := sizing.deadline_days) is not None:
         answer = f"Fewest GPUs that finish in {deadline:g} days: {{:,}}"

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from flopcast.explore.search import SearchResult
 
 # Each part of the step: its name, and what would shrink it.
-_TIME_PARTS = {
+TIME_PARTS = {
     "matmul": ("matrix products", "only faster GPUs shrink them"),
     "attention": ("attention", "shorter sequences or a faster kernel would shrink it"),
     "pointwise": ("norms, activations, copies", "fused or compiled kernels move fewer bytes"),
@@ -89,7 +89,11 @@ def _train(result: Prediction) -> Train:
 
 
 def heading(result: Prediction, gpus: str | None = None) -> str:
-    """`gpus` stands in for the job's own number."""
+    return "\n".join(map(paragraph, heading_lines(result, gpus)))
+
+
+def heading_lines(result: Prediction, gpus: str | None = None) -> tuple[str, str]:
+    """What runs, and how. `gpus` stands in for the job's own number."""
     job, train = result.job, _train(result)
     gpus = gpus or f"{job.system.gpus:,}"
     parts = {"active": result.active_parameters, "trained": result.trained_parameters}
@@ -97,7 +101,7 @@ def heading(result: Prediction, gpus: str | None = None) -> str:
     what = f"{result.model_name} ({short(result.parameters)} parameters{counts}) on {gpus} x {result.gpu_name}"
     batch = f"{train.global_batch:,} sequences of {train.seq_len:,} tokens a step"
     how = f"{software_name(job.software)}, {train.precision}, {batch}"
-    return f"{paragraph(what)}\n{paragraph(how)}"
+    return what, how
 
 
 def layout_rows(results: Sequence[Prediction]) -> tuple[list[list[str]], str]:
@@ -119,7 +123,7 @@ def _ranking(results: Sequence[Prediction]) -> str:
     rows = [["#", *header, "step s", "MFU", "GiB"]]
     for rank, (result, layout) in enumerate(zip(results, layouts, strict=True), 1):
         number = f"{'~' * bool(result.too_close_to_call)}{rank}"
-        rows.append([number, *layout, figure(result.step_time_s), f"{result.mfu:.0%}", f"{_needed_gib(result):.0f}"])
+        rows.append([number, *layout, figure(result.step_time_s), f"{result.mfu:.0%}", f"{needed_gib(result):.0f}"])
     if results[0].days is not None:
         for row, days in zip(
             rows, ["days", *(figure(each.days) if each.days else "never" for each in results)], strict=True
@@ -129,7 +133,7 @@ def _ranking(results: Sequence[Prediction]) -> str:
     return table(rows, f">{align}".ljust(len(rows[0]), ">")) + key
 
 
-def _needed_gib(result: Prediction) -> float:
+def needed_gib(result: Prediction) -> float:
     return result.peak_reserved_gib + result.non_framework_gib
 
 
@@ -141,7 +145,7 @@ def _is_partial(result: Prediction) -> bool:
     return result.job.plan.recompute_layers not in (None, max(stage.layers for stage in result.stages))
 
 
-def _flags(result: Prediction) -> list[str]:
+def plan_flags(result: Prediction) -> list[str]:
     """The plan as the flags of `flopcast train`, without those that change nothing."""
     plan, layers = result.job.plan, [stage.layers for stage in result.stages]
     matters = {
@@ -172,7 +176,7 @@ def _answer(result: Prediction, title: str) -> str:
     low_s, high_s = result.step_time_range_s
     speed = f"{figure(result.step_time_s)} s (likely {figure(low_s)} to {figure(high_s)})"
     lines = [
-        listing(_flags(result), " ", title, 9),
+        listing(plan_flags(result), " ", title, 9),
         listing([speed, f"{short(result.tokens_per_s)} tokens/s", f"{result.mfu:.1%} MFU"], ", ", "Step", 9),
     ]
     lines += _run_lines(result)
@@ -180,14 +184,14 @@ def _answer(result: Prediction, title: str) -> str:
     verdict = "fits" if result.fits else "DOES NOT FIT"
     lines.append(
         paragraph(
-            f"{verdict}: needs {_needed_gib(result):,.1f}{headroom} of {result.usable_memory_gib:,.1f} GiB a GPU",
+            f"{verdict}: needs {needed_gib(result):,.1f}{headroom} of {result.usable_memory_gib:,.1f} GiB a GPU",
             "Memory",
             9,
         )
     )
     if result.host_memory_gib is not None:
         lines.append(paragraph(f"needs {result.host_memory_gib:,.0f} GiB of memory a node", "Host", 9))
-    lines.append(paragraph(_limit(result), "Limit", 9))
+    lines.append(paragraph(limit_text(result), "Limit", 9))
     return "\n".join(lines)
 
 
@@ -208,52 +212,58 @@ def _run_lines(result: Prediction) -> Iterator[str]:
         ]
         yield listing(goodput, ", ", "Goodput", 9)
     if result.energy_kwh is not None:
-        energy = [_scaled(result.energy_kwh, "kWh", "MWh"), f"{figure(result.gpu_power_w or 0)} W a GPU"]
+        energy = [scaled(result.energy_kwh, "kWh", "MWh"), f"{figure(result.gpu_power_w or 0)} W a GPU"]
         energy += [f"PUE {system.pue:g}"] * (system.pue != 1)
-        energy += [] if result.carbon_kg is None else [f"{_scaled(result.carbon_kg, 'kg', 't')} of CO2"]
+        energy += [] if result.carbon_kg is None else [f"{scaled(result.carbon_kg, 'kg', 't')} of CO2"]
         yield listing(energy, ", ", "Energy", 9)
 
 
-def _scaled(amount: float, unit: str, thousands: str) -> str:
+def scaled(amount: float, unit: str, thousands: str) -> str:
     return f"{figure(amount)} {unit}" if amount < 1000 else f"{figure(amount / 1000)} {thousands}"
 
 
-def _limit(result: Prediction) -> str:
+def limit_text(result: Prediction) -> str:
     parts_s = result.step_breakdown_s
 
     def named(part: str) -> str:
-        return f"{_TIME_PARTS[part][0]} ({parts_s[part] / result.step_time_s:.0%})"
+        return f"{TIME_PARTS[part][0]} ({parts_s[part] / result.step_time_s:.0%})"
 
     if result.limited_by not in _USEFUL_PARTS:
-        return f"{named(result.limited_by)}: {_TIME_PARTS[result.limited_by][1]}"
+        return f"{named(result.limited_by)}: {TIME_PARTS[result.limited_by][1]}"
     overhead = max((part for part in parts_s if part not in _USEFUL_PARTS), key=parts_s.__getitem__)
-    return f"{named(result.limited_by)}. The largest overhead is {named(overhead)}: {_TIME_PARTS[overhead][1]}"
+    return f"{named(result.limited_by)}. The largest overhead is {named(overhead)}: {TIME_PARTS[overhead][1]}"
+
+
+def memory_parts_gib(result: Prediction) -> dict[str, float]:
+    """All that the fullest GPU holds, by name."""
+    named = {_MEMORY_PARTS.get(part, part.replace("_", " ")): gib for part, gib in result.memory_breakdown_gib.items()}
+    slack_gib = result.peak_reserved_gib - result.peak_memory_gib
+    return named | {"allocator slack": slack_gib, "CUDA and NCCL": result.non_framework_gib}
+
+
+def mfu_text(result: Prediction) -> str:
+    return (
+        f"MFU is {figure(result.model_flops_per_token / 1e9)} GFLOP a token (causal attention halved) "
+        f"against a 16-bit peak of {figure(result.mfu_peak_flops / 1e12)} TFLOP/s."
+    )
 
 
 def _details(result: Prediction) -> list[str]:
-    times_s = {_TIME_PARTS[part][0]: time_s for part, time_s in result.step_breakdown_s.items()}
+    times_s = {TIME_PARTS[part][0]: time_s for part, time_s in result.step_breakdown_s.items()}
     by_size = dict(sorted(times_s.items(), key=lambda item: -item[1]))
     time_rows = _rows(by_size, result.step_time_s, "s", 3)
 
-    sizes_gib = {
-        _MEMORY_PARTS.get(part, part.replace("_", " ")): gib for part, gib in result.memory_breakdown_gib.items()
-    }
-    sizes_gib["allocator slack"] = result.peak_reserved_gib - result.peak_memory_gib
-    sizes_gib["CUDA and NCCL"] = result.non_framework_gib
+    sizes_gib = memory_parts_gib(result)
     memory_rows = _rows(sizes_gib, max(result.usable_memory_gib, sum(sizes_gib.values())), "GiB", 1)
     stage = f", stage {result.worst_stage + 1} of {len(result.stages)}" if len(result.stages) > 1 else ""
     totals = f"{result.peak_memory_gib:,.1f} GiB allocated, {result.peak_reserved_gib:,.1f} reserved"
 
-    mfu = (
-        f"MFU is {figure(result.model_flops_per_token / 1e9)} GFLOP a token (causal attention halved) "
-        f"against a 16-bit peak of {figure(result.mfu_peak_flops / 1e12)} TFLOP/s."
-    )
     lines = table(time_rows + memory_rows, "<><><").split("\n")
     return [
         "\n".join(["Where a step goes, on the busiest GPU", *lines[: len(time_rows)]]),
         "\n".join([paragraph(f"Memory of the fullest GPU{stage}: {totals}"), *lines[len(time_rows) :]]),
         assumed_text(result.assumed),
-        paragraph(mfu),
+        paragraph(mfu_text(result)),
     ]
 
 

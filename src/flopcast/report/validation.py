@@ -10,7 +10,7 @@ from flopcast.report.text import assumed_text, duration, figure, joined, paragra
 
 _NAME_WIDTH = 34
 _LEAST_SHOWN = 0.002  # of the breakdown's total
-_KEY = (
+SCORE_KEY = (
     "Error is the median of |forecast / measured - 1|, and p90 its 90th percentile. A bias above zero means forecasts "
     "are too high. In range is the share of runs inside step_time_range_s."
 )
@@ -19,7 +19,7 @@ _KEY = (
 def validation_text(found: Validation) -> str:
     if len(found.cases) == 1:
         return joined(_case_text(found.cases[0]), *map(_gap_text, found.gaps or []), assumed_text(found.assumed))
-    return joined(_scores_text(found), paragraph(_KEY), _worst_text(found), assumed_text(found.assumed))
+    return joined(_scores_text(found), paragraph(SCORE_KEY), _worst_text(found), assumed_text(found.assumed))
 
 
 def _scores_text(found: Validation) -> str:
@@ -43,45 +43,47 @@ def _is_fit(score: Score) -> bool:
 
 
 def _score_row(score: Score) -> list[str]:
-    errors = (_percent(score.error_percent), _percent(score.p90_percent), _percent(score.bias_percent, "+"))
+    errors = (percent_text(score.error_percent), percent_text(score.p90_percent), percent_text(score.bias_percent, "+"))
     inside = "" if score.inside_range_percent is None else f"{score.inside_range_percent:.0f}%"
     return [_name(score.metric), f"{score.count:,}", *errors, inside]
 
 
 def _worst_text(found: Validation) -> str:
     misses = [
-        paragraph(f"{each.id}: {each.metric} {_pair(each)}", f"{_percent(each.error_percent, '+'):>9}", 11)
+        paragraph(f"{each.id}: {each.metric} {_pair(each)}", f"{percent_text(each.error_percent, '+'):>9}", 11)
         for each in found.worst
     ]
     misjudged = [each for each in found.cases if None not in (each.ran, each.fits) and each.fits != each.ran]
-    misses += [paragraph(f"{each.id}: {_verdict(each)}", f"{'fit':>9}", 11) for each in misjudged[: len(found.worst)]]
+    misses += [
+        paragraph(f"{each.id}: {fit_verdict(each)}", f"{'fit':>9}", 11) for each in misjudged[: len(found.worst)]
+    ]
     worst = "\n".join(["Worst (--case ID shows where one parts from its forecast)", *misses]) if misses else ""
     count = len(found.unanswered)
     return joined(worst, paragraph(f"No answer for {count:,} of the cases, which count as wrong.") if count else "")
 
 
 def _pair(comparison: Comparison) -> str:
-    measured, forecast = (_amount(comparison.metric, each) for each in (comparison.measured, comparison.forecast))
+    measured, forecast = (amount_text(comparison.metric, each) for each in (comparison.measured, comparison.forecast))
     return f"measured {measured}, forecast {forecast}"
 
 
 def _case_text(outcome: Outcome) -> str:
     rows = [["", "measured", "forecast", "error"]]
     for each in outcome.comparisons:
-        amounts = (_amount(each.metric, number) for number in (each.measured, each.forecast))
-        rows.append([_name(each.metric), *amounts, _percent(each.error_percent, "+")])
+        amounts = (amount_text(each.metric, number) for number in (each.measured, each.forecast))
+        rows.append([_name(each.metric), *amounts, percent_text(each.error_percent, "+")])
     remarks = [_range_remark(each, each.forecast_range) for each in outcome.comparisons if each.forecast_range]
-    remarks += [f"Memory: {_verdict(outcome)}."] * (None not in (outcome.ran, outcome.fits))
+    remarks += [f"Memory: {fit_verdict(outcome)}."] * (None not in (outcome.ran, outcome.fits))
     figures = table(rows, "<>>>") if outcome.comparisons else ""
     return joined(paragraph(outcome.id), figures, "\n".join(map(paragraph, remarks)))
 
 
 def _range_remark(comparison: Comparison, limits: Sequence[float]) -> str:
-    low, high = (_amount(comparison.metric, each) for each in limits)
+    low, high = (amount_text(comparison.metric, each) for each in limits)
     return f"{comparison.metric} is {'inside' if comparison.inside_range else 'OUTSIDE'} the range of {low} to {high}."
 
 
-def _verdict(outcome: Outcome) -> str:
+def fit_verdict(outcome: Outcome) -> str:
     really = "it ran" if outcome.ran else "it ran out of memory"
     if outcome.fits == outcome.ran:
         return f"{really}, as forecast"
@@ -90,7 +92,7 @@ def _verdict(outcome: Outcome) -> str:
 
 def _gap_text(gap: Gap) -> str:
     def amount(number: float | None, sign: bool = False) -> str:
-        return "" if number is None else ("-" if number < 0 else "+" * sign) + _amount(gap.breakdown, abs(number))
+        return "" if number is None else ("-" if number < 0 else "+" * sign) + amount_text(gap.breakdown, abs(number))
 
     least = _LEAST_SHOWN * sum(each.forecast for each in gap.parts)
     parts = [each for each in gap.parts if each.measured is not None or each.forecast >= least]
@@ -99,7 +101,7 @@ def _gap_text(gap: Gap) -> str:
     for each in parts:
         own_gap = None if each.measured is None else each.measured - each.forecast
         is_candidate = each.measured is None and gap.gap is not None
-        change = (_percent(each.change_to_close_percent, "+") or "too small") if is_candidate else ""
+        change = (percent_text(each.change_to_close_percent, "+") or "too small") if is_candidate else ""
         rows.append([each.name, amount(each.forecast), amount(each.measured), amount(own_gap, True), change])
     columns = [0, 1, *([2, 3] if has_measured else []), *([] if gap.gap is None else [4])]
     figures = table([[row[index] for index in columns] for row in rows], "<".ljust(len(columns), ">"))
@@ -111,7 +113,7 @@ def _gap_text(gap: Gap) -> str:
     return f"{paragraph(f'{lead} To close the gap, one part alone would have to change by this much:')}\n{figures}"
 
 
-def _amount(metric: str, number: float | None) -> str:
+def amount_text(metric: str, number: float | None) -> str:
     if number is None:
         return "none"
     keys = metric.split(".")
@@ -120,7 +122,7 @@ def _amount(metric: str, number: float | None) -> str:
     return figure(number) + " GiB" * any(key.endswith("_gib") for key in keys)
 
 
-def _percent(number: float | None, sign: str = "") -> str:
+def percent_text(number: float | None, sign: str = "") -> str:
     if number is None or math.isinf(number):
         return "" if number is None else "no answer"
     return f"{number:{sign}.1f}%" if abs(number) < 999.95 else f"{1 + number / 100:.3g}x"

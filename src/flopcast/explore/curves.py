@@ -1,0 +1,74 @@
+"""Forecasts around one result, for its charts: the same deployment under other loads, the same layout on more GPUs."""
+
+import contextlib
+import copy
+from typing import NamedTuple
+
+from msgspec import structs
+
+from flopcast.errors import InputError
+from flopcast.forecast.result import Prediction
+from flopcast.forecast.service import Service
+from flopcast.forecast.serving import fleets_of, forecast
+from flopcast.forecast.serving_load import REQUESTS_PER_CLIENT
+from flopcast.forecast.serving_result import ServingPrediction
+from flopcast.forecast.training import predict_training
+from flopcast.notes import Notes
+
+LOAD_SHARES = (0.1, 0.3, 0.5, 0.65, 0.8, 0.9, 0.95)  # of the highest rate that the deployment keeps up with
+MOST_LOADS, REPLICA_DOUBLINGS = 8, 3
+
+
+class Loaded(NamedTuple):
+    load: float  # requests a second, or requests in flight
+    result: ServingPrediction
+
+
+def load_curve(result: ServingPrediction) -> list[Loaded]:
+    """By rising load, with the result's own. An open load's rate varies, and a trace is played faster or slower."""
+    service = Service(result.job, Notes())
+    fleets, load = fleets_of(service), service.load
+    if load.offered_rate and result.max_requests_per_s:
+        own = load.offered_rate
+        rates = (share * result.max_requests_per_s for share in LOAD_SHARES)
+        others = {rate: _at_rate(service, rate) for rate in rates if abs(rate / own - 1) > 0.02}
+    elif load.trace:  # all its requests come at once
+        return []
+    else:
+        own, replicas = load.clients or 0, fleets[0].replicas
+        room = min(result.most_requests, result.job.serve.max_batch_size or 1) if result.job.serve else 1
+        most = max(2, room)
+        counts = {round(most ** (step / (MOST_LOADS - 1))) * replicas for step in range(MOST_LOADS)} - {own}
+        others = {count: service.with_clients(count, REQUESTS_PER_CLIENT * count) for count in counts}
+    points = [Loaded(own, result)] if own else []
+    for amount, other in others.items():
+        with contextlib.suppress(InputError):  # more requests than can be simulated
+            points.append(Loaded(amount, forecast(other, *fleets)))
+    return sorted(points, key=lambda each: each.load)
+
+
+def _at_rate(service: Service, rate: float) -> Service:
+    """The kernels' prices are shared."""
+    other, load = copy.copy(service), service.load
+    if load.trace is None:
+        other.load = load._replace(rate=rate)
+    else:
+        stretched_s = load.trace.arrivals_s * (load.offered_rate or rate) / rate
+        other.load = load._replace(trace=load.trace._replace(arrivals_s=stretched_s))
+    return other
+
+
+def replica_curve(result: Prediction) -> list[Prediction]:
+    """The same plan and batch with dp halved and doubled, as far as that is possible. Fewest GPUs first."""
+    job, results = result.job, [result]
+    plan, dp = job.plan, job.plan.dp or 1
+    for doublings in (each for each in range(-REPLICA_DOUBLINGS, REPLICA_DOUBLINGS + 1) if each):
+        if (replicas := dp * 2.0**doublings) != int(replicas):
+            continue
+        # State that was sharded over every replica still is.
+        group = None if (plan.shard_group or 0) >= dp * (1 if plan.tp_style else plan.cp or 1) else plan.shard_group
+        changed = structs.replace(plan, dp=int(replicas), shard_group=group)
+        system = structs.replace(job.system, gpus=(job.system.gpus or 1) // dp * int(replicas))
+        with contextlib.suppress(InputError):  # the batch, the experts or the network do not divide
+            results.append(predict_training(structs.replace(job, plan=changed, system=system)))
+    return sorted(results, key=lambda each: each.job.system.gpus or 0)

@@ -1,0 +1,61 @@
+"""The kernels behind a training forecast, one by one, at the prices that the forecast paid."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from flopcast.cost.pricing import KernelPricer
+from flopcast.cost.sizes import Sizes
+from flopcast.forecast.plan import complete_plan
+from flopcast.forecast.resolve import set_up
+from flopcast.forecast.result import Prediction
+from flopcast.hardware.chip import Chip
+from flopcast.lower.lowering import lower
+from flopcast.lower.program import Kernel, Pointwise
+from flopcast.notes import Notes
+from flopcast.training.blocks import layout_of, sizes_of
+
+
+class OpCost(NamedTuple):
+    """Summed over one micro-batch's way through the whole model, on one GPU of each stage."""
+
+    name: str
+    part: str  # of `step_breakdown_s`
+    is_backward: bool
+    calls: int
+    time_s: float
+    flops: float  # 0 for a kernel that only moves data
+    hbm_bytes: float
+
+
+def op_costs(result: Prediction) -> tuple[list[OpCost], Chip]:
+    """Without recomputation, the host's launches and collectives. Kernels of one name and pass are summed."""
+    work = set_up(result.job, result.job.system.gpus or 1, Notes()).work
+    plan = complete_plan(result.job.plan, work, Notes())
+    row = plan.row(0)
+    layout = layout_of(work, row | ({"cp_style": "ring"} if row["cp"] == 1 else {}))
+    columns = sizes_of(work, plan, layout)
+    sizes = Sizes(
+        *(
+            {name: np.asarray(each, float).item() for name, each in table.items()}
+            for table in (columns.dims, columns.degrees)
+        )
+    )
+    pricer, found = KernelPricer(work.machine.runtime, sizes), dict[tuple[str, str, bool], OpCost]()
+    for block, count in work.model.counted_blocks():
+        program = lower(block, layout)
+        for is_backward, steps in ((False, program.forward), (True, program.backward)):
+            kernels = [step for step in steps if isinstance(step, Kernel)]
+            pricer.price(kernels)
+            for kernel in kernels:
+                cost, key = pricer.cost(kernel), (kernel.name, kernel.part, is_backward)
+                # A streaming kernel's cost leaves out its FLOPs, which are no matrix units' work.
+                vector = kernel.flops_per_element * sizes.elements(kernel.over) if isinstance(kernel, Pointwise) else 0
+                sums = found.get(key, OpCost(*key, 0, 0.0, 0.0, 0.0))
+                found[key] = sums._replace(
+                    calls=sums.calls + count,
+                    time_s=sums.time_s + count * float(pricer.times_s[kernel]),
+                    flops=sums.flops + count * float(cost.flops + vector),
+                    hbm_bytes=sums.hbm_bytes + count * float(cost.traffic_bytes["hbm"]),
+                )
+    return list(found.values()), work.machine.cluster.chip

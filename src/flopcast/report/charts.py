@@ -1,0 +1,36 @@
+"""A result's charts, by name."""
+
+from collections.abc import Iterable
+
+from flopcast.errors import unknown
+from flopcast.report.visual.chart import Chart
+from flopcast.report.visual.kinds import plots_of
+
+__all__ = ["Chart", "chart_names", "charts"]
+
+
+class _Charts(dict[str, Chart]):
+    def _repr_html_(self) -> str | None:
+        from flopcast.report.html import charts_html
+
+        return charts_html(self)
+
+
+def charts(result: object, *, only: str | Iterable[str] | None = None, quick: bool = False) -> dict[str, Chart]:
+    """The charts that the result's report shows, by name and in its order. Building them needs no extra.
+
+    `only` names those to build. `quick` leaves out those that take further forecasts or a simulation.
+    A chart with nothing to draw, such as the ranking of a single layout, is left out.
+    """
+    plots = plots_of(result)
+    if only is not None:
+        wanted, known = [only] if isinstance(only, str) else list(only), [each.name for each in plots]
+        if missing := [name for name in wanted if name not in known]:
+            raise unknown("only", "chart", missing[0], known)
+        plots = [each for each in plots if each.name in wanted]
+    return _Charts({each.name: chart for each in plots if not (quick and each.is_slow) and (chart := each.build())})
+
+
+def chart_names(result: object) -> list[str]:
+    """Those that `charts` may return, without building any."""
+    return [each.name for each in plots_of(result)]

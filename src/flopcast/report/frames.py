@@ -1,0 +1,40 @@
+"""A result's main table as a data frame."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from flopcast.extras import optional
+
+# The first of these keys that a result has, and that is not empty, holds its rows.
+_ROWS = ("frontier", "plans", "fixes", "closest", "changes", "rows", "points", "tried", "recipes", "moves", "ops")
+
+
+def frame_of(result: object) -> Any:
+    """A column for each dotted path. Lists of plain values stay lists."""
+    polars = optional("polars")
+    rows = [dict(_flattened(row, "")) for row in _rows(msgspec.to_builtins(result))]
+    return polars.DataFrame(rows, infer_schema_length=None, strict=False)
+
+
+def _rows(plain: dict[str, Any]) -> list[Any]:
+    if "cases" in plain:
+        return [comparison for case in plain["cases"] for comparison in case["comparisons"]]
+    if isinstance(parts := plain.get("best", plain).get("parts") if "gain" in plain else plain.get("parts"), dict):
+        return [{"part": name, **part} for name, part in parts.items()]
+    for key in (*_ROWS, "gpus"):
+        if (rows := plain.get(key)) and isinstance(rows, list | dict):
+            return rows if isinstance(rows, list) else [rows]
+    return [plain]
+
+
+def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from _flattened(inner, f"{path}.{key}" if path else key)
+    elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        keys = dict.fromkeys(key for each in value for key in each)
+        yield from _flattened({key: [each.get(key) for each in value] for key in keys}, path)
+    else:
+        yield path, list(value) if isinstance(value, tuple) else value

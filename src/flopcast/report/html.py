@@ -1,0 +1,99 @@
+"""A result as one HTML file, or as a notebook's cell. Charts are finished SVG, so neither has any script."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import flopcast
+from flopcast.errors import InputError
+from flopcast.extras import optional
+from flopcast.job.files import check_writable, write_whole
+from flopcast.report.charts import charts
+from flopcast.report.text import printable
+from flopcast.report.visual.chart import HALF_PX, PICTURES, Chart, save_picture, svg_of
+from flopcast.report.visual.kinds import kind_of, page_of
+from flopcast.report.visual.theme import theme_css
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_OTHER_FORMATS = (".pdf", ".jpg", ".jpeg", ".json", ".csv", ".md", ".yaml", ".yml", ".toml", ".pftrace")
+_NOTEBOOK_CHARTS = 2
+_UNUSED = re.compile(r' (?:role|aria-roledescription|class|pointer-events|xmlns(?::xlink)?)="[^"]*"')
+
+
+def write_report(result: object, path: str | PathLike[str]) -> None:
+    """Write a self-contained HTML page, or only its charts if the path ends in .svg or .png. Needs the `report` extra.
+
+    `result` is what any flopcast function returned, or a list of forecasts.
+    """
+    target = check_report_path(path, "path")
+    if target.suffix.lower() in PICTURES:
+        save_picture(charts(result).values(), target)
+    else:
+        write_whole(target, report_html(result))
+
+
+def check_report_path(path: str | PathLike[str], field: str) -> Path:
+    """What can be known before the work that the report shows."""
+    target = check_writable(path)
+    if target.suffix.lower() in _OTHER_FORMATS:
+        way_out = "end its name in .html, which a browser can print to PDF, or in .svg or .png"
+        raise InputError(f"{field}: a report is no {target.suffix} file; {way_out}.")
+    optional("jinja2"), optional("vl_convert")
+    return target
+
+
+def report_html(result: object) -> str:
+    page = page_of(result)
+    job = None if page.job is None else msgspec.json.format(msgspec.json.encode(page.job)).decode(errors="replace")
+    return _rendered("report.html", charts(result), page=page, job=job, version=flopcast.__version__)
+
+
+def notebook_html(result: object) -> str | None:
+    """The answer and the first quick charts. None, for which a notebook shows plain text, without the extra."""
+    try:
+        if kind_of(result) is None:
+            return None
+        first = dict(list(charts(result, quick=True).items())[:_NOTEBOOK_CHARTS])
+        return _rendered("cell.html", first, page=page_of(result))
+    except InputError:
+        return None
+
+
+def charts_html(drawn: Mapping[str, Chart]) -> str | None:
+    try:
+        return _rendered("cell.html", drawn, page=None)
+    except InputError:
+        return None
+
+
+def _rendered(template: str, drawn: Mapping[str, Chart], **values: Any) -> str:
+    figures = [(name, chart, chart.spec["width"] > HALF_PX, _inline_svg(chart)) for name, chart in drawn.items()]
+    css = theme_css(":root" if template == "report.html" else ".flopcast") + (_TEMPLATES / "report.css").read_text(
+        "utf-8"
+    )
+    html: str = _environment().get_template(template).render(charts=figures, css=css, **values)
+    return html
+
+
+@cache
+def _environment() -> Any:
+    jinja = optional("jinja2")
+    return jinja.Environment(
+        loader=jinja.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+
+
+def _inline_svg(chart: Chart) -> str:
+    """Each mark's description becomes its tooltip, which browsers show and read out without a script."""
+    svg = re.sub(r"<[^>]+>", lambda tag: _UNUSED.sub("", tag[0]), svg_of(chart.spec))
+    return re.sub(r'<path aria-label="([^"]*)"([^>]*)/>', r"<path\2><title>\1</title></path>", svg)

@@ -1,0 +1,157 @@
+"""Charts with a row or a cell for each name: ranked bars and heat maps.
+
+Users' text is only ever data in a spec: never a field's name or a part of an expression.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from flopcast.report.visual.chart import HALF_PX, WIDE_PX, Spec, whole_spec
+from flopcast.report.visual.theme import LIGHT, STRONG
+
+T = TypeVar("T")
+
+MOST_BARS, MOST_CELLS_ACROSS = 40, 32
+_ROW_PX, _LETTER_PX, _LONGEST_LABEL = 22, 6.0, 34
+TIP = {"description": {"field": "tip"}, "tooltip": {"field": "tip"}}
+
+
+class Bar(NamedTuple):
+    label: str
+    value: float
+    text: str  # at the bar's end
+    group: str = ""  # sets its colour
+    range: tuple[float, float] | None = None
+
+
+def colour_by(colours: Mapping[str, str], width: int, *, legend: bool = True) -> Spec:
+    """For a `group` field, from each group's colour by name. The legend wraps to the chart's width."""
+    sizes_px = [min(len(name), _LONGEST_LABEL) * 5.3 + 28 for name in colours]
+    room_px = width * (0.72 if width == HALF_PX else 0.9)
+    columns = len(colours) if sum(sizes_px) <= room_px else max(1, int(room_px / max(sizes_px)))
+    columns = math.ceil(len(colours) / math.ceil(len(colours) / columns)) if colours else 1
+    return {
+        "field": "group",
+        "type": "nominal",
+        "scale": {"domain": list(colours), "range": [LIGHT[each] for each in colours.values()]},
+        "legend": {"columns": columns} if legend and len(colours) > 1 else None,
+    }
+
+
+def shortened(text: str, most: int = _LONGEST_LABEL) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 + most // 2 - most :]}"
+
+
+def _distinct(labels: Sequence[str]) -> list[str]:
+    """A scale would merge labels that are alike."""
+    seen: dict[str, None] = {}
+    for label in map(shortened, labels):
+        while label in seen:
+            label += " "
+        seen[label] = None
+    return list(seen)
+
+
+def bars(
+    rows: Sequence[Bar],
+    colours: Mapping[str, str] | None = None,
+    *,
+    start: float = 0.0,
+    limit: tuple[float, str] | None = None,
+    wide: bool = False,
+) -> Spec:
+    """Bars from `start`, each with its figure at its end, so that they need no axis. `limit` is a line and its name."""
+    rows, width = rows[:MOST_BARS], WIDE_PX if wide else HALF_PX
+    labels, values = _distinct([each.label for each in rows]), []
+    for label, row in zip(labels, rows, strict=True):
+        low, high = row.range or (row.value, row.value)
+        values.append(
+            {"label": label, "value": row.value, "text": row.text, "group": row.group, "low": low, "high": high}
+            | {"start": start, "end": max(start, high, row.value), "tip": f"{row.label}: {row.text}"}
+        )
+    marks = [start, *(limit or ())[:1], *(end for row in rows for end in (row.value, *(row.range or ())))]
+    low, high = min(marks), max(marks)
+    plot_px = width - _LETTER_PX * max(map(len, labels))
+    text_share = min(0.6, (8 + _LETTER_PX * max(len(each.text) for each in rows)) / plot_px)
+    scale = {"domain": [low, low + (high - low or 1) / (1 - text_share)], "nice": False, "zero": False}
+
+    def x(field: str) -> Spec:
+        return {"field": field, "type": "quantitative", "scale": scale, "axis": None}
+
+    axis = {"title": None, "labelColor": LIGHT["ink"], "labelFontSize": 12, "labelLimit": 0, "labelPadding": 8}
+    y = {"field": "label", "type": "nominal", "scale": {"domain": labels, "paddingInner": 0.3}, "axis": axis}
+    used = {name: each for name, each in (colours or {"": "blue"}).items() if any(row.group == name for row in rows)}
+    span = {"x": x("value"), "x2": {"field": "start"}, "color": colour_by(used, width)}
+    layers: list[Spec] = [{"mark": {"type": "bar", "cornerRadius": 2}, "encoding": span | TIP}]
+    if any(each.range for each in rows):
+        whisker = {"type": "rule", "color": LIGHT["ink"], "strokeWidth": 1.25, "aria": False}
+        layers.append({"mark": whisker, "encoding": {"x": x("low"), "x2": {"field": "high"}}})
+    text = {"type": "text", "align": "left", "dx": 6, "color": LIGHT["muted"], "aria": False}
+    layers.append({"mark": text, "encoding": {"x": x("end"), "text": {"field": "text"}}})
+    chart: list[Spec] = [{"data": {"values": values}, "encoding": {"y": y}, "layer": layers}]
+    if limit:
+        line = {"type": "rule", "color": LIGHT["muted"], "strokeDash": [3, 3], "aria": False}
+        name = {"type": "text", "y": "height", "dy": 11, "color": LIGHT["muted"], "text": limit[1], "aria": False}
+        at = {"data": {"values": [{"at": limit[0]}]}, "encoding": {"x": x("at")}}
+        chart.insert(0, at | {"layer": [{"mark": line}, {"mark": name}]})
+    return whole_spec(chart, width, (_ROW_PX if len(rows) > 5 else _ROW_PX + 8) * len(rows))
+
+
+class Cell(NamedTuple):
+    column: str
+    row: str
+    value: float | None  # None is drawn empty
+    text: str
+    tip: str
+    is_marked: bool = False
+
+
+class Bands(NamedTuple):
+    """A colour for each stretch of values: one more colour than there are edges."""
+
+    edges: Sequence[float]
+    colours: Mapping[str, str]  # by the name in the legend
+
+
+def heat_map(
+    cells: Sequence[Cell], columns: Sequence[str], rows: Sequence[str], bands: Bands, titles: Sequence[str]
+) -> Spec:
+    """`titles` are those of the columns and the rows."""
+    width = WIDE_PX if len(columns) > 9 else HALF_PX
+    names, values = list(bands.colours), []
+    across, down = (dict(zip(each, _distinct(each), strict=True)) for each in (columns, rows))
+    for cell in cells:
+        group = "none" if cell.value is None else names[bisect_right(bands.edges, cell.value)]
+        values.append(
+            {"column": across[cell.column], "row": down[cell.row], "group": group, "text": cell.text, "tip": cell.tip}
+            | {"strong": bands.colours.get(group) in STRONG, "marked": cell.is_marked}
+        )
+    groups = {each["group"] for each in values}
+    colours = {name: each for name, each in {**bands.colours, "none": "rule"}.items() if name in groups}
+    cell_px = (width - 30 - _LETTER_PX * max(map(len, down.values()))) / len(columns)
+    is_crowded = _LETTER_PX * max(map(len, across.values())) > cell_px
+    x_axis = {"title": titles[0], "labelAngle": -40 if is_crowded else 0, "labelLimit": 0}
+    encoding = {
+        "x": {"field": "column", "type": "ordinal", "scale": {"domain": [*across.values()]}, "axis": x_axis},
+        "y": {"field": "row", "type": "ordinal", "scale": {"domain": [*down.values()]}},
+    }
+    encoding["y"]["axis"] = {"title": titles[1], "labelLimit": 0}
+    tile = {"type": "rect", "stroke": LIGHT["card"], "strokeWidth": 1.5, "cornerRadius": 3}
+    layers: list[Spec] = [{"mark": tile, "encoding": {"fill": colour_by(colours, width), **TIP}}]
+    if _LETTER_PX * max(len(each.text) for each in cells) + 4 <= cell_px:
+        ink = {"condition": {"test": "datum.strong", "value": LIGHT["card"]}, "value": LIGHT["ink"]}
+        layers.append({"mark": {"type": "text", "aria": False}, "encoding": {"text": {"field": "text"}, "color": ink}})
+    if any(each.is_marked for each in cells):
+        frame = tile | {"filled": False, "stroke": LIGHT["ink"], "strokeWidth": 2, "aria": False}
+        layers.append({"transform": [{"filter": "datum.marked"}], "mark": frame})
+    height = len(rows) * (30 if len(rows) <= 8 else 22 if len(rows) <= 16 else 17)
+    return whole_spec([{"data": {"values": values}, "encoding": encoding, "layer": layers}], width, height)
+
+
+def thinned(items: Sequence[T], most: int) -> list[T]:
+    """Evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]

@@ -1,0 +1,103 @@
+"""Charts of the simulated timeline: the pipeline's schedule, and counters such as memory."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from flopcast.errors import InputError
+from flopcast.report.text import duration
+from flopcast.report.visual.bars import TIP, colour_by, thinned
+from flopcast.report.visual.chart import WIDE_PX, Chart, Spec, whole_spec
+from flopcast.report.visual.plane import Axis, Dot, Plane, linear
+from flopcast.report.visual.theme import LIGHT, SERIES
+from flopcast.timeline.events import events_of
+from flopcast.timeline.spans import Counter, Events, Span
+
+MOST_STAGES, MOST_SPANS, COUNTER_BINS = 16, 4000, 240
+_KINDS = {
+    "forward": "forward",
+    "backward": "backward",
+    "weight_gradients": "weight gradients",
+    "optimizer": "optimizer",
+}
+_COLOURS = {"forward": "sky", "backward": "blue", "weight gradients": "teal", "optimizer": "violet", "other": "grey"}
+_BLENDED = "both passes"
+
+
+def events_or_none(result: Any) -> Events | None:
+    try:
+        return events_of(result)
+    except InputError:  # too many tasks to list
+        return None
+
+
+def schedule(events: Events | None) -> Chart | None:
+    if events is None:
+        return None
+    every = [track for track in events.tracks if track.name == "compute"]
+    tracks = thinned(every, MOST_STAGES)
+    rows: list[Spec] = []
+    for track in tracks:
+        spans = _merged(track.spans, events.length_s, MOST_SPANS // len(tracks))
+        rows += [{"stage": track.group, "x": a, "x2": b, "group": kind, "tip": tip} for a, b, kind, tip in spans]
+    groups = {row["group"] for row in rows}
+    colours = {name: each for name, each in (_COLOURS | {_BLENDED: "cool4"}).items() if name in groups}
+    x = Axis("seconds", 0.0, events.length_s).encoding("x", 12)
+    y = {"field": "stage", "type": "nominal", "axis": {"title": None}}
+    y["scale"] = {"domain": [track.group for track in tracks], "paddingInner": 0.18}
+    is_roomy = len(rows) / len(tracks) < 160
+    mark = {"type": "rect", "stroke": LIGHT["card"], "strokeWidth": 0.6} if is_roomy else {"type": "rect"}
+    encoding = {"x": x, "x2": {"field": "x2"}, "y": y, "fill": colour_by(colours, WIDE_PX), **TIP}
+    note = "What each stage computes over one simulated step. Gaps are waits for another stage or for the network."
+    note += f" {len(tracks)} of the {len(every)} stages are shown." * (len(tracks) < len(every))
+    note += " Tasks too short to draw are merged; --timeline has each." * (_BLENDED in groups)
+    height = len(tracks) * (34 if len(tracks) <= 4 else 24 if len(tracks) <= 8 else 18)
+    spec = whole_spec([{"data": {"values": rows}, "mark": mark, "encoding": encoding}], WIDE_PX, height)
+    return Chart("Pipeline schedule" if len(every) > 1 else "Schedule", note, spec)
+
+
+def _merged(spans: Sequence[Span], length_s: float, most: int) -> Iterator[tuple[float, float, str, str]]:
+    """At most about `most` blocks. Where tasks are merged, a block is as long as they are busy, so waits still show."""
+    if len(spans) <= most:
+        for span in spans:
+            tip = f"{span.name}: {duration(span.end_s - span.start_s)}"
+            yield span.start_s, span.end_s, _KINDS.get(span.kind, "other"), tip
+        return
+    bins: dict[int, list[Span]] = {}
+    for span in spans:
+        bins.setdefault(int(span.start_s / length_s * most), []).append(span)
+    for members in bins.values():
+        kinds, busy_s = {_KINDS.get(each.kind, "other") for each in members}, sum(m.end_s - m.start_s for m in members)
+        names = members[0].name if len(members) == 1 else f"{members[0].name} to {members[-1].name}"
+        start_s = members[0].start_s
+        yield start_s, start_s + busy_s, kinds.pop() if len(kinds) == 1 else _BLENDED, f"{names}: {duration(busy_s)}"
+
+
+def counters_spec(counters: Mapping[str, Counter], length_s: float, title: str, limit: str = "") -> Spec:
+    """A line for each, by its name in the legend. `limit` names the line of the first one's limit."""
+    top = next(iter(counters.values())).limit if limit else None
+    heights = [*(max(each.values, default=0.0) for each in counters.values()), top or 0.0]
+    plane = Plane(Axis("seconds", 0.0, length_s), linear(title, heights), dict(zip(counters, SERIES, strict=False)))
+    for name, counter in counters.items():
+        dots = [Dot(x, y, group=name) for x, y in _peaks(counter, length_s)]
+        if len(counters) == 1:
+            area = {"type": "area", "color": "blue", "opacity": 0.14, "interpolate": "step-after"}
+            plane.add(area, [{"x": each.x, "y": each.y} for each in dots])
+        plane.line(dots, interpolate="step-after", strokeWidth=1.5)
+    if top:
+        plane.rule(f"{limit} {top:,.1f}", y=top)
+    return plane.spec()
+
+
+def _peaks(counter: Counter, length_s: float) -> list[tuple[float, float]]:
+    """The counter itself, or the most that it holds in each of many short stretches, so that no peak is lost."""
+    times_s, values = np.array([0.0, *counter.times_s]), np.array([0.0, *counter.values])
+    if len(times_s) > 1 and times_s[1] <= 0:
+        times_s, values = times_s[1:], values[1:]
+    if len(times_s) > COUNTER_BINS:
+        edges_s = np.linspace(0, length_s, COUNTER_BINS, endpoint=False)
+        most = values[np.searchsorted(times_s, edges_s, side="right") - 1]
+        np.maximum.at(most, np.searchsorted(edges_s, times_s, side="right") - 1, values)
+        times_s, values = edges_s, most
+    return [*zip(np.minimum(times_s, length_s).tolist(), values.tolist(), strict=True), (length_s, float(values[-1]))]

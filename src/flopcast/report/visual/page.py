@@ -1,0 +1,70 @@
+"""The words of a report. All of it is plain text, which whatever shows it must escape."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct, field
+
+from flopcast.report.text import figure, short
+
+MOST_ROWS = 200  # of a table
+
+
+class Figure(Struct, frozen=True):
+    label: str
+    value: str
+    note: str = ""
+
+
+class Table(Struct, frozen=True):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    align: str  # < or > for each column
+    note: str = ""
+
+
+class Page(Struct, frozen=True, kw_only=True):
+    kind: str
+    title: str
+    subtitle: str
+    verdict: str  # the answer, in a sentence
+    is_bad: bool = False
+    figures: list[Figure] = field(default_factory=list)
+    plan: str = ""
+    limit: str = ""
+    tables: list[Table] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    job: Any = None  # that gives the answer again
+
+
+def tables_of(title: str, rows: Sequence[Mapping[str, str]], note: str = "") -> list[Table]:
+    """One table, or none without rows. Empty columns are left out, and columns of figures are set to the right."""
+    shown = rows[:MOST_ROWS]
+    header = [name for name in dict.fromkeys(key for row in shown for key in row) if any(r.get(name) for r in shown)]
+    cells = [[row.get(name, "") for name in header] for row in shown]
+    align = "".join(">" if all(map(_is_figure, column)) else "<" for column in zip(*cells, strict=True))
+    if len(rows) > MOST_ROWS:
+        note = f"The first {MOST_ROWS} of {len(rows):,} rows; --format csv has them all. {note}".strip()
+    return [Table(title, header, cells, align, note)] if shown else []
+
+
+def _is_figure(cell: str) -> bool:
+    return len(cell) < 24 and (not cell or cell.lstrip("$+-~")[:1].isdigit())
+
+
+def optional_figure(number: float | None, form: str = "{}") -> str:
+    return "" if number is None else form.format(short(number))
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}×" if ratio < 10 else f"{figure(ratio)}×"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + "." * (not text.endswith("."))
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"

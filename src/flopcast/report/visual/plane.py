@@ -1,0 +1,150 @@
+"""Charts on two numeric axes, built a layer at a time."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from flopcast.report.visual.bars import TIP, colour_by, shortened
+from flopcast.report.visual.chart import HALF_PX, WIDE_PX, Spec, whole_spec
+from flopcast.report.visual.theme import LIGHT
+
+_AXES_PX, _LETTER_PX, _LINE_PX = 55, 5.7, 13  # what the left axis takes, and the size of a label's letters
+_NUMBER = (
+    "datum.value >= 1e9 ? format(datum.value / 1e9, '~g') + 'B' :"
+    " format(datum.value, datum.value >= 1e4 ? '~s' : ',~g')"
+)
+
+
+class Axis(NamedTuple):
+    title: str
+    low: float
+    high: float
+    is_log: bool = False
+    ticks: Sequence[float] | None = None
+    format: str | None = None
+
+    def share(self, value: float) -> float:
+        low, at, high = map(math.log if self.is_log else float, (self.low, value, self.high))
+        return (at - low) / (high - low)
+
+    def encoding(self, field: str, count: int) -> Spec:
+        scale = {"type": "log" if self.is_log else "linear", "domain": [self.low, self.high], "nice": False}
+        axis: Spec = {"title": self.title, "labelOverlap": "greedy", "labelSeparation": 6, "labelFlush": False}
+        axis |= {"format": self.format} if self.format else {"labelExpr": _NUMBER}
+        axis |= {"tickCount": count} if self.ticks is None else {"values": list(self.ticks)}
+        return {"field": field, "type": "quantitative", "scale": scale, "axis": axis}
+
+
+def linear(title: str, values: Iterable[float], *, zero: bool = True, format: str | None = None) -> Axis:
+    """An axis that holds the values, with a margin."""
+    listed = list(values)
+    low, high = min(listed), max(listed)
+    margin = 0.14 * (high - low) or 0.1 * abs(high) or 1.0
+    if zero:
+        return Axis(title, 0.0, 1.08 * high or 1.0, format=format)
+    return Axis(title, max(0.0, low - margin), high + margin, format=format)
+
+
+def logarithmic(title: str, values: Iterable[float], *, ticks: Sequence[float] | None = None) -> Axis:
+    """Ticks are at 1, 2 and 5, or at powers of ten where those would crowd."""
+    listed = [each for each in values if each > 0] or [1.0]
+    margin = max(1.15, (max(listed) / min(listed)) ** 0.06)
+    low, high = min(listed) / margin, max(listed) * margin
+    if ticks is None:
+        steps = (1,) if high / low > 500 else (1, 2, 5) if high / low > 6 else (1, 1.5, 2, 3, 4, 5, 6, 8)
+        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        ticks = [tick for power in powers for step in steps if low <= (tick := step * 10.0**power) <= high]
+    return Axis(title, low, high, True, ticks)
+
+
+class Dot(NamedTuple):
+    x: float
+    y: float
+    tip: str = ""
+    group: str = ""
+    label: str = ""
+    size: float = 60.0  # its area in square pixels
+
+
+class Plane:
+    def __init__(
+        self, x: Axis, y: Axis, colours: Mapping[str, str] | None = None, *, wide: bool = False, height: int = 230
+    ) -> None:
+        self.x, self.y, self._width, self._height = x, y, WIDE_PX if wide else HALF_PX, height
+        self._colours = colours or {"": "blue"}
+        self._layers: list[tuple[Spec, bool]] = []  # each with whether its group sets its colour
+        self._dots: list[Dot] = []
+
+    def add(self, mark: Spec, rows: Sequence[Mapping[str, Any]], **channels: Spec) -> None:
+        """Rows have some of x, y, x2, y2, group and tip. A mark without a colour takes its group's."""
+        if not rows:
+            return
+        encoding = {name: {"field": name} for name in ("x2", "y2") if name in rows[0]}
+        for name, axis, count in (("x", self.x, self._width // 80), ("y", self.y, 5)):
+            encoding |= {name: axis.encoding(name, count)} if name in rows[0] else {}
+        has_tips = bool(rows[0].get("tip"))
+        mark = mark | ({"color": LIGHT[mark["color"]]} if "color" in mark else {}) | {"aria": has_tips}
+        layer = {"data": {"values": rows}, "mark": mark, "encoding": encoding | channels | (TIP if has_tips else {})}
+        self._layers.append((layer, "color" not in mark))
+
+    def line(self, dots: Sequence[Dot], **mark: Any) -> None:
+        """One for each group, through its dots in their order."""
+        rows = [{"x": each.x, "y": each.y, "group": each.group, "order": index} for index, each in enumerate(dots)]
+        line = {"type": "line", "strokeWidth": 2, "strokeJoin": "round", **mark}
+        self.add(line, rows, order={"field": "order", "type": "quantitative"}, detail={"field": "group"})
+
+    def dots(self, dots: Sequence[Dot], **mark: Any) -> None:
+        rows = [{"x": each.x, "y": each.y, "group": each.group, "tip": each.tip, "size": each.size} for each in dots]
+        circle = {"type": "circle", "opacity": 1, "stroke": LIGHT["card"], "strokeWidth": 1, **mark}
+        self.add(circle, rows, size={"field": "size", "type": "quantitative", "scale": None})
+        self._dots += dots
+
+    def band(self, points: Iterable[tuple[float, float, float]]) -> None:
+        """A likely range: x, low and high."""
+        rows = [{"x": x, "y": low, "y2": high} for x, low, high in points]
+        self.add({"type": "area", "color": "blue", "opacity": 0.14}, rows)
+
+    def rule(self, name: str, colour: str = "red", **at: float) -> None:
+        """A dashed line at `x` or at `y`, with its name."""
+        self.add({"type": "rule", "color": colour, "strokeDash": [5, 4], "strokeWidth": 1.25}, [at])
+        if "y" in at:
+            place: Spec = {"x": 3, "align": "left", "dy": -8}
+        else:
+            is_right = self.x.share(at["x"]) > 0.7
+            place = {"y": -7, "align": "right" if is_right else "left", "dx": 3 if is_right else -3}
+        self.add({"type": "text", "color": colour, "text": name, **place}, [at])
+
+    def spec(self) -> Spec:
+        placed = {key: {"expr": f"datum.{key}"} for key in ("dx", "dy", "align")}
+        self.add({"type": "text", "color": "ink", **placed}, self._labels(), text={"field": "label"})
+        groups = {row["group"] for layer, is_grouped in self._layers if is_grouped for row in layer["data"]["values"]}
+        colour = colour_by({name: each for name, each in self._colours.items() if name in groups}, self._width)
+        for layer, is_grouped in self._layers:
+            layer["encoding"] |= {"color": colour} if is_grouped else {}
+        return whole_spec([layer for layer, _ in self._layers], self._width, self._height)
+
+    def _labels(self) -> list[Spec]:
+        """Each label takes the first free place around its dot. One that finds none is left to the tooltip."""
+        width, height = self._width - _AXES_PX, self._height
+        if not any(each.label for each in self._dots):
+            return []
+        centres = [(self.x.share(d.x) * width, (1 - self.y.share(d.y)) * height, d.size**0.5 / 2) for d in self._dots]
+        taken, rows = [(x - r, y - r, x + r, y + r) for x, y, r in centres], []
+        for dot, (x, y, radius) in zip(self._dots, centres, strict=True):
+            label, gap = shortened(dot.label), radius + 4
+            places = [(gap, 0, 0), (-gap, 0, 1), (0, gap + 6, 0.5), (0, -gap - 6, 0.5)]
+            places += [(side * radius, up * (gap + 5), (1 - side) / 2) for up in (1, -1) for side in (1, -1)]
+            for dx, dy, shift in places if label else ():
+                left = x + dx - shift * (size := _LETTER_PX * len(label))
+                box = (left, y + dy - _LINE_PX / 2, left + size, y + dy + _LINE_PX / 2)
+                is_inside = box[0] >= 0 and box[2] <= width and box[1] >= -_LINE_PX / 2 and box[3] <= height
+                if is_inside and not any(_overlap(box, other) for other in taken):
+                    taken.append(box)
+                    align = {0: "left", 0.5: "center", 1: "right"}[shift]
+                    rows.append({"x": dot.x, "y": dot.y, "label": label, "dx": dx, "dy": dy, "align": align})
+                    break
+        return rows
+
+
+def _overlap(one: Sequence[float], other: Sequence[float]) -> bool:
+    return one[0] < other[2] and other[0] < one[2] and one[1] < other[3] and other[1] < one[3]

@@ -1,0 +1,201 @@
+"""The charts of a serving forecast, and of a search for a fleet."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from flopcast.explore.curves import Loaded, load_curve
+from flopcast.explore.fleet import FleetResult
+from flopcast.forecast.serving_result import ServingPrediction
+from flopcast.report.serving import CAUSES
+from flopcast.report.text import duration, figure
+from flopcast.report.visual.bars import Bar, bars
+from flopcast.report.visual.chart import Chart, Plot, Spec
+from flopcast.report.visual.over_time import counters_spec, events_or_none
+from flopcast.report.visual.page import counted, optional_figure
+from flopcast.report.visual.plane import Dot, Plane, linear, logarithmic
+from flopcast.report.visual.serving_page import fleet_name
+from flopcast.report.visual.theme import SERIES
+
+_TIMES = {"ttft": "Time to the first token", "tpot": "Time for each later token"}
+_PERCENTILES = {"p50": "blue", "p90": "teal", "p99": "amber"}
+_CAUSE_COLOURS = {"arithmetic": "blue", "memory": "teal", "traffic": "amber", "waiting": "grey"}
+_CAUSE_GROUPS = {
+    "products": "arithmetic",
+    "prompt_attention": "arithmetic",
+    "communication": "traffic",
+    "host": "waiting",
+}
+
+
+def serving_plots(result: ServingPrediction, found: FleetResult | None = None) -> list[Plot]:
+    memory = Plot("memory", lambda: _memory(result))
+    if not result.fits:
+        return [memory]
+    curve, events = cache(lambda: load_curve(result)), cache(lambda: events_or_none(result))
+    if found and found.frontier:
+        frontier = Plot("frontier", lambda: _frontier(found))
+    else:
+        frontier = Plot("frontier", lambda: _own_frontier(curve(), result), is_slow=True)
+    return [
+        *([Plot("fleets", lambda: _fleets(found.plans))] if found and len(found.plans) > 1 else []),
+        frontier,
+        Plot("ttft_against_load", lambda: _against_load(curve(), result, "ttft"), is_slow=True),
+        Plot("tpot_against_load", lambda: _against_load(curve(), result, "tpot"), is_slow=True),
+        Plot("ttft", lambda: _percentiles(result, "ttft")),
+        Plot("tpot", lambda: _percentiles(result, "tpot")),
+        Plot("kv_use", lambda: _kv_use(events()), is_slow=True),
+        Plot("requests", lambda: _requests(events()), is_slow=True),
+        Plot("busy_time", lambda: _busy_time(result)),
+        memory,
+    ]
+
+
+def fleet_plots(found: FleetResult) -> list[Plot]:
+    return serving_plots(found.closest or found.plans[0], found)
+
+
+def _fleets(plans: Sequence[ServingPrediction]) -> Chart:
+    is_priced, is_mixed = all(each.usd_per_million_tokens for each in plans), len({p.gpu_name for p in plans}) > 1
+    rows = []
+    for each in plans:
+        value = (each.usd_per_million_tokens if is_priced else each.tokens_per_s_per_gpu) or 0.0
+        text = f"{'$' * is_priced}{figure(value)} · {counted(each.gpus, 'GPU')}"
+        group = each.gpu_name if is_mixed else "cheapest" if each is plans[0] else "others"
+        rows.append(Bar(fleet_name(each.job.plan), value, text, group))
+    colours = _colours([row.group for row in rows]) if is_mixed else {"cheapest": "blue", "others": "sky"}
+    note = "Dollars for a million output tokens" if is_priced else "Output tokens a second for each GPU"
+    return Chart("The cheapest fleets", f"{note}, by replicas and their split.", bars(rows, colours))
+
+
+def _colours(groups: Sequence[str]) -> dict[str, str]:
+    return {name: SERIES[index % len(SERIES)] for index, name in enumerate(dict.fromkeys(groups))}
+
+
+def _frontier_spec(dots: Sequence[Dot]) -> Spec:
+    x, y = (
+        linear("tokens a second for each user", (d.x for d in dots)),
+        linear("tokens a second for each GPU", (d.y for d in dots)),
+    )
+    plane = Plane(x, y, _colours([dot.group for dot in dots]))
+    plane.line([dot._replace(group="") for dot in dots], color="grey", strokeWidth=1.5)
+    plane.dots(dots)
+    return plane.spec()
+
+
+def _frontier(found: FleetResult) -> Chart:
+    points, dots = found.frontier or [], []
+    is_mixed = len({each.gpu_name for each in points}) > 1
+    for each in points:
+        name = f"{each.gpu_name} " * is_mixed + fleet_name(each.plan).removeprefix("1 × ")
+        tip = f"{name}, {each.concurrency:,} in flight: {figure(each.tokens_per_s_per_user)} tokens/s a user, "
+        tip += f"{figure(each.tokens_per_s_per_gpu)} a GPU{optional_figure(each.usd_per_million_tokens, ', ${} a million')}"
+        dots.append(Dot(each.tokens_per_s_per_user, each.tokens_per_s_per_gpu, tip, name, f"{each.concurrency:,}", 80))
+    note = "The deployments that no other beats on both speed and cost, each with its requests in flight."
+    return Chart("Speed against throughput", note, _frontier_spec(dots))
+
+
+def _load_name(result: ServingPrediction) -> str:
+    return "requests a second" if result.max_requests_per_s else "requests in flight"
+
+
+def _own_frontier(curve: Sequence[Loaded], own: ServingPrediction) -> Chart | None:
+    dots = []
+    for load, each in curve:
+        if each.tokens_per_s_per_user and each.tokens_per_s_per_gpu:
+            x, y, amount = each.tokens_per_s_per_user, each.tokens_per_s_per_gpu, f"{float(f'{load:.3g}'):,g}"
+            tip = f"{amount} {_load_name(own)}: {figure(x)} tokens/s a user, {figure(y)} a GPU"
+            dots.append(
+                Dot(x, y, tip, "this load" if each is own else "other loads", amount, 150 if each is own else 60)
+            )
+    if len(dots) < 2:
+        return None
+    note = f"This deployment as its load rises, with the {_load_name(own)} at each point."
+    return Chart("Speed against throughput", note, _frontier_spec(dots))
+
+
+def _against_load(curve: Sequence[Loaded], own: ServingPrediction, metric: str) -> Chart | None:
+    # Past its capacity, a queue's length is set by how long the simulation runs.
+    stable = [each for each in curve if not each.result.overloaded and getattr(each.result, f"{metric}_p50_s")]
+    if len(stable) < 2:
+        return None
+    dots = [
+        Dot(load, 1e3 * time_s, f"{figure(load)} {_load_name(own)}: {name} {duration(time_s)}", name, size=40)
+        for name in _PERCENTILES
+        for load, each in stable
+        if (time_s := getattr(each, f"{metric}_{name}_s"))
+    ]
+    limit_ms, statistic = _limit_ms(own, metric)
+    heights, loads = [*(dot.y for dot in dots), *([limit_ms] if limit_ms else [])], [each.load for each in curve]
+    x = linear(_load_name(own), loads) if own.max_requests_per_s else logarithmic(_load_name(own), loads)
+    plane = Plane(
+        x, (logarithmic if max(heights) > 20 * min(heights) else linear)("milliseconds", heights), _PERCENTILES
+    )
+    for load in (each.load for each in curve if each.result is own):
+        plane.rule("this load", "muted", x=load)
+    if limit_ms:
+        plane.rule(f"limit on the {statistic}", y=limit_ms)
+    plane.line(dots)
+    plane.dots(dots)
+    most = optional_figure(own.max_requests_per_s, " It can serve at most {} a second.")
+    return Chart(f"{_TIMES[metric]}, against load", f"The same deployment, simulated at each load.{most}", plane.spec())
+
+
+def _limit_ms(result: ServingPrediction, metric: str) -> tuple[float, str]:
+    serve = result.job.serve
+    assert serve
+    return 1e3 * (getattr(serve, f"max_{metric}_s") or 0.0), serve.limits_on or "mean"
+
+
+def _percentiles(result: ServingPrediction, metric: str) -> Chart | None:
+    if not (mean_s := getattr(result, f"{metric}_s")):
+        return None
+    rows = [Bar("mean", mean_s, duration(mean_s), "mean", getattr(result, f"{metric}_range_s"))]
+    for name in ("p50", "p90", "p95", "p99"):
+        rows.append(Bar(name, time_s := getattr(result, f"{metric}_{name}_s"), duration(time_s), "percentiles"))
+    limit_ms, statistic = _limit_ms(result, metric)
+    limit = (limit_ms / 1e3, f"limit on the {statistic}") if limit_ms else None
+    spec = bars(rows, {"mean": "blue", "percentiles": "sky"}, limit=limit)
+    return Chart(_TIMES[metric], "Over the requests at this load. The thin line is the mean's likely range.", spec)
+
+
+def _kv_use(events: Any) -> Chart | None:
+    if not (counters := [each for each in events.counters if each.name == "KV cache"] if events else []):
+        return None
+    counter = counters[-1]  # of the decoding pool, if the pools are apart
+    spec = counters_spec({counter.group: counter}, events.length_s, "GiB a GPU", "the cache holds")
+    peak = f" It peaks at {max(counter.values) / counter.limit:.0%} of the cache." if counter.limit else ""
+    return Chart("KV cache in use", f"On one {counter.group}, over the simulation.{peak}", spec)
+
+
+def _requests(events: Any) -> Chart | None:
+    if not (
+        counters := {each.name: each for each in events.counters if each.name in ("running", "waiting")}
+        if events
+        else {}
+    ):
+        return None
+    note = f"On one {counters['running'].group}, over the simulation."
+    return Chart("Requests running and waiting", note, counters_spec(counters, events.length_s, "requests"))
+
+
+def _busy_time(result: ServingPrediction) -> Chart:
+    shares = sorted((result.time_shares or {}).items(), key=lambda item: -item[1])
+    rows = [
+        Bar(CAUSES[cause], share, f"{share:.1%}", _CAUSE_GROUPS.get(cause, "memory"))
+        for cause, share in shares
+        if share >= 0.001
+    ]
+    return Chart("Where the GPUs' time goes", "Shares of the time that they are busy.", bars(rows, _CAUSE_COLOURS))
+
+
+def _memory(result: ServingPrediction) -> Chart:
+    parts = {
+        "weights": result.weights_gib,
+        "working memory": result.working_memory_gib,
+        "KV cache": result.kv_cache_gib,
+    }
+    rows = [Bar(name, gib, f"{figure(gib)} GiB") for name, gib in parts.items()]
+    rows += [Bar("lacking", gib, f"{figure(gib)} GiB", "lacking")] if (gib := result.shortfall_gib or 0.0) else []
+    note = f"A replica's cache holds {result.kv_cache_tokens:,} tokens, or {result.most_requests:,} of these requests."
+    return Chart("What each GPU holds", note, bars(rows, {"": "blue", "lacking": "red"}))

@@ -1,0 +1,129 @@
+"""The words of a report on a serving forecast, or on a search for a fleet."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs, to_builtins
+
+from flopcast.explore.fleet import FleetResult
+from flopcast.forecast.serving_result import ServingPrediction
+from flopcast.job.schema import Plan
+from flopcast.report.serving import CAUSES, heading_lines, pools_text
+from flopcast.report.text import duration, figure
+from flopcast.report.visual.page import Figure, Page, Table, counted, optional_figure, tables_of
+
+
+def fleet_name(plan: Plan) -> str:
+    return pools_text(to_builtins(plan)).replace("x ", " × ")
+
+
+def serving_page(result: ServingPrediction) -> Page:
+    title, subtitle = heading_lines(result.to_dict())
+    serve = result.job.serve
+    assert serve
+    batch = f"batches of up to {serve.max_batch_size:,} requests and {serve.max_batch_tokens:,} tokens"
+    return Page(
+        kind="Serving forecast",
+        title=title,
+        subtitle=subtitle,
+        verdict=_verdict(result),
+        is_bad=not result.fits or bool(result.overloaded),
+        figures=list(_figures(result)),
+        plan=f"{fleet_name(result.job.plan)} on {counted(result.gpus, 'GPU')}, {batch}",
+        limit=_limit(result),
+        tables=tables_of("Changes that would fit", [{"change": each} for each in result.would_fit or ()]),
+        assumed=result.assumed,
+        warnings=result.warnings,
+        job=result.job,
+    )
+
+
+def fleet_page(found: FleetResult) -> Page:
+    page = structs.replace(serving_page(found.closest or found.plans[0]), kind="Serving fleet search")
+    if found.unmet:
+        return structs.replace(page, verdict=f"{found.warnings[0]} The closest is shown.", is_bad=True)
+    page = structs.replace(page, warnings=[*found.warnings, *page.warnings])
+    if found.closest:
+        verdict = f"None of {found.layouts:,} layouts fits in memory. {page.verdict}"
+        return structs.replace(
+            page, verdict=verdict, tables=_fleets("Changes that fit, cheapest first", found.fixes or [])
+        )
+    frontier = [
+        {
+            "replicas": fleet_name(point.plan),
+            "GPU": point.gpu_name,
+            "in flight": f"{point.concurrency:,}",
+            "tokens/s a user": figure(point.tokens_per_s_per_user),
+            "tokens/s a GPU": figure(point.tokens_per_s_per_gpu),
+            "$ a million tokens": optional_figure(point.usd_per_million_tokens),
+        }
+        for point in found.frontier or ()
+    ]
+    fleets = _fleets("The cheapest fleets", found.plans, f"Of {counted(found.layouts, 'layout')}.")
+    return structs.replace(page, tables=fleets + tables_of("The frontier", frontier))
+
+
+def _fleets(title: str, plans: Sequence[ServingPrediction], note: str = "") -> list[Table]:
+    rows = [
+        {
+            "change": each.change or "",
+            "replicas": fleet_name(each.job.plan),
+            "GPU": each.gpu_name,
+            "GPUs": f"{each.gpus:,}",
+            "TTFT": duration(each.ttft_s or 0),
+            "TTFT p99": duration(each.ttft_p99_s or 0),
+            "TPOT": duration(each.tpot_s or 0),
+            "TPOT p99": duration(each.tpot_p99_s or 0),
+            "tokens/s a GPU": optional_figure(each.tokens_per_s_per_gpu),
+            "$ a million tokens": optional_figure(each.usd_per_million_tokens),
+        }
+        for each in plans
+    ]
+    return tables_of(title, rows, note)
+
+
+def _verdict(result: ServingPrediction) -> str:
+    if not result.fits:
+        return f"It does not fit: each GPU lacks {figure(result.shortfall_gib or 0)} GiB."
+    gpus = f"{result.gpus:,} × {result.gpu_name}"
+    if result.overloaded:
+        return f"Overloaded: {gpus} can serve at most {figure(result.max_requests_per_s or 0)} requests a second."
+    later = f" and each later one in {duration(result.tpot_s)}" if result.tpot_s else ""
+    cost = optional_figure(result.usd_per_million_tokens, ", for ${} a million output tokens")
+    return f"On {gpus}, the first token comes in {duration(result.ttft_s or 0)}{later}{cost}."
+
+
+def _figures(result: ServingPrediction) -> Iterator[Figure]:
+    for label, time_s, likely_s in (
+        ("First token (TTFT)", result.ttft_s, result.ttft_range_s),
+        ("Each later (TPOT)", result.tpot_s, result.tpot_range_s),
+    ):
+        if time_s and likely_s:
+            yield Figure(label, duration(time_s), f"likely {duration(likely_s[0])} to {duration(likely_s[1])}")
+    if result.output_tokens_per_s:
+        each_gpu = optional_figure(result.tokens_per_s_per_gpu, "{} a GPU")
+        yield Figure("Output tokens a second", figure(result.output_tokens_per_s), each_gpu)
+        most = optional_figure(result.max_requests_per_s, "at most {}") or optional_figure(
+            result.in_flight, "{} in flight"
+        )
+        yield Figure("Requests a second", figure(result.requests_per_s or 0), most)
+    if result.usd_per_million_tokens is not None:
+        hourly = optional_figure(result.usd_per_hour, "${} an hour")
+        yield Figure("A million tokens", f"${figure(result.usd_per_million_tokens)}", hourly)
+    if not result.fits:
+        yield Figure("Weights a GPU", f"{figure(result.weights_gib)} GiB")
+    yield Figure(
+        "KV cache a GPU", f"{figure(result.kv_cache_gib)} GiB", f"{counted(result.most_requests, 'request')} a replica"
+    )
+
+
+def _limit(result: ServingPrediction) -> str:
+    if not result.time_shares:
+        needs = f"weights take {figure(result.weights_gib)} GiB a GPU and working memory {figure(result.working_memory_gib)}"
+        return f"Memory: {needs}, which leaves too little KV cache for one request of the longest length."
+    first, second = sorted(result.time_shares.items(), key=lambda item: -item[1])[:2]
+    text = f"Busy GPUs spend {first[1]:.0%} of their time on {CAUSES[first[0]]}, and {second[1]:.0%} on {CAUSES[second[0]]}."
+    if result.max_requests_per_s and result.requests_per_s and not result.overloaded:
+        text += f" The load is {result.requests_per_s / result.max_requests_per_s:.0%} of what the fleet can serve."
+    if result.evictions_per_request:
+        text += f" The KV cache runs out: {figure(result.evictions_per_request)} evictions a request."
+    return text

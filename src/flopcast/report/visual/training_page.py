@@ -1,0 +1,117 @@
+"""The words of a report on a training forecast, or on a search for one."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from flopcast.explore.search import SearchResult
+from flopcast.forecast.result import Prediction
+from flopcast.report.text import duration, figure, long_duration, short
+from flopcast.report.training import (
+    heading_lines,
+    layout_rows,
+    limit_text,
+    memory_parts_gib,
+    mfu_text,
+    needed_gib,
+    plan_flags,
+    scaled,
+)
+from flopcast.report.visual.page import Figure, Page, Table, optional_figure, sentence, tables_of, times
+
+
+def prediction_page(result: Prediction) -> Page:
+    title, subtitle = heading_lines(result)
+    largest, largest_gib = max(memory_parts_gib(result).items(), key=lambda item: item[1])
+    return Page(
+        kind="Training forecast",
+        title=title,
+        subtitle=subtitle,
+        verdict=_verdict(result),
+        is_bad=not result.fits,
+        figures=list(_figures(result)),
+        plan=" ".join(plan_flags(result)),
+        limit=sentence(
+            limit_text(result) if result.fits else f"memory: the largest part is {largest}, at {largest_gib:,.1f} GiB"
+        ),
+        assumed=[*result.assumed, mfu_text(result)],
+        warnings=result.warnings,
+        job=result.job,
+    )
+
+
+def search_page(found: SearchResult) -> Page:
+    page = prediction_page(found.closest or found.plans[0])
+    page = structs.replace(page, kind="Training layout search", warnings=[*found.warnings, *page.warnings])
+    if not found.closest:
+        note = f"Of {found.layouts:,} layouts, {found.fitting:,} fit. mb is the micro-batch."
+        note += " ~ marks those too close to the winner to tell apart." * any(p.too_close_to_call for p in found.plans)
+        ranks = [f"{'~' * bool(plan.too_close_to_call)}{rank}" for rank, plan in enumerate(found.plans, 1)]
+        return structs.replace(page, tables=layouts_table("The best layouts", "#", ranks, found.plans, note))
+    fixes = found.fixes or []
+    way_out = f"The cheapest change that fits: {fixes[0].change}." if fixes else "Nor does a nearby job."
+    rows = [{"change": fix.change, "GPU time": times(fix.relative_cost), **_outcome(fix)} for fix in fixes]
+    return structs.replace(
+        page,
+        verdict=f"None of {found.layouts:,} layouts fits in memory. {way_out}",
+        tables=tables_of("Changes that fit, cheapest first", rows),
+    )
+
+
+def layouts_table(
+    title: str, key: str, names: Sequence[str], plans: Sequence[Prediction], note: str = ""
+) -> list[Table]:
+    (header, *layouts), _ = layout_rows(plans)
+    rows = zip(names, layouts, plans, strict=True)
+    return tables_of(
+        title, [{key: name, **dict(zip(header, row, strict=True)), **_outcome(plan)} for name, row, plan in rows], note
+    )
+
+
+def _outcome(result: Prediction) -> dict[str, str]:
+    return {
+        "step": duration(result.step_time_s),
+        "MFU": f"{result.mfu:.1%}",
+        "GiB": f"{needed_gib(result):,.1f}",
+        "days": optional_figure(result.days),
+        "cost": optional_figure(result.cost_usd, "${}"),
+    }
+
+
+def _verdict(result: Prediction) -> str:
+    if not result.fits:
+        plus = f", plus {gib:g} of headroom" if (gib := result.job.system.headroom_gib) else ""
+        return f"It does not fit: a GPU needs {needed_gib(result):,.1f} GiB{plus}, and has {result.usable_memory_gib:,.1f}."
+    low_s, high_s = result.step_time_range_s
+    step = f"A step takes {duration(result.step_time_s)}, likely between {duration(low_s)} and {duration(high_s)}."
+    if result.days is None or result.job.train is None:
+        return step
+    cost = optional_figure(result.cost_usd, " and cost ${}")
+    return f"{step} {short(result.job.train.tokens or 0)} tokens take {long_duration(result.days * 86_400)}{cost}."
+
+
+def _figures(result: Prediction) -> Iterator[Figure]:
+    """A plan that does not fit has no speed worth a headline."""
+    memory = Figure("Memory a GPU", f"{needed_gib(result):,.1f} GiB", f"of {result.usable_memory_gib:,.1f} usable")
+    if not result.fits:
+        yield memory
+        yield Figure("Allocated", f"{result.peak_memory_gib:,.1f} GiB", f"{result.peak_reserved_gib:,.1f} reserved")
+        return
+    low_s, high_s = result.step_time_range_s
+    yield Figure("Step time", duration(result.step_time_s), f"likely {duration(low_s)} to {duration(high_s)}")
+    yield Figure("Tokens a second", short(result.tokens_per_s), f"{result.mfu:.1%} MFU")
+    yield memory
+    if result.days is not None:
+        goodput = "" if result.goodput is None else f"{result.goodput:.1%} goodput"
+        yield Figure(
+            "Whole run", long_duration(result.days * 86_400), goodput or f"{short(result.gpu_hours or 0)} GPU-hours"
+        )
+    if result.cost_usd is not None:
+        yield Figure("Cost", f"${short(result.cost_usd)}", f"{short(result.gpu_hours or 0)} GPU-hours")
+    if result.energy_kwh is not None:
+        carbon = "" if result.carbon_kg is None else f"{scaled(result.carbon_kg, 'kg', 't')} of CO2"
+        yield Figure(
+            "Energy", scaled(result.energy_kwh, "kWh", "MWh"), carbon or f"{figure(result.gpu_power_w or 0)} W a GPU"
+        )
+    if result.host_memory_gib is not None:
+        yield Figure("Host memory", f"{result.host_memory_gib:,.0f} GiB", "a node")
