@@ -66,7 +66,6 @@ def remembered_portions(work: Workload, fixed: Plan) -> Iterator[Portion]:
 
 
 def _shape_of(work: Workload, fixed: Plan) -> tuple[Any, ...]:
-    machine, own = work.machine, structs.asdict(work)
+    machine = work.machine
     tiers = [structs.asdict(each) | {"bytes_s": 0, "fabric": each.fabric.topology} for each in machine.cluster.tiers]
-    own |= {"model": structs.astuple(work.model), "machine": (machine.stack, machine.cluster.gpus, tiers)}
-    return own, fixed
+    return work.facts | {"machine": (machine.stack, machine.cluster.gpus, tiers)}, fixed

@@ -1,10 +1,11 @@
 """How far a forecast can be trusted, given what its stack has been measured on."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from flopcast.bundled import bundled
+from flopcast.hardware.chip import Chip
 from flopcast.job.calibration import Calibration, Coverage
 from flopcast.notes import Notes
 from flopcast.training.workload import Workload
@@ -21,6 +22,23 @@ def general_error(name: str) -> float:
     return float(bundled("software/evidence.toml")["evidence"][name])
 
 
+def own_runs(calibration: Calibration | None, software: str, chip: Chip) -> Coverage | None:
+    covers = calibration.covers if calibration else []
+    return next((each for each in covers if (each.software, each.gpu) == (software, chip.name)), None)
+
+
+def widened_for(chip: Chip, measured_on: Collection[str], error: float) -> tuple[float, list[str]]:
+    """The error on this chip and, if the software was measured only on other architectures, the words to say so."""
+    if chip.is_listed and chip.architecture.name in measured_on:
+        return error, []
+    error = math.hypot(error, general_error("other_gpu_error") if _is_timed(chip) else UNTIMED_CHIP_ERROR)
+    return error, [f" on {f'{chip.architecture.name} chips' if chip.is_listed else chip.name}"]
+
+
+def _is_timed(chip: Chip) -> bool:
+    return chip.is_listed and chip.architecture.is_timed
+
+
 def features(work: Workload, plan: Mapping[str, Any], breakdown_s: Mapping[str, float]) -> list[str]:
     """The choices of a job that bring a mechanism of their own into play."""
     used = {
@@ -29,7 +47,7 @@ def features(work: Workload, plan: Mapping[str, Any], breakdown_s: Mapping[str, 
         "tp": plan["tp"] > 1,
         f"{plan['cp_style']} cp": plan["cp"] > 1,
         f"{plan['schedule']} pipelines": plan["pp"] > 1,
-        **dict.fromkeys(work.model.traits(), True),
+        **dict.fromkeys(work.traits, True),
         "expert_tp": plan["expert_tp"] > 1,
         "ep_overlap": plan["ep_overlap"],
         "SUMMA": plan["tp_style"] != "1d",
@@ -46,15 +64,13 @@ def step_time_range_s(
 ) -> tuple[float, float]:
     """Four in five runs should lie inside. `used` are the plan's features."""
     stack, cluster, step_s = work.machine.stack, work.machine.cluster, sum(breakdown_s.values())
-    covers = calibration.covers if calibration else []
-    own = next((each for each in covers if (each.software, each.gpu) == (stack.name, cluster.chip.name)), None)
+    own = own_runs(calibration, stack.name, cluster.chip)
     if own and {*used} <= {*own.features} and cluster.gpus <= 2 * own.most_gpus:
         error = own.error
         notes.assume("step_time_range_s", f"from the calibration's {own.runs} run{'s' * (own.runs > 1)}")
     else:
         error = max(own.error if own else 0.0, _error(work, used, own, notes))
-    is_timed = cluster.chip.is_listed and cluster.chip.architecture.is_timed
-    least_s = FASTEST_KERNELS * (breakdown_s["matmul"] + breakdown_s["attention"]) * is_timed
+    least_s = FASTEST_KERNELS * (breakdown_s["matmul"] + breakdown_s["attention"]) * _is_timed(cluster.chip)
     return max(least_s, step_s / (1 + error)), step_s * (1 + error)
 
 
@@ -74,11 +90,9 @@ def _error(work: Workload, used: list[str], own: Coverage | None, notes: Notes) 
     if gpus > 2 * (most_gpus := max(evidence.most_gpus, own.most_gpus if own else 0)) > 0:
         error += ERROR_PER_DOUBLING * math.log2(gpus / most_gpus)
         uncovered.append(f" on more than {most_gpus:,} GPUs")
-    if not own and not (chip.is_listed and chip.architecture.name in evidence.architectures):
-        is_timed = chip.is_listed and chip.architecture.is_timed
-        error = math.hypot(error, general_error("other_gpu_error") if is_timed else UNTIMED_CHIP_ERROR)
-        if is_measured or not is_timed:
-            uncovered.append(f" on {f'{chip.architecture.name} chips' if chip.is_listed else chip.name}")
+    if not own:
+        error, other_chip = widened_for(chip, evidence.architectures, error)
+        uncovered += other_chip if is_measured or not _is_timed(chip) else []
     if uncovered or not is_measured:
         name = stack.name if evidence.step_time_error else f"the profile {stack.name}"
         notes.warn(f"No measured run covers {name}{', or'.join(uncovered)}, so the step time has a wider range.")

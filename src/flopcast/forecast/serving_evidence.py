@@ -1,8 +1,6 @@
 """How far a serving forecast can be trusted, given what its engine has been measured on."""
 
-import math
-
-from flopcast.forecast.evidence import UNMEASURED_FEATURE_FACTOR, UNTIMED_CHIP_ERROR, general_error
+from flopcast.forecast.evidence import UNMEASURED_FEATURE_FACTOR, own_runs, widened_for
 from flopcast.forecast.service import Service
 from flopcast.notes import Notes
 from flopcast.serving.deployment import Deployment
@@ -26,18 +24,19 @@ def features(service: Service, deployment: Deployment) -> list[str]:
 def errors_of(service: Service, deployment: Deployment, notes: Notes) -> tuple[float, float]:
     """The shares by which TPOT or throughput, and TTFT, may be off in four runs of five."""
     engine, chip, evidence = service.engine, service.chip, service.engine.evidence
-    error, covered, uncovered = evidence.speed_error, {*evidence.features}, []
-    covers = service.calibration.covers if service.calibration else []
-    if own := next((each for each in covers if (each.software, each.gpu) == (engine.name, chip.name)), None):
-        error, covered = own.error, covered | {*own.features}
+    own, used = own_runs(service.calibration, engine.name, chip), features(service, deployment)
+    error, uncovered = evidence.speed_error, []
+    if own and {*used} <= {*own.features}:
+        error = own.error
         notes.assume("ranges", f"from the calibration's {own.runs} run{'s' * (own.runs > 1)}")
-    if new := [each for each in features(service, deployment) if each not in covered]:
+    elif own:  # the calibration says little about what its runs did not use
+        error = max(error, own.error)
+    if new := [each for each in used if each not in {*evidence.features, *(own.features if own else ())}]:
         error *= UNMEASURED_FEATURE_FACTOR
         uncovered.append(f" with {' or '.join(new)}")
-    if not own and not (chip.is_listed and chip.architecture.name in evidence.architectures):
-        is_timed = chip.is_listed and chip.architecture.is_timed
-        error = math.hypot(error, general_error("other_gpu_error") if is_timed else UNTIMED_CHIP_ERROR)
-        uncovered.append(f" on {f'{chip.architecture.name} chips' if chip.is_listed else chip.name}")
+    if not own:
+        error, other_chip = widened_for(chip, evidence.architectures, error)
+        uncovered += other_chip
     if uncovered:
         notes.warn(f"No measured run covers {engine.name}{', or'.join(uncovered)}, so the times have wider ranges.")
     return error, evidence.ttft_error + error - evidence.speed_error

@@ -14,11 +14,10 @@ from flopcast.forecast.resolve import HOST_MEMORY_GB_S, Setup, set_up
 from flopcast.forecast.result import Prediction, Stage
 from flopcast.forecast.whole_run import whole_run
 from flopcast.job.schema import Job
-from flopcast.models.flops import model_flops
 from flopcast.notes import Notes
 from flopcast.num import GIB
 from flopcast.training.batch import PlanBatch
-from flopcast.training.blocks import price_blocks
+from flopcast.training.blocks import price_plan
 from flopcast.training.launch import launch_rules
 from flopcast.training.legality import physical_rules, split_of
 from flopcast.training.memory import capacity_bytes, host_bytes, peak_memory
@@ -26,7 +25,7 @@ from flopcast.training.pipeline import pipeline_of
 from flopcast.training.plans import Plans
 from flopcast.training.step import step_breakdown_s
 from flopcast.training.tasks import Tasks
-from flopcast.training.workload import Workload
+from flopcast.training.workload import Workload, familiar
 
 
 def predict_training(job: Job) -> Prediction:
@@ -34,6 +33,7 @@ def predict_training(job: Job) -> Prediction:
     degrees = complete_degrees(job.plan, job.system.gpus, notes)
     gpus = math.prod(each or 1 for each in (degrees.dp, degrees.tp, degrees.pp, degrees.cp))
     setup = set_up(job, notes.default("system.gpus", job.system.gpus, gpus, "dp x tp x pp x cp"), notes)
+    setup = structs.replace(setup, work=familiar(setup.work))
     work, stage_layers = setup.work, job.plan.stage_layers
     plan = complete_plan(degrees, work, notes)
     for rule in physical_rules(work, plan, stage_layers):
@@ -52,7 +52,7 @@ def predict_training(job: Job) -> Prediction:
 def batch_of(work: Workload, plan: Plans, stage_layers: Sequence[int] | None) -> PlanBatch:
     fields = plan.row(0)
     pipeline = pipeline_of(work.model.layers, fields, split_of(work, fields, stage_layers))
-    return PlanBatch(work, pipeline, plan, price_blocks(work, plan))
+    return PlanBatch(work, pipeline, plan, price_plan(work, plan))
 
 
 def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None) -> Prediction:
@@ -66,7 +66,6 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
     step_s, used = sum(breakdown_s.values()), features(work, plan.row(0), breakdown_s)
     range_s = step_time_range_s(work, used, breakdown_s, setup.calibration, notes)
     tokens_per_s = work.global_batch * work.seq_len / step_s
-    flops_per_token = model_flops(work.model, work.seq_len).training
     peak_flops_s = cluster.chip.peak_flops_s[work.machine.runtime.half_unit]
     layers = [int(each) for each in batch.pipeline.rank_layers]
     if stage_layers is None and len(layers) > 1:
@@ -84,12 +83,12 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
         step_breakdown_s=breakdown_s,
         limited_by=max(breakdown_s, key=breakdown_s.__getitem__),
         tokens_per_s=tokens_per_s,
-        mfu=tokens_per_s * flops_per_token / (cluster.gpus * peak_flops_s),
+        mfu=tokens_per_s * work.flops_per_token / (cluster.gpus * peak_flops_s),
         mfu_peak_flops=peak_flops_s,
-        model_flops_per_token=flops_per_token,
-        parameters=work.model.parameters(),
-        active_parameters=work.model.parameters(active=True),
-        trained_parameters=work.model.parameters(trained=True),
+        model_flops_per_token=work.flops_per_token,
+        parameters=work.parameters["all"],
+        active_parameters=work.parameters["active"],
+        trained_parameters=work.parameters["trained"],
         **_memory_fields(batch, notes),
         host_memory_gib=_host_gib(setup, batch, notes),
         **run_fields,

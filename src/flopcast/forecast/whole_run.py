@@ -82,7 +82,7 @@ def _with_failures(
     restart_s = notes.default("system.restart_s", system.restart_s, RESTART_S)
     system = structs.replace(system, gpu_mtbf_hours=mtbf_hours, restart_s=restart_s)
     # Frozen weights never change, and gradients are not kept.
-    size_bytes = work.model.parameters(trained=True) * (sum(work.state_bytes.values()) - work.gradient_bytes)
+    size_bytes = work.parameters["trained"] * (sum(work.state_bytes.values()) - work.gradient_bytes)
     if (write_s := train.checkpoint_write_s) is None:
         usual_gb_s = min(MOST_STORAGE_GB_S, NODE_STORAGE_GB_S * math.ceil(gpus / (system.gpus_per_node or 1)))
         rate_gb_s = system.storage_gb_s or usual_gb_s

@@ -3,17 +3,13 @@
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
 
 from flopcast.bundled import Table, bundled, entry
 from flopcast.errors import unknown
 from flopcast.job.calibration import adjusted
+from flopcast.software.profile import Facts
 
 _SHARED = "common"  # the table that every engine is like
-
-
-class Facts(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
 
 
 class Scheduling(Facts, frozen=True, kw_only=True):

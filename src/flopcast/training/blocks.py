@@ -54,6 +54,14 @@ def block_combinations(plans: Plans) -> tuple[Plans, Array]:
     return plans.take(rows), combination
 
 
+def price_plan(work: Workload, plan: Plans) -> BlockTable:
+    """For one plan, from the workload's memory where another has had the same blocks."""
+    key = tuple(getattr(plan, name).item() for name in _LAID_OUT_BY + _PRICED_BY)
+    if key not in work.priced:
+        work.priced[key] = price_blocks(work, plan)
+    return cast(BlockTable, work.priced[key])
+
+
 def price_blocks(work: Workload, plans: Plans) -> BlockTable:
     (distinct, combination), blocks = block_combinations(plans), work.model.blocks
     examples, layouts = distinct_rows(*(getattr(distinct, name) for name in _LAID_OUT_BY))
@@ -73,8 +81,8 @@ def price_blocks(work: Workload, plans: Plans) -> BlockTable:
             is_layer = 0 < index < len(blocks) - 1
             cost, parts = pricer.price(lower(block, layout), recompute if is_layer else {})
             for table, values in ((costs, structs.astuple(cost)), (parts_s, parts.values())):
-                for row, value in zip(table, values, strict=True):
-                    row[index, members] = value
+                for row, value in enumerate(values):
+                    table[row, index, members] = value
     return BlockTable(costs, parts_s, combination)
 
 

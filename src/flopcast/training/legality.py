@@ -170,7 +170,7 @@ def _grid_rules(work: Workload, plans: Plans) -> Iterator[Rule]:
 
 
 def summa_obstacles(work: Workload) -> list[str]:
-    return [each for each in work.model.traits() if each != "an encoder"] + ["LoRA"] * (work.frozen_bytes is not None)
+    return [each for each in work.traits if each != "an encoder"] + ["LoRA"] * (work.frozen_bytes is not None)
 
 
 def _placement_rules(work: Workload, plans: Plans) -> Iterator[Rule]:

@@ -24,7 +24,7 @@ def stride(cluster: Cluster, plans: Plans, axis: Axis) -> Array:
         usual = plans.tp * plans.cp * plans.dp // plans.replicas
         placed = plans.tp_inside * plans.pp_inside * np.where(plans.tp_style > 0, plans.cp_inside, 1)
     else:
-        usual = {"tp": np.ones_like(plans.tp), "cp": plans.tp}[axis] if axis != "pp" else cluster.gpus // plans.pp
+        usual = cluster.gpus // plans.pp if axis == "pp" else plans.tp if axis == "cp" else np.ones_like(plans.tp)
         placed = cluster.domain // np.maximum(1, getattr(plans, f"{axis}_inside"))
     return np.asarray(np.where(plans.tp_inside > 0, placed, usual))
 

@@ -5,14 +5,14 @@ in rounds of `pp` through one chunk after another (Narayanan et al. 2021).
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 from msgspec import Struct
 
 from flopcast.job.schema import Schedule
 from flopcast.num import Array
-from flopcast.training.split_schedules import SPLIT_SCHEDULES, merged
+from flopcast.training.split_schedules import BACKWARD, FORWARD, SPLIT_SCHEDULES, merged
 
 ALL = 2**40  # more tasks than any step has
 
@@ -28,7 +28,7 @@ def warm_up(schedule: Schedule, pp: int, chunks: int) -> Array:
     return WARM_UPS[schedule](np.arange(pp)[::-1], pp, chunks)
 
 
-class TaskOrder(Struct, frozen=True, eq=False):
+class TaskOrder(Struct, frozen=True, eq=False, dict=True):
     """Every task of a step, ordered so that each follows its input and the earlier tasks of its rank."""
 
     phase: Array  # forward, backward, or the weights' gradients where a schedule splits those off
@@ -36,6 +36,20 @@ class TaskOrder(Struct, frozen=True, eq=False):
     rank: Array
     micro_batch: Array
     source: Array  # the task on another rank that sends this one's input, or -1
+
+    @cached_property
+    def place(self) -> Array:
+        """Of each task in a flattened table [phase, chunk, rank]."""
+        return np.asarray((self.phase * (self.chunk.max() + 1) + self.chunk) * (self.rank.max() + 1) + self.rank)
+
+    @cached_property
+    def first_forward(self) -> Array:
+        """The tasks in which each chunk first needs its weights."""
+        return np.flatnonzero((self.micro_batch == 0) & (self.phase == FORWARD))
+
+    @cached_property
+    def last_backward(self) -> Array:
+        return np.flatnonzero((self.micro_batch == self.micro_batch.max()) & (self.phase == BACKWARD))
 
 
 @lru_cache(maxsize=16)

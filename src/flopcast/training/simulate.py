@@ -1,5 +1,6 @@
 """The timeline of one plan, task by task. Every time that flopcast shows comes from here."""
 
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from msgspec import structs
 from flopcast.num import Array
 from flopcast.training.bound import timeline_bound
 from flopcast.training.schedules import TaskOrder, task_order
-from flopcast.training.split_schedules import BACKWARD, FORWARD, SPLIT_SCHEDULES
+from flopcast.training.split_schedules import SPLIT_SCHEDULES
 from flopcast.training.tasks import Tasks, Timeline
 
 # A long step settles into a repeating round of pp micro-batches. Past these limits the rest is extrapolated.
@@ -45,21 +46,22 @@ def walk_tasks(tasks: Tasks, micro_batches: int, wait_for_weights: bool = True) 
     recomputed = tasks.batch.recomputed_share(np.arange(pipeline.pp))
     forward_s, backward_s = tasks.passes_s(pipeline.blocks, recomputed)
     later_s = tasks.deferred_s(pipeline.blocks)
-    durations_s = np.stack([forward_s, backward_s - later_s, later_s])[order.phase, order.chunk, order.rank, 0]
-    gathered_s = tasks.hidden_gather_s(np.cumsum(pipeline.blocks, axis=0))[order.chunk, order.rank, 0]
-    earliest_s = (gathered_s - durations_s) * ((order.micro_batch == 0) & (order.phase == FORWARD) & wait_for_weights)
+    durations_s = np.concatenate([forward_s, backward_s - later_s, later_s]).take(order.place)
+    # A chunk's first forward task cannot end before its weights have been gathered.
+    ready_s = (tasks.hidden_gather_s(np.cumsum(pipeline.blocks, axis=0)) - forward_s) * wait_for_weights
+    firsts = order.first_forward
+    waits = zip(firsts.tolist(), order.rank[firsts].tolist(), ready_s.take(order.place[firsts]).tolist(), strict=True)
 
     delay_s, free_s = float(tasks.delay_s[0]), [0.0] * pipeline.pp
-    arrivals_s = [0.0] * (len(durations_s) + 1)  # the spare last entry serves the tasks that have no source
-    columns = (order.rank, order.source, durations_s, earliest_s)
-    for task, (rank, source, duration_s, start_s) in enumerate(zip(*(each.tolist() for each in columns), strict=True)):
-        if start_s < free_s[rank]:
-            start_s = free_s[rank]
-        if start_s < arrivals_s[source]:
-            start_s = arrivals_s[source]
-        free_s[rank] = end_s = start_s + duration_s
-        arrivals_s[task] = end_s + delay_s
-    return Walked(order, durations_s, arrivals_s, free_s)
+    arrivals_s = [0.0]  # this first entry serves the tasks that have no source
+    upcoming = zip(order.rank.tolist(), (order.source + 1).tolist(), durations_s.tolist(), strict=True)
+    for task, waiting_rank, until_s in (*(each for each in waits if each[2] > 0), (len(durations_s), 0, 0.0)):
+        for rank, source, duration_s in islice(upcoming, task + 1 - len(arrivals_s)):
+            start_s, arrival_s = free_s[rank], arrivals_s[source]
+            free_s[rank] = end_s = (start_s if start_s > arrival_s else arrival_s) + duration_s
+            arrivals_s.append(end_s + delay_s)
+        free_s[waiting_rank] = max(free_s[waiting_rank], until_s)
+    return Walked(order, durations_s, arrivals_s[1:], free_s)
 
 
 def walk(tasks: Tasks, micro_batches: int, wait_for_weights: bool = True) -> Array:
@@ -68,8 +70,8 @@ def walk(tasks: Tasks, micro_batches: int, wait_for_weights: bool = True) -> Arr
     order, durations_s, arrivals_s, free_s = walk_tasks(tasks, micro_batches, wait_for_weights)
     if pipeline.schedule in SPLIT_SCHEDULES:
         return np.stack(structs.astuple(tasks.ending_at(np.array(free_s)[:, None], np.arange(pipeline.pp))))
-    final = np.flatnonzero((order.micro_batch == micro_batches - 1) & (order.phase == BACKWARD))
+    final = order.last_backward
     starts_s = np.empty((pipeline.chunks, pipeline.pp))
     ends_s = np.array([arrivals_s[task] for task in final.tolist()]) - delay_s
     starts_s[order.chunk[final], order.rank[final]] = ends_s - durations_s[final]
-    return np.stack([starts_s[-1], starts_s[0], np.array(free_s)])[..., None]
+    return np.array([starts_s[-1], starts_s[0], free_s])[..., None]

@@ -35,11 +35,11 @@ def rough_bound_s(batch: PlanBatch, ranks: Array) -> Array:
 
 def step_bound_s(tasks: Tasks, ranks: Array) -> Array:
     """Never above the simulated time, for any choice of ranks that includes the first and the last."""
-    return np.asarray(sum(_phases_s(tasks, timeline_bound(tasks, ranks), ranks).values()))
+    return np.asarray(sum(step_phases_s(tasks, timeline_bound(tasks, ranks), ranks).values()))
 
 
 def step_time_s(tasks: Tasks) -> float:
-    phases_s = _phases_s(tasks, simulate(tasks), np.arange(tasks.batch.pipeline.pp))
+    phases_s = step_phases_s(tasks, simulate(tasks), np.arange(tasks.batch.pipeline.pp))
     return sum(float(each[0]) for each in phases_s.values())
 
 
@@ -48,7 +48,7 @@ def step_breakdown_s(tasks: Tasks) -> dict[str, float]:
     batch = tasks.batch
     pipeline, ranks = batch.pipeline, np.arange(batch.pipeline.pp)
     timeline = simulate(tasks)
-    phases_s = {name: float(each[0]) for name, each in _phases_s(tasks, timeline, ranks).items()}
+    phases_s = {name: float(each[0]) for name, each in step_phases_s(tasks, timeline, ranks).items()}
     recomputed = batch.recomputed_share(ranks)
     busy_s = batch.micro_batches * np.add(*tasks.passes_s(pipeline.rank_blocks, recomputed, pipeline.chunks))
     rank = int(busy_s.argmax())
@@ -77,12 +77,11 @@ def _stragglers_s(batch: PlanBatch, passes_s: Array) -> Array:
     """`passes_s[rank, plan]` is the time of one micro-batch's two passes."""
     cluster = batch.work.machine.cluster
     doublings = max(0.0, math.log2(cluster.gpus / cluster.chip.architecture.gpus_per_node))
-    return np.asarray(
-        batch.micro_batches * passes_s.max(axis=0) * cluster.chip.architecture.straggler_share * doublings
-    )
+    share = cluster.chip.architecture.straggler_share * doublings
+    return np.asarray(batch.micro_batches * passes_s.max(axis=0) * share)
 
 
-def _phases_s(tasks: Tasks, timeline: Timeline, ranks: Array) -> dict[str, Array]:
+def step_phases_s(tasks: Tasks, timeline: Timeline, ranks: Array) -> dict[str, Array]:
     batch = tasks.batch
     work, plans, pipeline = batch.work, batch.plans, batch.pipeline
     cluster, counts = work.machine.cluster, pipeline.rank_blocks[ranks]

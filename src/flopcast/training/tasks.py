@@ -35,7 +35,8 @@ class Tasks:
     def __init__(self, batch: PlanBatch) -> None:
         self.batch = batch
         blocks, plans, machine = batch.blocks, batch.plans, batch.work.machine
-        traffic_s, overlap = replica_traffic_s(batch), machine.stack.overlap
+        self.traffic_s = traffic_s = replica_traffic_s(batch)
+        overlap = machine.stack.overlap
         prefetch = overlap.dp if overlap.prefetch is None else overlap.prefetch
         # Replicas' traffic takes turns with a pass's own collectives where both need the same links.
         leaves = together(machine.cluster, plans.replicas, stride(machine.cluster, plans, "replicas")) < plans.replicas

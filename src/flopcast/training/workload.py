@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from flopcast.cost.passes import Machine
 from flopcast.job.schema import Attention, Optimizer
-from flopcast.models.flops import block_flops
+from flopcast.models.flops import block_flops, model_flops
 from flopcast.models.model import Model
 from flopcast.precision.recipe import Format, Recipe
 from flopcast.software.profile import RecomputePolicy
@@ -32,6 +33,32 @@ class Workload(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     compiled: bool
     clip_gradients: bool
     headroom_bytes: float  # memory that a plan must leave free
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """Every field as plain values, so that two workloads can be compared."""
+        runtime = self.machine.runtime
+        usage = structs.asdict(runtime) | {"device": structs.astuple(runtime.device)}
+        machine = {"cluster": self.machine.cluster, "stack": self.machine.stack, "runtime": usage}
+        return structs.asdict(self) | {"model": structs.astuple(self.model), "machine": machine}
+
+    @cached_property
+    def priced(self) -> dict[tuple[int, ...], Any]:
+        """The blocks' costs for single plans so far. Most plans of a job share them with many others."""
+        return {}
+
+    @cached_property
+    def flops_per_token(self) -> float:
+        return model_flops(self.model, self.seq_len).training
+
+    @cached_property
+    def parameters(self) -> dict[str, int]:
+        count = self.model.parameters
+        return {"all": count(), "active": count(active=True), "trained": count(trained=True)}
+
+    @cached_property
+    def traits(self) -> list[str]:
+        return self.model.traits()
 
     @property
     def layers(self) -> int:
@@ -66,3 +93,15 @@ class Workload(Struct, frozen=True, kw_only=True, eq=False, dict=True):
         """Stacks that keep fp32 weights cast them before they are gathered, and may as well cast them to fp8."""
         casts_first = self.state_bytes["weights"] > WEIGHT_BYTES
         return 1.0 if casts_first and self.gathers_low else min(WEIGHT_BYTES, self.state_bytes["weights"])
+
+
+_latest: list[Workload] = []
+
+
+def familiar(work: Workload) -> Workload:
+    """The previous workload if it equals this one, so that a loop over plans keeps what was worked out for it."""
+    for known in tuple(_latest):
+        if known.facts == work.facts:
+            return known
+    _latest[:] = [work]
+    return work
