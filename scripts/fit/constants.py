@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tomlkit
 
-from flopcast.bundled import ROOT, bundled
+from flopcast.bundled import ROOT, bundled, forget_derived
 from flopcast.job.calibration import bounds_of
 
 
@@ -33,6 +33,7 @@ class Constant(NamedTuple):
     def apply(self, value: float) -> None:
         """For this process only."""
         self.set_in(bundled(self.file), value)
+        forget_derived()
 
 
 def data_files() -> dict[str, tomlkit.TOMLDocument]:

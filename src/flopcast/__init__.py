@@ -23,25 +23,30 @@ if TYPE_CHECKING:
     from flopcast.explore.sizing import Sizing
     from flopcast.explore.whatif import WhatIf, whatif
     from flopcast.forecast.describe import describe_model, list_builtins
+    from flopcast.forecast.json_schema import job_schema
     from flopcast.forecast.predict import predict
     from flopcast.forecast.result import KernelPrediction, Prediction
     from flopcast.forecast.serving_result import ServingPrediction
     from flopcast.forecast.traced import Trace, register_rule, trace_jax, trace_torch
+    from flopcast.forecast.traced_result import TracePrediction
     from flopcast.hardware.silicon.design import ChipDesign, derive_chip
-    from flopcast.job.json_schema import job_schema
     from flopcast.job.schema import Job
     from flopcast.launch.exporting import export_launch
     from flopcast.launch.importing import import_launch
-    from flopcast.report.charts import charts
+    from flopcast.report.charts import Chart, charts
     from flopcast.report.html import write_report
     from flopcast.sweeps.run import Sweep, sweep
-    from flopcast.timeline.chakra import export_chakra
+    from flopcast.timeline.astra import AstraSimRun, run_astra_sim
+    from flopcast.timeline.chakra import ChakraExport, export_chakra
     from flopcast.timeline.graphviz import layer_graph
     from flopcast.timeline.perfetto import write_timeline
 
 __version__ = "0.1.0"
 __all__ = [
+    "AstraSimRun",
     "Calibrated",
+    "ChakraExport",
+    "Chart",
     "ChipDesign",
     "Fix",
     "FleetResult",
@@ -56,6 +61,7 @@ __all__ = [
     "Sizing",
     "Sweep",
     "Trace",
+    "TracePrediction",
     "Validation",
     "WhatIf",
     "calibrate",
@@ -78,6 +84,7 @@ __all__ = [
     "optimize_chip",
     "predict",
     "register_rule",
+    "run_astra_sim",
     "search",
     "strong_scaling",
     "sweep",
@@ -90,7 +97,10 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AstraSimRun": "timeline.astra",
     "Calibrated": "calibration.fit",
+    "ChakraExport": "timeline.chakra",
+    "Chart": "report.charts",
     "ChipDesign": "hardware.silicon.design",
     "Fix": "explore.fixes",
     "FleetResult": "explore.fleet",
@@ -105,6 +115,7 @@ _HOMES = {
     "Sizing": "explore.sizing",
     "Sweep": "sweeps.run",
     "Trace": "forecast.traced",
+    "TracePrediction": "forecast.traced_result",
     "Validation": "calibration.score",
     "WhatIf": "explore.whatif",
     "calibrate": "calibration.fit",
@@ -117,7 +128,7 @@ _HOMES = {
     "export_launch": "launch.exporting",
     "fewest_gpus": "explore.gpus",
     "import_launch": "launch.importing",
-    "job_schema": "job.json_schema",
+    "job_schema": "forecast.json_schema",
     "largest_batch": "explore.largest",
     "layer_graph": "timeline.graphviz",
     "linear_layers": "explore.recipes",
@@ -127,6 +138,7 @@ _HOMES = {
     "optimize_chip": "explore.chip_search",
     "predict": "forecast.predict",
     "register_rule": "forecast.traced",
+    "run_astra_sim": "timeline.astra",
     "search": "explore.search",
     "strong_scaling": "explore.scaling",
     "sweep": "sweeps.run",

@@ -1,18 +1,34 @@
 """The TOML data that ships inside the package."""
 
 import tomllib
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast
 
 ROOT = Path(__file__).parent
 Table = dict[str, Any]
+P = ParamSpec("P")
+T = TypeVar("T")
+_DERIVED: list[Any] = []
 
 
 @cache
 def bundled(path: str) -> Table:
     """A data file, by its path inside the package. Callers share the result and must not change it."""
     return tomllib.loads((ROOT / path).read_text(encoding="utf-8"))
+
+
+def derived(build: Callable[P, T]) -> Callable[P, T]:
+    """Cache what is built from data files, until a refit changes their tables."""
+    cached = cache(build)
+    _DERIVED.append(cached)
+    return cast(Callable[P, T], cached)
+
+
+def forget_derived() -> None:
+    for cached in _DERIVED:
+        cached.cache_clear()
 
 
 def entry(tables: Table, name: str) -> Table:

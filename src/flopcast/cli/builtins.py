@@ -5,10 +5,9 @@ from pathlib import Path
 import click
 
 import flopcast as api
-from flopcast.cli.options import settings_of
 from flopcast.cli.output import output_options, show, warn
 from flopcast.errors import InputError
-from flopcast.job.edit import with_fields
+from flopcast.job.edit import settings_of, with_fields
 
 
 @click.command()

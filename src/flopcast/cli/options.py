@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import click
 
-from flopcast.errors import InputError, quoted
-from flopcast.job.files import parse_value
+from flopcast.errors import InputError
+from flopcast.job.edit import settings_of
 from flopcast.job.validate import checked_value
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -90,16 +90,6 @@ def overrides(flags: dict[str, Any], table: Flags = JOB_FLAGS) -> dict[str, Any]
     """The job's fields that the flags set, by dotted name. `--set` comes last, so it wins."""
     fields = {"model": flags["model"]} | {field: flags[flag.replace("-", "_")] for flag, (field, _, _) in table.items()}
     return {field: value for field, value in fields.items() if value is not None} | settings_of(flags["settings"])
-
-
-def settings_of(settings: tuple[str, ...]) -> dict[str, Any]:
-    given = {}
-    for setting in settings:
-        field, equals, value = (each.strip() for each in setting.partition("="))
-        if not equals or not all(field.split(".")) or field.count(".") > 8:
-            raise InputError(f"--set: {quoted(setting)} is not FIELD=VALUE; write one like train.seq_len=32k.")
-        given[field] = parse_value(value, field)
-    return given
 
 
 def doubling_range(text: str, annotation: Any, field: str) -> list[int]:

@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 import flopcast as api
-from flopcast.cli.options import JOB_FLAGS, Flags, flag_options, overrides, settings_of, top_option
+from flopcast.cli.options import JOB_FLAGS, Flags, flag_options, overrides, top_option
 from flopcast.cli.output import output_options, show, warn
 from flopcast.errors import InputError
-from flopcast.job.edit import with_fields
+from flopcast.job.edit import settings_of, with_fields
 
 _SHARED = ("gpus", "gpus-per-node", "scale-out", "headroom", "calibration", "tp", "pp", "ep", "expert-tp")
 SERVE_FLAGS: Flags = {

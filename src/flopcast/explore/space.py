@@ -68,6 +68,8 @@ def _is_vast(work: Workload) -> bool:
 
 def _most_cp(work: Workload, fixed: Plan) -> int:
     """In a vast space, short pieces are tried only as far as the batch is too small to occupy the GPUs."""
+    if work.model.is_traced:
+        return 1
     if _is_vast(work) and fixed.dp is None:
         return max(2, work.seq_len // LEAST_CP_TOKENS, work.machine.cluster.gpus // work.global_batch)
     return work.seq_len

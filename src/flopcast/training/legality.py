@@ -28,6 +28,11 @@ class Rule(NamedTuple):
 
 
 def physical_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | None) -> Iterator[Rule]:
+    if work.model.is_traced:
+        yield Rule(
+            (plans.tp > 1) | (plans.cp > 1),
+            "plan: a traced model has no named dimensions for tp {tp} x cp {cp} to split; use dp, zero and pp.",
+        )
     yield from _division_rules(work, plans)
     yield from _pipeline_rules(work, plans, stage_layers)
     yield from _expert_rules(work, plans)
