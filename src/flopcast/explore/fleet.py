@@ -52,6 +52,12 @@ def search_fleet(job: Job | Mapping[str, Any], top: int = 5) -> FleetResult:
     return structs.replace(found, plans=found.plans[:top], fixes=fixes, seconds=time.perf_counter() - started_s)
 
 
+def cheapest_fleet(job: Job, *, quick: bool = False) -> FleetResult:
+    """It looks for no fixes. A `quick` search simulates in full only the deployment that a first look ranks best."""
+    found = _search(job, 1 if quick else FEWEST_KEPT)
+    return _search(job, FEWEST_KEPT) if quick and found.simulated and not found.plans else found
+
+
 def _search(job: Job, top: int) -> FleetResult:
     serve, trials, winners = job.serve, Trials(), list[Trial]()
     assert serve is not None

@@ -30,28 +30,36 @@ class Attempt(Struct, frozen=True):
 
 
 def edited(job: object, fields: Fields) -> Job:
-    return checked_job(with_fields(_plain(job), fields))
+    return checked_job(with_fields(plain(job), fields))
 
 
 def training_job(job: object, fields: Fields | None = None) -> Job:
     """The checked job. `fields` stand in for those that a question is about, and so need not be given."""
-    if isinstance(plain := _plain(job), Mapping) and any(
-        plain_key(key) == "kernel" and section is not None for key, section in plain.items()
+    if isinstance(raw := plain(job), Mapping) and any(
+        plain_key(key) == "kernel" and section is not None for key, section in raw.items()
     ):
         raise InputError("kernel: a kernel job has no plan to search; use `run`.")
-    if is_serving(plain):
+    if is_serving(raw):
         raise InputError("serve: this question is about training; use `serve` or `search` for a serving job.")
-    return edited(plain, fields or {})
+    return edited(raw, fields or {})
 
 
 def is_serving(job: object) -> bool:
-    plain = _plain(job)
-    return isinstance(plain, Mapping) and any(plain_key(key) == "serve" and plain[key] is not None for key in plain)
+    raw = plain(job)
+    return isinstance(raw, Mapping) and any(plain_key(key) == "serve" and raw[key] is not None for key in raw)
 
 
-def _plain(value: object) -> Any:
+def plain(value: object) -> Any:
     fields = structs.asdict(value) if isinstance(value, Struct) else None
-    return value if fields is None else {name: _plain(each) for name, each in fields.items()}
+    return value if fields is None else {name: plain(each) for name, each in fields.items()}
+
+
+def field_of(job: object, field: str) -> Any:
+    """A dotted field of a job that has not been checked yet, or None."""
+    for key in field.split("."):
+        table = raw if isinstance(raw := plain(job), Mapping) else {}
+        job = next((value for name, value in table.items() if plain_key(name) == key), None)
+    return job
 
 
 class Variants:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+from flopcast.job.cells import inert
 
 
 def json_line(result: object) -> str:
@@ -34,6 +34,8 @@ def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | tuple):
         yield from _flattened(" | ".join("" if each is None else str(each) for each in value), path)
     else:
-        # A leading apostrophe keeps a spreadsheet from running users' text as a formula.
-        is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
-        yield path, f"'{value}" if is_formula else value
+        yield path, inert(value)
+
+
+def without(result: object, *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in msgspec.to_builtins(result).items() if key not in keys}

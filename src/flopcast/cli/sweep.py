@@ -1,0 +1,138 @@
+"""The command that sweeps a job over a grid or a list of points."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec import structs
+
+import flopcast as api
+from flopcast.cli.jobs import job_from, with_notes
+from flopcast.cli.options import job_options, model_option
+from flopcast.cli.output import BAD_INPUT, complain, output_options, show, warn, write_views
+from flopcast.errors import InputError, quoted
+from flopcast.job.files import parse_value
+from flopcast.report.text import WIDTH, long_duration
+
+if TYPE_CHECKING:
+    from flopcast.sweeps.dispatch import Progress
+
+INTERRUPTED = 130
+LOG_EVERY_S, REDRAW_EVERY_S = 10.0, 0.2
+BAR_WIDTH = 20
+
+
+@click.command()
+@click.argument("file")
+@click.option("--vary", multiple=True, metavar="FIELD=A,B,...", help="An axis of the grid; a range A..B doubles.")
+@click.option("--minimize", metavar="COLUMN,...", help="Objectives of the Pareto set, as days,cost_usd.")
+@click.option("--maximize", metavar="COLUMN,...", help="Likewise, as tokens_per_s.")
+@click.option("--search/--no-search", default=None, help="Search the plan at each point (the default), or run it.")
+@click.option("--workers", metavar="N", help="Local processes; one a core by default.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster; its scheduler file also works.")
+@click.option("--restart", is_flag=True, help="Drop the rows of an interrupted sweep.")
+@output_options
+@model_option
+@job_options
+def sweep(file: str, vary: tuple[str, ...], form: str, output: Path | None, **flags: Any) -> None:
+    """A job at every point of a grid or a list, each with its best layout.
+
+    The file's `sweep` section, or --vary, gives the points. -o rows.csv or -o rows.parquet gets a row for each, with
+    the Pareto set marked. After an interruption, the same command resumes.
+
+    \b
+      flopcast sweep job.yaml --vary system.gpu.memory_gb=80,141,192 \\
+          --vary system.gpus=256..2k -o rows.csv
+    """
+    from flopcast.report.sweeps import sweep_text
+
+    options = {name: flags.pop(name) for name in ("minimize", "maximize", "search", "workers", "scheduler", "restart")}
+    job, rows_file, meter = job_from(file, flags), _rows_file(output, form), _Meter()
+    with _resumable(meter):
+        found = api.sweep(job, _grid(vary), output=rows_file, folder=Path(file).parent, progress=meter.show, **options)
+    found = with_notes(found, job)
+    write_views(found)
+    if rows_file:
+        found, output = structs.replace(found, rows=None), None
+    show(found, found.rows or found.best, lambda: sweep_text(found), form, output)
+    warn(found.warnings)
+    if found.outcomes.keys() == {"failed"}:
+        complain("every point failed, so the job itself may be at fault; see the reason above.")
+        raise SystemExit(BAD_INPUT)
+
+
+def _grid(vary: tuple[str, ...]) -> dict[str, Any]:
+    grid = {}
+    for axis in vary:
+        field, _, values = (each.strip() for each in axis.partition("="))
+        if not values or field in grid:
+            problem = "names a field twice" if values else "is not FIELD=VALUES"
+            raise InputError(f"--vary: {quoted(axis)} {problem}; give each field once, as system.gpus=64,128.")
+        grid[field] = parse_value(values, field)
+    return grid
+
+
+def _rows_file(output: Path | None, form: str) -> Path | None:
+    """With any other name, --format json writes there what it would print."""
+    if output is None or str(output) == "-":
+        return None
+    if output.suffix.lower() in (".csv", ".parquet") or form == "csv":
+        return output
+    if form == "table":
+        raise InputError(f"-o: cannot tell the format of {output}; end it in .csv or .parquet, or give --format.")
+    return None
+
+
+class _Meter:
+    """A bar on a terminal, and now and then a line in a log."""
+
+    def __init__(self) -> None:
+        self.last: Progress | None = None
+        self._started_s, self._shown_s, self._is_terminal = time.monotonic(), 0.0, sys.stderr.isatty()
+
+    def show(self, now: Progress) -> None:
+        is_first, self.last, elapsed_s = self.last is None, now, time.monotonic() - self._started_s
+        is_due = elapsed_s - self._shown_s >= (REDRAW_EVERY_S if self._is_terminal else LOG_EVERY_S)
+        if not (is_first or is_due or now.done == now.points):
+            return
+        self._shown_s, text = elapsed_s, f"{now.done:,} of {now.points:,} points"
+        if now.done < now.points and not now.workers:
+            text += ", waiting for workers"
+        elif now.resumed < now.done < now.points:
+            text += f", {long_duration(elapsed_s * (now.points - now.done) / (now.done - now.resumed))} left"
+        elif now.resumed:
+            text += f", {now.resumed:,} from the last run"
+        bar = ("#" * (BAR_WIDTH * now.done // now.points)).ljust(BAR_WIDTH, ".")
+        line = f"\r{f'[{bar}] {text}':{WIDTH - 1}}" if self._is_terminal else f"sweep: {text}\n"
+        click.echo(line, err=True, nl=False)
+
+    def clear(self) -> None:
+        if self._is_terminal and self.last:
+            click.echo(f"\r{'':{WIDTH - 1}}\r", err=True, nl=False)
+
+
+@contextmanager
+def _resumable(meter: _Meter) -> Iterator[None]:
+    """A batch system's SIGTERM ends the sweep as Ctrl-C does."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    try:
+        try:
+            yield
+        finally:
+            meter.clear()
+    except KeyboardInterrupt:
+        done = f" after {meter.last.done:,} of {meter.last.points:,} points" if meter.last else ""
+        click.echo(f"Interrupted{done}; the same command resumes.", err=True)
+        raise SystemExit(INTERRUPTED) from None
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGTERM, before)

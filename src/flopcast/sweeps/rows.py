@@ -1,0 +1,155 @@
+"""What a worker does: from points to rows."""
+
+import hashlib
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
+
+import flopcast
+from flopcast.errors import InputError
+from flopcast.explore.best import Best, best_of, judged
+from flopcast.forecast.predict import predict
+from flopcast.job.edit import with_fields, with_paths_from
+from flopcast.job.files import FILES_READ
+from flopcast.job.schema import Job
+from flopcast.job.validate import checked_job
+from flopcast.sweeps.space import Point
+from flopcast.sweeps.values import cell_of
+
+Row: TypeAlias = dict[str, Any]
+
+RUN_S = 1.0  # a worker hands in its rows this often, so that an interruption costs little
+
+# The keys of a result that become columns, for each kind of job. The first is the sweep's measure.
+COLUMNS = {
+    "train": (
+        *("step_time_s", "tokens_per_s", "mfu", "days", "gpu_hours", "cost_usd", "energy_kwh", "carbon_kg", "gpus"),
+        *("parameters", "peak_memory_gib", "limited_by", "plan", "step_breakdown_s"),
+    ),
+    "serve": (
+        *("tokens_per_s_per_gpu", "output_tokens_per_s", "tokens_per_s_per_user", "ttft_s", "ttft_p99_s", "tpot_s"),
+        *("tpot_p99_s", "latency_s", "usd_per_million_tokens", "energy_j_per_token", "gpus", "weights_gib"),
+        *("kv_cache_tokens", "concurrency", "plan"),
+    ),
+    "kernel": ("time_s", "flops", "hbm_bytes", "bound", "speedup_over_bf16", "bus_gb_s", "tokens_per_s"),
+}
+_TRUE_OF_A_MISFIT = ("parameters", "peak_memory_gib", "weights_gib")
+
+
+class Study(NamedTuple):
+    """All that a worker needs besides its points."""
+
+    job: Any
+    kind: str
+    search: bool
+    folders: tuple[str, ...]  # in which to look for the files that a point names
+    version: str = flopcast.__version__
+
+    def job_at(self, fields: Mapping[str, Any]) -> Any:
+        # `system.gpu` comes before `system.gpu.memory_gb`, which it would otherwise undo.
+        job = with_fields(self.job, dict(sorted(fields.items(), key=lambda each: each[0].count("."))))
+        for folder in self.folders:
+            job = with_paths_from(job, Path(folder))
+        return job
+
+
+class Run(NamedTuple):
+    rows: list[Row]  # for the first of the points, or all
+    assumed: dict[str, tuple[int, str]]  # by gist: the first point at which it holds, and its words there
+    files: dict[str, str]  # the digest of each that was read
+
+
+def run_points(study: Study, points: list[Point], files: Mapping[str, str]) -> Run:
+    if study.version != flopcast.__version__:
+        raise InputError(f"--scheduler: a worker has flopcast {flopcast.__version__}; install {study.version} there.")
+    if path := changed_file(files):
+        way_out = "leave it as it is during a sweep; a cluster's workers need it at the same path"
+        raise InputError(f"{path}: a worker finds it changed or missing; {way_out}.")
+    started_s, run = time.perf_counter(), Run([], {}, {})
+    with files_read() as read:
+        for point in points:
+            row, assumed = _row_at(study, point)
+            run.rows.append(row)
+            for note in assumed:
+                run.assumed[gist(note)] = min(run.assumed.get(gist(note), (point.number, note)), (point.number, note))
+            if time.perf_counter() - started_s > RUN_S:
+                break
+    return run._replace(files=digests({str(each) for each in read} - files.keys()))
+
+
+@contextmanager
+def files_read() -> Iterator[set[Path]]:
+    """Those read inside. They also count among the command's inputs, which no output may replace."""
+    tracking = FILES_READ.set(read := set[Path]())
+    try:
+        yield read
+    finally:
+        FILES_READ.reset(tracking)
+        if (inputs := FILES_READ.get()) is not None:
+            inputs.update(read)
+
+
+def failed_row(point: Point, reason: str) -> Row:
+    return _start(point) | {"outcome": "failed", "reason": reason}
+
+
+def gist(note: str) -> str:
+    """Without its figures, which differ from point to point."""
+    return re.sub(r"\d[\d.,e+]*", "", note)
+
+
+def digests(paths: set[str]) -> dict[str, str]:
+    found = {}
+    for path in filter(Path.is_file, map(Path, paths)):
+        with suppress(OSError), path.open("rb") as file:
+            found[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
+
+
+def changed_file(files: Mapping[str, str]) -> str | None:
+    now = digests(set(files))
+    return next((path for path, digest in files.items() if now.get(path) != digest), None)
+
+
+def _start(point: Point) -> Row:
+    return {"point": point.number} | {name: cell_of(value) for name, value in point.fields.items()}
+
+
+def _row_at(study: Study, point: Point) -> tuple[Row, list[str]]:
+    try:
+        outcome, result, reason = _answer(study, checked_job(study.job_at(point.fields)))
+    except InputError as refusal:
+        return failed_row(point, str(refusal)), []
+    except Exception as error:  # a fault of ours at one point must not cost the others
+        return failed_row(point, f"internal error, please report it: {type(error).__name__}: {error}"), []
+    if result is None:
+        return failed_row(point, str(reason)), []
+    keys = [key for key in COLUMNS[study.kind] if outcome == "fits" or key in _TRUE_OF_A_MISFIT]
+    job = result.job
+    of_job = {"gpus": job.system.gpus, "plan": job.plan, "concurrency": job.serve and job.serve.concurrency}
+    figures = _flat({key: msgspec.to_builtins(of_job.get(key) or getattr(result, key, None)) for key in keys})
+    cells = {"outcome": outcome, "reason": reason, "warnings": result.warnings or None}
+    row = figures | {name: cell for name, cell in (_start(point) | cells).items() if cell is not None}
+    return row, [note for note in result.assumed if not note.startswith("plan.stage_layers")]
+
+
+def _answer(study: Study, job: Job) -> Best:
+    if job.kernel is None:
+        return best_of(job) if study.search else judged(predict(job))
+    result = predict(job)
+    return Best("out of memory", result, "It does not fit.") if result.fits is False else Best("fits", result)
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> Row:
+    cells: Row = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            cells |= _flat(value, f"{prefix}{key}.")
+        elif value is not None:
+            cells[prefix + key] = " ".join(map(str, value)) if isinstance(value, list) else value
+    return cells

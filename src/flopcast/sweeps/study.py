@@ -1,0 +1,95 @@
+"""From a sweep as written to what its workers need. What would spoil every point is refused here."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from flopcast.errors import InputError, quoted
+from flopcast.explore.variants import field_of, plain
+from flopcast.hardware.catalogue import load_chip
+from flopcast.job.edit import with_fields, with_paths_from
+from flopcast.job.schema import Job, Section
+from flopcast.job.validate import checked, checked_job, plain_key
+from flopcast.models.sources import load_model
+from flopcast.notes import Notes
+from flopcast.sweeps.rows import COLUMNS, Study
+from flopcast.sweeps.space import Space
+
+
+class Settings(Section, frozen=True, kw_only=True):
+    """The `sweep` section of a job file."""
+
+    grid: dict[str, Any] | None = None
+    points: list[dict[str, Any]] | None = None
+    minimize: list[str] | None = None
+    maximize: list[str] | None = None
+    search: bool | None = None
+
+
+def split_off(raw: object, given: Mapping[str, Any]) -> tuple[Any, Settings]:
+    """The job without its `sweep` section, and that section under the arguments that are given."""
+    if not isinstance(job := plain(with_fields(raw, {})), Mapping):
+        raise InputError(f"job: expected keys and values, not {quoted(raw)}.")
+    own, over = (checked(each or {}, Settings, "sweep") for each in (field_of(job, "sweep"), given))
+    merged = msgspec.structs.asdict(own) | {key: getattr(over, key) for key in given if given[key] is not None}
+    if over.minimize or over.maximize:
+        merged |= {"minimize": over.minimize, "maximize": over.maximize}
+    merged["grid"] = (own.grid or {}) | (over.grid or {})
+    return {key: value for key, value in job.items() if plain_key(key) != "sweep"}, Settings(**merged)
+
+
+def study_of(job: Any, space: Space, search: bool, folder: Path | None, notes: Notes) -> Study:
+    names_files = any(isinstance(each, str | Mapping) for name in space.fields for each in space.values(name))
+    study = Study(job, "train", search, (str(folder.resolve()),) if folder and names_files else ())
+    first = next(space.points()).fields
+    at_first = study.job_at(first)
+    study = study._replace(kind=next((kind for kind in COLUMNS if field_of(at_first, kind) is not None), "train"))
+    _refuse_bad_keys(study, space, first)
+    if field_of(job, "model") and not any(name.split(".")[0] == "model" for name in space.fields):
+        # Resolved once, so that no point reads the file or asks the hub.
+        model = msgspec.to_builtins(checked({"system": {"gpu": ""}, "model": field_of(job, "model")}, Job, "").model)
+        study = study._replace(job=with_fields(job, {"model": load_model(model, notes).resolved}))
+    if field_of(at_first, "serve.other_gpus"):
+        notes.warn("serve.other_gpus is ignored: each row is for one kind of GPU. Sweep system.gpu to compare them.")
+        study = study._replace(job=with_fields(study.job, {"serve.other_gpus": None}))
+    return study
+
+
+def anywhere(study: Study) -> Study:
+    """For workers that have another working folder."""
+    here = Path.cwd()
+    return study._replace(job=with_paths_from(study.job, here), folders=(*study.folders, str(here)))
+
+
+def fingerprint_of(study: Study, space: Space) -> str:
+    """The same for two sweeps only if they have the same rows."""
+    digest = hashlib.sha256()
+    for part in (study, space.axes, *space.listed):
+        digest.update(json.dumps(part, default=repr, skipkeys=True).encode())
+    return digest.hexdigest()
+
+
+def _refuse_bad_keys(study: Study, space: Space, first: dict[str, Any]) -> None:
+    """A bad value spoils only its own points, but a bad key would spoil them all."""
+
+    def loaded(fields: dict[str, Any], load: Callable[[Job], Any]) -> Any:
+        try:
+            return load(checked_job(study.job_at(fields)))
+        except InputError as refusal:
+            if ": unknown key" in str(refusal):
+                raise
+            return None
+
+    def model_of(job: Job) -> Any:
+        return job.model and load_model(job.model, Notes()).decoder
+
+    loaded(first, lambda job: load_chip(job.system.gpu, Notes()))
+    for name in (each for each in space.axes if each.startswith("model.")):
+        values = space.axes[name]
+        models = [loaded(first | {name: each}, model_of) for each in (values[0], values[len(values) // 2], values[-1])]
+        if len(values) > 1 and "model" not in space.fields and models[0] and models.count(models[0]) == len(models):
+            raise InputError(f"sweep.grid.{name}: does not change the model; check the key against its config.json.")
