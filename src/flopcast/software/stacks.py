@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from flopcast.bundled import ROOT, Table, bundled, merged
+from flopcast.bundled import ROOT, Table, bundled, derived, merged
 from flopcast.errors import InputError, quoted, unknown
 from flopcast.job.calibration import adjusted
 from flopcast.job.files import existing_path, read_mapping
@@ -36,12 +36,18 @@ def resolve_stack(source: str | Mapping[str, Any]) -> tuple[Stack, str | Table]:
     base = own.pop("base", None)
     built_in = bundled(f"software/profiles/{base}.toml") if base else {}
     if base and not own:
-        return msgspec.convert(adjusted(f"stacks.{base}", built_in) | {"name": base}, Stack), base
+        table = adjusted(f"stacks.{base}", built_in)
+        return _built_in(base) if table is built_in else msgspec.convert(table | {"name": base}, Stack), base
     own = {"name": f"{base} (changed)" if base else "custom stack"} | own
     # The runs behind a built-in profile say nothing about a changed one.
     table = merged({key: each for key, each in built_in.items() if key != "evidence"}, own)
     own["name"] = checked_value(own["name"], str, "software.name")
     return _checked(adjusted(f"stacks.{own['name']}", table)), own | ({"base": base} if base else {})
+
+
+@derived
+def _built_in(name: str) -> Stack:
+    return msgspec.convert(bundled(f"software/profiles/{name}.toml") | {"name": name}, Stack)
 
 
 def _own_facts(source: Table, folder: Path | None = None, depth: int = 0) -> Table:
