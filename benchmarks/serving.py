@@ -6,7 +6,6 @@ Needs Linux, to pin the process to a core. Exits 1 if a target is missed.
 """
 
 import itertools
-import os
 import statistics
 import sys
 import tempfile
@@ -14,7 +13,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from speed import FLOPCAST, process
+from harness import FLOPCAST, Figure, process, report, use_one_core
 
 import flopcast
 
@@ -55,7 +54,7 @@ def trace_run() -> tuple[float, float]:
 
 
 def main() -> int:
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    use_one_core()
     headline_s = statistics.median(process([*FLOPCAST, *HEADLINE.split()])[0] for _ in range(REPEATS))
     trace_s, trace_bytes = trace_run()
     times_s = forecast_times_s()
@@ -66,9 +65,7 @@ def main() -> int:
         (f"trace of {TRACE_REQUESTS:,} requests, s", trace_s, 20),
         ("the same, peak MB", trace_bytes / 1e6, 500),
     ]
-    for name, value, most in rows:
-        print(f"{name:40}{value:10.1f}" + (f"  under {most}{'' if value < most else '  MISSED'}" if most else ""))
-    return 0 if all(value < most for _, value, most in rows if most) else 1
+    return report(Figure(*row) for row in rows)
 
 
 if __name__ == "__main__":

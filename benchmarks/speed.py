@@ -1,107 +1,146 @@
-"""Measure search speed, search memory and start-up time on one core, beside their targets.
+"""Measure the search, a single forecast and start-up on one core, beside llm-analysis in the same run.
 
+pip install --no-deps llm-analysis==0.2.2 fire termcolor
 python benchmarks/speed.py
 
-Needs Linux, to pin the process to a core. Exits 1 if a target is missed.
+Exits 1 if a target is missed.
 """
 
 import compileall
+import itertools
 import json
-import os
-import statistics
-import subprocess
+import logging
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from statistics import median
+
+from harness import FLOPCAST, Figure, process, report, use_one_core
 
 import flopcast
 
-FLOPCAST = [sys.executable, "-m", "flopcast"]
-SINGLE_JOB = Path(__file__).parents[1] / "examples/llama-70b.yaml"
+EXAMPLE = Path(__file__).parents[1] / "examples/llama-70b.yaml"
 HEADLINE = "train llama-3.1-70b --gpu h100 --gpus 512 --seq-len 8k --batch-tokens 4M --tokens 15T --price 2.5"
 LARGE_SEARCH = "train llama-3.1-405b --gpu h100 --gpus 16384 --seq-len 8k --batch-tokens 16M --format json"
 EXPERT_SEARCH = "train deepseek-v3 --gpu h100 --gpus 2048 --seq-len 4k --global-batch 15360 --format json"
+LARGE_JOB = {
+    "model": "llama-3.1-405b",
+    "system": {"gpu": "h100", "gpus": 16384},
+    "train": {"seq_len": "8k", "batch_tokens": "16M"},
+}
 REPEATS = 7
 
 
-def process(command: list[str]) -> tuple[float, float, str]:
-    """Wall time, peak resident bytes and output of one run."""
+def timed_s(call: Callable[..., object], *arguments: object) -> float:
     started_s = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as child:
-        assert child.stdout
-        output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"failed: {' '.join(command)}")
-    return time.perf_counter() - started_s, usage.ru_maxrss * 1024, output
+    call(*arguments)
+    return time.perf_counter() - started_s
 
 
-def vectorised_pass(job: dict[str, object]) -> tuple[int, float]:
-    """Legal layouts, and the time to enumerate them, compute their memory and bound those that fit."""
-    from flopcast.explore.screen import screen
-    from flopcast.explore.space import legal_plans
+def peer_layout_s() -> float:
+    """llm-analysis on GPT-3 175B and 1,024 A100, over a grid of layouts. Its configs are loaded once."""
+    try:
+        from llm_analysis import analysis, config
+    except ImportError:
+        sys.exit(__doc__)
+    logging.disable(logging.WARNING)
+    model = config.ModelConfig("gpt-3", num_layers=96, n_head=96, hidden_dim=12288, vocab_size=51200, max_seq_len=2048)
+    gpu, dtype = config.get_gpu_config_by_name("a100-sxm-80gb"), config.get_dtype_config_by_name("w16a16e16")
+    times_s = []
+    for tp, pp, micro_batch, recompute, zero in itertools.product((4, 8), (8, 16, 32), (1, 2), range(3), range(4)):
+        degrees = config.ParallelismConfig(tp_size=tp, pp_size=pp, dp_size=1024 // (tp * pp), sp_size=tp)
+        started_s = time.perf_counter()
+        with suppress(AssertionError):  # it does not fit, which counts as a layout for both tools
+            analysis.LLMAnalysis(model, gpu, dtype, degrees, flops_efficiency=1, hbm_memory_efficiency=1).training(
+                batch_size_per_gpu=micro_batch,
+                global_batch_size=1536,
+                seq_len=2048,
+                activation_recomputation=analysis.ActivationRecomputation(recompute),
+                ds_zero=analysis.DSZeRO(zero),
+            )
+        times_s.append(time.perf_counter() - started_s)
+    return sum(times_s) / len(times_s)
+
+
+def vectorised_pass() -> float:
+    """Layouts a second: enumerate the legal ones, compute the memory of each, and bound the time of those that fit."""
+    from flopcast.explore.portions import portions_of
+    from flopcast.explore.screen import Screen
     from flopcast.forecast.resolve import set_up
     from flopcast.job.validate import checked_job
     from flopcast.notes import Notes
 
-    checked = checked_job(job)
-    work = set_up(checked, checked.system.gpus or 1, Notes()).work
+    job = checked_job(LARGE_JOB)
+    work, layouts = set_up(job, job.system.gpus or 1, Notes()).work, 0
     started_s = time.perf_counter()
-    screened = screen(work, legal_plans(work, checked.plan), checked.plan)
-    return screened.layouts, time.perf_counter() - started_s
+    for portion in portions_of(work, job.plan):
+        screen = Screen(work, portion, job.plan)
+        screen.weigh()
+        next(screen.rounds())
+        layouts += len(portion.plans)
+    return layouts / (time.perf_counter() - started_s)
 
 
-def warm_forecast_s() -> float:
-    from flopcast.job.files import read_mapping
+def forecast_s(*, new_jobs: bool, tokens: str | None = None) -> float:
+    """Llama 3.1 8B on 32 GPUs in a pipeline of 2 or 4, under 32 plans in turn. A new job has a new length too."""
+    times_s = []
+    plans = itertools.product((2, 4), (1, 2), (1, 2), (0, 1), ("none", "full"))
+    for index, (pp, tp, micro_batch, zero, recompute) in enumerate([*plans] * 3):
+        job = {
+            "model": "llama-3.1-8b",
+            "system": {"gpu": "h100", "gpus": 32},
+            "train": {"seq_len": 4096 + 64 * index * new_jobs, "global_batch": 128, "tokens": tokens},
+            "plan": {"pp": pp, "tp": tp, "micro_batch": micro_batch, "zero": zero, "recompute": recompute},
+        }
+        times_s.append(timed_s(flopcast.predict, job))
+    return median(times_s)
 
-    job, times_s = read_mapping(str(SINGLE_JOB)), []
-    for _ in range(20 * REPEATS):
-        started_s = time.perf_counter()
-        flopcast.predict(job)
-        times_s.append(time.perf_counter() - started_s)
-    return statistics.median(times_s)
+
+def in_process() -> Iterator[Figure]:
+    measures = {
+        "peer": peer_layout_s,
+        "rate": vectorised_pass,
+        "search": lambda: timed_s(flopcast.search, LARGE_JOB),
+        "new plan": lambda: forecast_s(new_jobs=False),
+        "new job": lambda: forecast_s(new_jobs=True),
+        "whole run": lambda: forecast_s(new_jobs=True, tokens="1T"),
+    }
+    # Taking turns lets a busy machine slow every measure alike.
+    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(REPEATS)]
+    usual = {name: median(each[name] for each in rounds) for name in measures}
+    yield Figure("llm-analysis, layouts a second", 1 / usual["peer"])
+    yield Figure("vectorised pass, layouts a second", usual["rate"])
+    yield Figure("  times that of llm-analysis", usual["rate"] * usual["peer"], at_least=200)
+    yield Figure("whole 405B search, s", usual["search"])
+    yield Figure("  layouts that llm-analysis prices in that time", usual["search"] / usual["peer"], under=3000)
+    yield Figure("warm forecast of another plan for the same job, ms", 1000 * usual["new plan"], under=2)
+    yield Figure("warm forecast of a new job, ms", 1000 * usual["new job"], under=2)
+    yield Figure("  with days, dollars and energy, ms", 1000 * usual["whole run"])
 
 
-def main() -> int:
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+def whole_processes() -> Iterator[Figure]:
     compileall.compile_dir(Path(flopcast.__file__).parent, quiet=1)  # as an install does, and has done for NumPy
     commands = {
         "numpy": [sys.executable, "-c", "import numpy"],
-        "single": [*FLOPCAST, "run", str(SINGLE_JOB)],
+        "single": [*FLOPCAST, "run", str(EXAMPLE)],
         "headline": [*FLOPCAST, *HEADLINE.split()],
         "large": [*FLOPCAST, *LARGE_SEARCH.split()],
         "experts": [*FLOPCAST, *EXPERT_SEARCH.split()],
     }
-    # Taking turns lets a busy machine slow every command alike.
     rounds = [{name: process(command) for name, command in commands.items()} for _ in range(REPEATS)]
-    wall_s = {name: statistics.median(each[name][0] for each in rounds) for name in commands}
-    found = json.loads(rounds[0]["large"][2])
-    passes = [vectorised_pass(found["plans"][0]["job"] | {"plan": {}}) for _ in range(REPEATS)]
-    rate = statistics.median(layouts / time_s for layouts, time_s in passes)
-    peak_gb, ratio = max(each["large"][1] for each in rounds) / 1e9, wall_s["single"] / wall_s["numpy"]
-    expert_layouts, expert_s = json.loads(rounds[0]["experts"][2])["layouts"], wall_s["experts"]
-    expert_gb = max(each["experts"][1] for each in rounds) / 1e9
-
-    rows = [
-        ("vectorised pass, layouts a second", f"{rate:,.0f}", "at least 250,000", rate >= 250_000),
-        (
-            f"405B search of {found['layouts']:,} layouts, s",
-            f"{wall_s['large']:.2f}",
-            "under 2.5",
-            wall_s["large"] < 2.5,
-        ),
-        ("405B search, peak GB", f"{peak_gb:.2f}", "under 1", peak_gb < 1),
-        (f"DeepSeek-V3, {expert_layouts:,} layouts, s", f"{expert_s:.2f}", "under 5", expert_s < 5),
-        ("DeepSeek-V3 search, peak GB", f"{expert_gb:.2f}", "under 1", expert_gb < 1),
-        ("cold single job over a NumPy import", f"{ratio:.2f}", "under 3", ratio < 3),
-        ("cold single job, s", f"{wall_s['single']:.2f}", "", True),
-        ("70B search on 512 GPUs, s", f"{wall_s['headline']:.2f}", "", True),
-        ("warm single job, ms", f"{1000 * warm_forecast_s():.1f}", "", True),
-    ]
-    for name, value, target, holds in rows:
-        print(f"{name:40}{value:>10}  {target}{'' if holds else '  MISSED'}")
-    return 0 if all(row[-1] for row in rows) else 1
+    wall_s = {name: median(each[name].wall_s for each in rounds) for name in commands}
+    yield Figure("command: one job, s", wall_s["single"])
+    yield Figure("  times a bare NumPy import", wall_s["single"] / wall_s["numpy"], under=2.5)
+    yield Figure("command: 70B search on 512 GPUs, s", wall_s["headline"])
+    for name, model, most_s in (("large", "405B", 2.5), ("experts", "DeepSeek-V3", 5)):
+        layouts = json.loads(rounds[0][name].output)["layouts"]
+        yield Figure(f"command: {model} search of {layouts:,} layouts, s", wall_s[name], under=most_s)
+        yield Figure("  peak GB", max(each[name].peak_bytes for each in rounds) / 1e9, under=1)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    use_one_core()
+    # A child's peak memory starts from its parent's, so the commands run while this process is still small.
+    sys.exit(report(itertools.chain(whole_processes(), in_process())))

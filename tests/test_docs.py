@@ -1,0 +1,61 @@
+"""The README and the docs stay true: their commands and their Python run, and their links lead somewhere.
+
+A page's `sh` and `python` blocks run in order, in a folder that holds a copy of examples/. A `console` block is for
+what is slow or needs something from outside, and a line that starts with the virtual environment is set-up.
+"""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from flopcast.cli.commands import flopcast
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+NEEDS = {"trace_torch": "torch", "trace_jax": "jax", "flopcast trace": "torch", "transformers": "transformers"}
+pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+@pages
+def test_the_commands_and_the_python_run(page, tmp_path, monkeypatch):
+    blocks = [(kind, text) for kind, text in BLOCK.findall(page.read_text()) if kind in ("sh", "python")]
+    for package in {package for word, package in NEEDS.items() if any(word in text for _, text in blocks)}:
+        pytest.importorskip(package)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "docs"}
+    for kind, text in blocks:
+        if kind == "python":
+            exec(compile(text, page.name, "exec"), names)
+            continue
+        for line in text.replace("\\\n", " ").splitlines():
+            if words := shlex.split(line.rpartition("&& ")[2].removeprefix(".venv/bin/"), comments=True):
+                if words[0] == "flopcast":
+                    done = CliRunner().invoke(flopcast, words[1:], catch_exceptions=False)
+                    assert done.exit_code == 0, f"{line}\n{done.output}"
+                else:
+                    assert ".venv/" in line, f"not a command that this test can run: {line}"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pages
+def test_the_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", BLOCK.sub("", page.read_text())):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_every_page_is_linked_from_the_readme():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
