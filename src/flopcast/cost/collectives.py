@@ -64,9 +64,9 @@ def _ring(kind: CollectiveKind, group: Group) -> Iterator[Route]:
     """A group runs one ring through each of its members' NICs. Small messages flow on; large ones go in lockstep."""
     n, passes = group.size, _passes(kind)
     load = 1.0 if kind in ("broadcast", "reduce") else passes * (n - 1) / n
-    path_s = sum(n / span.below * (1 - 1 / span.units) * span.fabric.small_hop_s for span in group.spans)
+    path_s = sum(n / span.below * (1 - 1 / span.units) * span.small_step_s for span in group.spans)
     yield Route("small", passes * path_s, _most(group, lambda span: load / _small_bytes_s(span)))
-    step_s = _most(group, lambda span: span.fabric.large_hop_s)
+    step_s = _most(group, lambda span: span.large_step_s)
     byte_s = _most(group, lambda span: (load + span.fabric.own_copy_share / n) / _bytes_s(span))
     yield Route("large", passes * (n - 1) * step_s, byte_s)
 
@@ -119,13 +119,15 @@ def _direct(kind: CollectiveKind, group: Group) -> Iterator[Route]:
             share = (n - span.below) / n
         else:  # on rails, a piece for another rail first moves to the GPU that sits on it
             share = (span.units - 1 + span.fabric.own_copy_share) / (span.units if group.rails else n)
-        return passes * share * span.distance / (span.gpu_bytes_s * span.fabric.all_to_all_efficiency)
+        return passes * share * span.crowding / (span.gpu_bytes_s * span.fabric.all_to_all_efficiency)
 
     def byte_s_between_ends(span: Span) -> Num:
         """A lone message crosses only the outermost tier that lies between its two ends."""
         return byte_s(span) * (span.below * span.units >= n)
 
-    hop_s = _most(group, lambda span: span.fabric.small_hop_s * (1.0 if kind == "send_recv" else span.distance))
+    hop_s = _most(
+        group, lambda span: span.small_step_s if kind == "send_recv" else span.fabric.small_hop_s * span.distance
+    )
     large_s = _most(group, byte_s_between_ends if kind == "send_recv" else byte_s)
     yield Route("small", passes * hop_s, large_s / group.spans[-1].fabric.small_efficiency)
     yield Route("large", passes * hop_s, large_s)
@@ -135,7 +137,7 @@ Stage = tuple[Num, Num]  # hops on the longest path, and the share of the buffer
 
 
 def _chain(kind: CollectiveKind, span: Span) -> Stage:
-    return _passes(kind) * (span.units - 1), 2 * (1 - 1 / span.units) if kind == "all_reduce" else 1.0
+    return _passes(kind) * span.step_hops * (span.units - 1), 2 * (1 - 1 / span.units) if kind == "all_reduce" else 1.0
 
 
 def _trees(kind: CollectiveKind, span: Span) -> Stage:

@@ -4,9 +4,12 @@ Consecutive ranks fill one unit of a tier after another. Every GPU is in some su
 group has the links of its own members and no more.
 """
 
+import math
+
 import numpy as np
 from msgspec import Struct
 
+from flopcast.cost.routing import grid_traffic
 from flopcast.hardware.cluster import Cluster
 from flopcast.hardware.network import Fabric, Tier
 from flopcast.num import Array, Num, maximum, minimum
@@ -23,6 +26,16 @@ class Span(Struct, frozen=True):
     link_bytes_s: Num  # that of the one link to a neighbour
     ring_hops: Num  # to pass once through all the units, a dimension at a time on a torus
     distance: Num  # links between two of the units, on average
+    crowding: Num = 1.0  # how many times slower than `gpu_bytes_s` pieces go straight to their owners
+    step_hops: Num = 1.0  # links between neighbours of a ring, on average
+
+    @property
+    def small_step_s(self) -> Num:
+        return self.fabric.small_hop_s * self.step_hops
+
+    @property
+    def large_step_s(self) -> Num:
+        return self.fabric.large_hop_s + self.fabric.small_hop_s * (self.step_hops - 1)
 
 
 class Group(Struct, frozen=True):
@@ -53,7 +66,11 @@ def group_of(cluster: Cluster, size: Num, stride: Num, most_nics: float | None =
     for index, tier in enumerate(cluster.tiers):
         members = maximum(below, together(cluster, size, stride, index))
         share = minimum(1.0, most_nics / below) if most_nics and index else 1.0
-        spans.append(_span(tier, below, members / below, share, min(tier.gpus, cluster.gpus) / units_below))
+        all_units = min(tier.gpus, cluster.gpus) / units_below
+        if tier.fabric.topology == "grid":
+            spans.append(_grid_span(tier, below, members / below, share, all_units, stride / units_below))
+        else:
+            spans.append(_span(tier, below, members / below, share, all_units))
         below, units_below = members, tier.gpus
         if cluster.gpus <= tier.gpus:
             break
@@ -73,4 +90,16 @@ def _span(tier: Tier, below: Num, units: Num, share: Num, all_units: float) -> S
     dimensions = maximum(1.0, np.log2(units) * min(1.0, most / max(1.0, np.log2(all_units))))
     side = units ** (1 / dimensions)
     distance = maximum(1.0, dimensions * side / 4)
-    return Span(tier.fabric, below, units, used, 2 * dimensions * rate, rate, dimensions * (side - 1), distance)
+    return Span(
+        tier.fabric, below, units, used, 2 * dimensions * rate, rate, dimensions * (side - 1), distance, distance
+    )
+
+
+def _grid_span(tier: Tier, below: Num, units: Num, share: Num, all_units: float, stride: Num) -> Span:
+    """Every group of the axis is routed at once, and the busiest link sets the rate of them all."""
+    traffic, rate = grid_traffic(math.ceil(all_units), tier.columns, units, stride), tier.bytes_s * share
+    rates, hops = (rate / traffic.ring, rate / traffic.chain), (units - 1) * traffic.step_hops
+    crowding = traffic.all_to_all / traffic.ring
+    return Span(
+        tier.fabric, below, units, 1.0 * (units > 1), *rates, hops, traffic.distance, crowding, traffic.step_hops
+    )

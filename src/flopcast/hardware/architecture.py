@@ -1,9 +1,11 @@
 """The constants that chips of one architecture share. A chip known only by its datasheet inherits them."""
 
+from typing import Any
+
 import msgspec
 from msgspec import Struct
 
-from flopcast.bundled import Table, bundled, entry
+from flopcast.bundled import Table, bundled, derived, entry
 from flopcast.errors import unknown
 from flopcast.job.calibration import adjusted
 from flopcast.job.schema import Dataflow
@@ -97,7 +99,22 @@ def load_architecture(name: str, usual: Table) -> Architecture:
     tables = bundled("hardware/architectures.toml")
     if name not in tables:
         raise unknown("system.gpu.architecture", "architecture", name, tables)
-    table = adjusted(f"architectures.{name}", entry(tables, name))
+    built_in = _table(name)
+    table = adjusted(f"architectures.{name}", built_in)
+    return _built_in(name, tuple(usual.items())) if table is built_in else _converted(name, table, usual)
+
+
+@derived
+def _table(name: str) -> Table:
+    return entry(bundled("hardware/architectures.toml"), name)
+
+
+@derived
+def _built_in(name: str, usual: tuple[tuple[str, Any], ...]) -> Architecture:
+    return _converted(name, _table(name), dict(usual))
+
+
+def _converted(name: str, table: Table, usual: Table) -> Architecture:
     gemm, flash = (
         {kind: entry(each, kind) for kind in each} for each in (table["gemm"], table["attention"]["kernels"])
     )

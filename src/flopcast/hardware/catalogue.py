@@ -1,23 +1,26 @@
-"""From `system.gpu` to a Chip: a catalogue name, overrides on one, or the user's own file."""
+"""From `system.gpu` to a Chip: a catalogue name, overrides on one, the user's own figures, or a design."""
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from flopcast.bundled import Table, bundled
+from flopcast.bundled import Table, bundled, merged
 from flopcast.errors import InputError, quoted, unknown
 from flopcast.hardware.architecture import load_architecture
+from flopcast.hardware.chip import RATES as RATES
 from flopcast.hardware.chip import Chip, Figures
 from flopcast.job.files import existing_path, read_mapping
-from flopcast.job.validate import checked, plain_key
+from flopcast.job.validate import checked, checked_value, plain_key, with_plain_keys
+from flopcast.job.versions import unversioned
 from flopcast.notes import Notes
 from flopcast.num import GIB
 
 _FIELD = "system.gpu"
-RATES = {"bf16": "bf16_flops", "fp16": "fp16_flops", "fp8": "fp8_flops", "fp4": "fp4_flops", "int8": "int8_ops"}
+_DESIGN_MARKS = {"flopcast_chip", "die_area", "core", "registers", "l1", "l2", "hbm", "scale_up", "scale_out", "other"}
 USUAL_MATRIX_TO_VECTOR = 16  # as on A100; H100 has 15
 LEAST_POWER_SHARE = 0.4  # of the rated limit: about where a GPU starts to lower its memory clock
 _USUAL = ("sm_count", "l2_mb", "l1_plus_shared_kib_per_sm", "register_kib_per_sm", "dataflow", "host_link_gb_s")
@@ -36,34 +39,85 @@ def catalogue_figures(name: str) -> Table:
 
 def load_chip(source: str | dict[str, Any], notes: Notes) -> tuple[Chip, str | dict[str, Any]]:
     """The chip, and a `system.gpu` field that gives it again without any file."""
-    own = _own_figures({"base": source} if isinstance(source, str) else source, notes)
+    own = own_figures({"base": source} if isinstance(source, str) else source, notes)
+    if is_design(own):
+        return _derived_chip(own, notes)
     base = own.get("base")
     listed = catalogue_figures(base) if base else {}
     changed = own.keys() != {"base"}
     name = own.get("name") or (f"{base} (changed)" if base and changed else base) or "custom GPU"
-    figures = listed | _following(own, listed, notes) | own
-    return _chip(name, figures, listed, base, notes), own if changed else name
+    return _chip(name, chip_figures(own, listed, notes), listed, base, notes), own if changed else name
 
 
-def _own_figures(source: dict[str, Any], notes: Notes, folder: Path | None = None, depth: int = 0) -> Table:
+def chip_figures(own: Table, listed: Table, notes: Notes) -> Table:
+    """A datasheet: the user's own figures over those of a base, or of a design."""
+    own = {key: each for key, each in own.items() if key in Figures.__struct_fields__}
+    return listed | _following(own, listed, notes) | own
+
+
+def is_design(table: Table) -> bool:
+    """Whether it gives technology and budgets, and not a datasheet alone."""
+    return not table.keys().isdisjoint(_DESIGN_MARKS)
+
+
+def _derived_chip(own: Table, notes: Notes) -> tuple[Chip, Table]:
+    from flopcast.hardware.silicon.derive import derive
+    from flopcast.hardware.silicon.in_jobs import completed
+
+    derived = derive(own, f"{_FIELD}.")
+    design = derived.design
+    notes.assumed += design.assumed
+    notes.warnings += design.warnings
+    chip = _chip(design.name, chip_figures(own, design.gpu, notes), design.gpu, None, notes)
+    return completed(chip, derived, notes), design.chip
+
+
+def own_figures(source: Table, notes: Notes, folder: Path | None = None, prefix: str = f"{_FIELD}.") -> Table:
     """The user's figures, with a `base` that is a file merged in, so that `base` ends as a catalogue name."""
-    own: Table = msgspec.to_builtins(checked(source, Figures, _FIELD))
-    if (base := own.get("base")) is None:
+    field = prefix.rstrip(".") or "chip"
+    table = _without_nulls(_with_bases(source, notes, folder, field, 0))
+    if table.keys() == {"base"}:
+        return table
+    if table.keys().isdisjoint(_DESIGN_MARKS):
+        return dict(msgspec.to_builtins(checked(table, Figures, field)))
+    from flopcast.hardware.silicon.fields import SECTIONS, WHOLE
+
+    if "base" in table:
+        cause = f"{table['base']} is a datasheet, with no parts or budgets"
+        raise InputError(f"{prefix}{min(table.keys() & _DESIGN_MARKS)}: {cause}; make a chip file the base.")
+    design = {key: each for key, each in table.items() if key in WHOLE or key in SECTIONS}
+    figures = {key: each for key, each in table.items() if key not in design}
+    if strange := [key for key in figures if key not in Figures.__struct_fields__]:
+        raise unknown(field, "key", strange[0], (*WHOLE, *SECTIONS, *Figures.__struct_fields__))
+    return dict(msgspec.to_builtins(checked(figures, Figures, field)) | design)
+
+
+def _with_bases(source: Table, notes: Notes, folder: Path | None, field: str, depth: int) -> Table:
+    # A figure that is null is left out, and so keeps the base's. Inside a part, null takes the base's figure away.
+    plain = with_plain_keys(unversioned(source, field), field, levels=2)
+    own = {key: each for key, each in plain.items() if each is not None or key in _DESIGN_MARKS}
+    if (base := checked_value(own.pop("base", None), str | None, f"{field}.base")) is None:
         return own
     if name := _catalogue_name(base):
         if name != base:
             notes.assume(_FIELD, name, f"for {base}")
-        return own | {"base": name}
+        return {"base": name} | own
     if (path := existing_path(base, folder)) is None:
         if Path(base).suffix.lower() in (".json", ".yaml", ".yml", ".toml"):
-            raise InputError(f"{_FIELD}: there is no file {quoted(base)}; check the path.")
-        raise unknown(_FIELD, "GPU", base, catalogue(), "A file of your own figures also works.")
+            raise InputError(f"{field}: there is no file {quoted(base)}; check the path.")
+        raise unknown(field, "GPU", base, catalogue(), "A file of your own figures also works.")
     if depth > 8:
-        raise InputError(f"{_FIELD}.base: {quoted(base)} is its own base; end the chain at a catalogue name.")
-    del own["base"]
-    return {"name": path.stem} | _own_figures(read_mapping(str(path)), notes, path.parent, depth + 1) | own
+        raise InputError(f"{field}.base: {quoted(base)} is its own base; end the chain at a catalogue name.")
+    return merged({"name": path.stem} | _with_bases(read_mapping(str(path)), notes, path.parent, field, depth + 1), own)
 
 
+def _without_nulls(table: Table, levels: int = 3) -> Table:
+    kept = {key: each for key, each in table.items() if each is not None}
+    inner = {key: each for key, each in kept.items() if isinstance(each, dict) and levels > 1}
+    return kept | {key: _without_nulls(each, levels - 1) for key, each in inner.items()}
+
+
+@lru_cache(maxsize=256)
 def _catalogue_name(text: str) -> str | None:
     wanted = plain_key(text).replace(" ", "_").replace("_", "-")
     matches = (name for name, gpu in catalogue().items() if wanted in (name, *gpu.get("aliases", ())))

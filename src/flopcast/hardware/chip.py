@@ -11,6 +11,9 @@ from flopcast.num import GIB
 Rate = Annotated[float, Meta(ge=1e9, le=1e24)]
 Amount = Annotated[float, Meta(ge=0.01, le=1e9)]
 
+RATES = {"bf16": "bf16_flops", "fp16": "fp16_flops", "fp8": "fp8_flops", "fp4": "fp4_flops", "int8": "int8_ops"}
+MAX_GRID_CHIPS = 4096  # traffic on a grid is routed link by link
+
 # An H100 shows 79.65 GiB in nvidia-smi and 79.19 to a process (vLLM's start-up logs).
 DRIVER_RESERVE_BYTES = 0.46 * GIB
 
@@ -66,6 +69,12 @@ class Chip(Struct, frozen=True, kw_only=True):
     domain_size: int | None
     power_w: float | None
     limit_w_per_tflops: float  # the power limit, per 16-bit TFLOP/s of the part that it was set for
+    clock_exponent: float = 0.5  # power goes roughly as the square of the clock: a 500 W H100 keeps 0.85 of its rate
+    # Only of a chip that is derived from technology and budgets.
+    has_own_power: bool = False  # the architecture's power shares are this chip's own, and no fit replaces them
+    grid_columns: int | None = None
+    scale_up_hop_s: float | None = None
+    scale_out_hop_s: float | None = None
 
     @property
     def process_memory_bytes(self) -> float:

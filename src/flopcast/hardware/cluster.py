@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from flopcast.errors import InputError
 from flopcast.hardware.catalogue import load_chip
 from flopcast.hardware.chip import Chip
-from flopcast.hardware.network import Tier, load_fabric, tiers_of
+from flopcast.hardware.network import Tier, grid_columns, load_fabric, tiers_of, with_delays, with_hop
 from flopcast.job.schema import System
 from flopcast.notes import Notes
 from flopcast.num import divisors
@@ -44,6 +44,8 @@ def load_cluster(system: System, gpus: int, notes: Notes, used_per_node: int | N
         system, domain = structs.replace(system, tiers=specs), int(min(tiers[0].gpus, gpus))
         occupied = _occupied(domain, per_node, gpus, notes)
         tiers = [structs.replace(each, gpus=each.gpus / domain * occupied) for each in tiers]
+    if system.latency_ratio:
+        tiers = [with_delays(each, system.latency_ratio) for each in tiers]
     cluster = Cluster(chip=chip, gpus=gpus, tiers=tuple(tiers), rails=bool(system.rails))
     if cluster.rails and gpus > 1 and tiers[0].gpus < min(2, per_node):
         raise InputError(
@@ -62,7 +64,8 @@ def _usual_tiers(
     usual_domain = per_node if chip.domain_size in (None, usual.gpus_per_node) else chip.domain_size or per_node
     domain = notes.default("system.nvlink_domain", system.nvlink_domain, usual_domain)
     name = notes.default("system.scale_out", system.scale_out, "infiniband").lower()
-    fabric, nics = load_fabric(name, "system.scale_out", between_domains=True), system.nics_per_node or per_node
+    fabric = with_hop(load_fabric(name, "system.scale_out", between_domains=True), chip.scale_out_hop_s)
+    nics = system.nics_per_node or per_node
     if (gbps := system.scale_out_gbps_per_gpu) is None:
         gbps = usual.scale_out_gbps_per_gpu * nics / per_node
         notes.assume("system.scale_out_gbps_per_gpu", f"{gbps:g}")
@@ -73,9 +76,10 @@ def _usual_tiers(
     scale_up = Tier(
         gpus=max(1, _occupied(domain, per_node, gpus, notes) * used // per_node),
         bytes_s=chip.scale_up_bytes_s,
-        fabric=load_fabric(usual.link, "system.gpu"),
+        fabric=with_hop(load_fabric(usual.link, "system.gpu"), chip.scale_up_hop_s),
         dimensions=usual.torus_dimensions,
         peers=max(1, (chip.domain_size or usual.gpus_per_node) - 1),
+        columns=grid_columns(domain, chip.grid_columns, "system.nvlink_domain") if chip.grid_columns else 1,
     )
     # GPUs that share a NIC share its rate, but a GPU whose neighbours are idle has it all.
     nic_bytes_s = gbps * 1e9 / 8 * per_node / nics * math.ceil(used * nics / per_node) / used

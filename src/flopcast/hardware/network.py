@@ -5,11 +5,13 @@ import math
 import msgspec
 from msgspec import Struct, structs
 
-from flopcast.bundled import bundled, entry
+from flopcast.bundled import Table, bundled, derived, entry
 from flopcast.errors import InputError, unknown
+from flopcast.hardware.chip import MAX_GRID_CHIPS
 from flopcast.job.calibration import adjusted
 from flopcast.job.schema import TierSpec, Topology
 from flopcast.notes import Notes
+from flopcast.num import divisors
 
 MAX_TIERS = 16
 
@@ -38,20 +40,51 @@ class Fabric(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 class Tier(Struct, frozen=True, kw_only=True):
     gpus: float  # the job's GPUs in one unit of this tier; infinite for the last
-    bytes_s: float  # per GPU and direction; on a ring or a torus, per link
+    bytes_s: float  # per GPU and direction; on a ring, a torus or a grid, per link
     fabric: Fabric
     dimensions: int = 1  # of a torus
     peers: int = 1  # of a mesh: the units that each has a link to
+    columns: int = 1  # of a grid
 
 
 def load_fabric(name: str, field: str, *, between_domains: bool | None = None) -> Fabric:
     tables = bundled("hardware/fabrics.toml")
     if name in tables:
-        fabric = msgspec.convert(adjusted(f"fabrics.{name}", entry(tables, name)) | {"name": name}, Fabric)
+        built_in, fabric = _built_in(name)
+        if (table := adjusted(f"fabrics.{name}", built_in)) is not built_in:
+            fabric = msgspec.convert(table, Fabric)
         if between_domains in (None, fabric.between_domains):
             return fabric
     known = [each for each in tables if between_domains in (None, load_fabric(each, field).between_domains)]
     raise unknown(field, "network", name, known)
+
+
+@derived
+def _built_in(name: str) -> tuple[Table, Fabric]:
+    table = entry(bundled("hardware/fabrics.toml"), name) | {"name": name}
+    return table, msgspec.convert(table, Fabric)
+
+
+def with_delays(tier: Tier, ratio: float) -> Tier:
+    names = ("floor_s", "small_hop_s", "large_hop_s", "large_start_s", "ramp_s")
+    delays_s = {name: getattr(tier.fabric, name) * ratio for name in names}
+    return structs.replace(tier, fabric=structs.replace(tier.fabric, **delays_s))
+
+
+def with_hop(fabric: Fabric, hop_s: float | None) -> Fabric:
+    """With another delay for one link. The handshake of a step stays as it is."""
+    if hop_s is None:
+        return fabric
+    return structs.replace(
+        fabric, small_hop_s=hop_s, large_hop_s=max(0.0, fabric.large_hop_s - fabric.small_hop_s) + hop_s
+    )
+
+
+def grid_columns(units: int, columns: int | None, field: str) -> int:
+    """Those given or, where they do not make whole rows, those of the squarest grid."""
+    if units > MAX_GRID_CHIPS:
+        raise InputError(f"{field}: a grid of {units:,} is past the limit of {MAX_GRID_CHIPS:,}; use a smaller one.")
+    return columns if columns and units % columns == 0 else next(n for n in divisors(units) if n * n >= units)
 
 
 def tiers_of(specs: list[TierSpec], gpus: int, usual_link: str, notes: Notes) -> tuple[list[Tier], list[TierSpec]]:
@@ -79,13 +112,12 @@ def tiers_of(specs: list[TierSpec], gpus: int, usual_link: str, notes: Notes) ->
         if topology != "torus" and spec.dimensions:
             raise InputError(f"{field}.dimensions: only a torus has them, not a {topology}; leave them out.")
         dimensions = notes.default(f"{field}.dimensions", spec.dimensions, 2) if topology == "torus" else None
+        columns = _columns(spec, size // below, topology, field, notes)
         latency_us = notes.default(f"{field}.latency_us", spec.latency_us, round(fabric.small_hop_s * 1e6, 6))
         fabric = structs.replace(
-            fabric,
+            with_hop(fabric, latency_us / 1e6),
             topology=topology,
             in_switch_efficiency=(fabric.in_switch_efficiency or fabric.efficiency) * sums,
-            small_hop_s=latency_us / 1e6,
-            large_hop_s=max(0.0, fabric.large_hop_s - fabric.small_hop_s) + latency_us / 1e6,
         )
         bytes_s = spec.gb_s_per_gpu * 1e9 / (spec.oversubscription or 1)
         peers = max(1, size // below - 1)
@@ -96,9 +128,20 @@ def tiers_of(specs: list[TierSpec], gpus: int, usual_link: str, notes: Notes) ->
                 fabric=fabric,
                 dimensions=dimensions or 1,
                 peers=peers,
+                columns=columns or 1,
             )
         )
         filled = {"topology": topology, "in_switch_sums": sums, "dimensions": dimensions, "latency_us": latency_us}
-        resolved.append(structs.replace(spec, link=link, **filled))
+        resolved.append(structs.replace(spec, link=link, columns=columns, **filled))
         below = size
     return tiers, resolved
+
+
+def _columns(spec: TierSpec, units: int, topology: Topology, field: str, notes: Notes) -> int | None:
+    if topology != "grid":
+        if spec.columns:
+            raise InputError(f"{field}.columns: only a grid has them, not a {topology}; leave them out.")
+        return None
+    if spec.columns and units % spec.columns:
+        raise InputError(f"{field}.columns: {spec.columns} do not make whole rows of its {units}; choose a divisor.")
+    return notes.default(f"{field}.columns", spec.columns, grid_columns(units, spec.columns, f"{field}.gpus"))

@@ -16,7 +16,7 @@ MasterType = Literal["fp32", "bf16", "fp16", "none"]
 OptimizerType = Literal["fp32", "bf16", "fp16", "fp8", "int8"]
 Optimizer = Literal["adam", "muon", "sgd"]
 FrozenType = Literal["bf16", "fp16", "fp8", "int8", "nf4"]
-Topology = Literal["switch", "ring", "mesh", "torus"]
+Topology = Literal["switch", "ring", "mesh", "torus", "grid"]
 Dataflow = Literal["best", "weight", "activation", "output"]
 GradientType = Literal["fp32", "bf16", "fp16"]
 Attention = Literal["flash", "unfused"]
@@ -45,6 +45,7 @@ class TierSpec(Section, frozen=True, kw_only=True):
     latency_us: Annotated[float, Meta(ge=0, le=1e7)] | None = None
     oversubscription: Annotated[float, Meta(ge=1, le=1e6)] | None = None
     dimensions: Annotated[int, Meta(ge=1, le=16)] | None = None
+    columns: Degree | None = None
     in_switch_sums: bool | None = None
 
 
@@ -59,6 +60,7 @@ class System(Section, frozen=True, kw_only=True):
     oversubscription: Annotated[float, Meta(ge=1, le=1e6)] | None = None
     rails: bool | None = None
     tiers: list[TierSpec] | None = None
+    latency_ratio: Annotated[float, Meta(ge=0.001, le=1000)] | None = None  # multiplies every delay of the network
     host_memory_gb_s: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
     headroom_gib: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     usd_per_gpu_hour: Price | None = None

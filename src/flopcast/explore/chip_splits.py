@@ -1,0 +1,112 @@
+"""The ways to share out a chip's area, power and edge, as the points of a cube that an optimiser can roam."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from flopcast.bundled import Table, merged
+from flopcast.errors import InputError, unknown
+from flopcast.hardware.silicon.budgets import RESOURCES, ROUNDING, UNITS
+from flopcast.hardware.silicon.design import ChipDesign
+from flopcast.hardware.silicon.records import Part
+from flopcast.job.validate import plain_key
+from flopcast.num import Array
+
+REACH = 3.0  # at a face of the cube, a budget's weight is e^3 = 20 times the start's, or a twentieth of it
+LEAST_SPARE = 0.02  # of a pool: the weight that its unspent share starts to grow from
+DIGITS = 5  # of a budget, as the chip file gives it
+
+
+class Pool(NamedTuple):
+    """What the parts that are not held may share of one resource."""
+
+    resource: str
+    amount: float
+    budgets: dict[str, float]  # at the start, by part
+
+
+class Splits:
+    """Each coordinate scales one budget. The origin is the chip as it stands, with what it left unspent shared out."""
+
+    def __init__(self, start: ChipDesign, hold: Iterable[str], *, may_leave_unspent: bool) -> None:
+        self.start, self.held = start, _held(start, hold)
+        pools = (self._pool(resource) for resource in RESOURCES)
+        # Only area and power cost anything, so only they can be worth leaving unspent.
+        self._spare = {resource: may_leave_unspent and resource != "edge" for resource in RESOURCES}
+        self.pools = [pool for pool in pools if len(pool.budgets) + self._spare[pool.resource] > 1 and pool.budgets]
+        self.dimensions = sum(len(pool.budgets) + self._spare[pool.resource] for pool in self.pools)
+        if not self.pools:
+            raise InputError("hold: no two budgets of one kind are free to trade; hold fewer, or give fewer figures.")
+
+    def chip_at(self, point: Array) -> Table:
+        """The budgets are rounded down, so that they never pass the whole."""
+        amounts = {key: each for key, each in _budgets(self.start).items() if self._asks_for_rest(*key)}
+        for pool in self.pools:
+            spare = [LEAST_SPARE * pool.amount] * self._spare[pool.resource]
+            weights = np.array([*pool.budgets.values(), *spare])
+            own, point = point[: len(weights)], point[len(weights) :]
+            weights = weights * np.exp(REACH * own)
+            shares = zip(pool.budgets, (weights / weights.sum()).tolist(), strict=False)
+            amounts |= {(part, pool.resource): share * pool.amount for part, share in shares}
+        changes: Table = {}
+        for (part, resource), amount in amounts.items():
+            changes.setdefault(part, {})[resource] = f"{_rounded_down(amount):.{DIGITS}g} {UNITS[resource]}"
+        return merged(self.start.chip, changes)
+
+    def overspends(self, design: ChipDesign) -> bool:
+        """Given figures may need more than a budget, but never more beyond it than they did at the start."""
+        before = _excess(self.start)
+        return any(each > before.get(key, 0.0) * ROUNDING for key, each in _excess(design).items())
+
+    def _asks_for_rest(self, part: str, resource: str) -> bool:
+        return plain_key(self.start.chip[part][resource]) == "rest"
+
+    def _pool(self, resource: str) -> Pool:
+        uses = {name: use for name, part in self.start.parts.items() if (use := part.use_of(resource))}
+        free = {name: use.budget for name, use in uses.items() if use.budget and f"{name}.{resource}" not in self.held}
+        kept = sum((use.used or 0.0) if use.budget is None else use.budget for n, use in uses.items() if n not in free)
+        amount = max(self.start.total_of(resource).available - kept, sum(free.values()))
+        return Pool(resource, min(amount, self.start.total_of(resource).available), free)
+
+
+def _budgets(design: ChipDesign) -> dict[tuple[str, str], float]:
+    uses = {(name, each): part.use_of(each) for name, part in design.parts.items() for each in RESOURCES}
+    return {key: use.budget for key, use in uses.items() if use and use.budget is not None}
+
+
+def _excess(design: ChipDesign) -> Mapping[tuple[str, str], float]:
+    uses = {(name, each): part.use_of(each) for name, part in design.parts.items() for each in RESOURCES}
+    pairs = {key: (use.used, use.budget) for key, use in uses.items() if use}
+    pairs |= {("", each): (design.total_of(each).used, design.total_of(each).available) for each in RESOURCES}
+    return {key: used - most for key, (used, most) in pairs.items() if used and most and used > most * ROUNDING**2}
+
+
+def _held(start: ChipDesign, hold: Iterable[str]) -> set[str]:
+    """The budgets that the user holds, and those that a given figure has taken over."""
+    budgets = [(f"{part}.{resource}", part, resource) for part, resource in _budgets(start)]
+    held = {field for field, part, resource in budgets if part == "other" or _is_given(start.parts[part], resource)}
+    for asked in hold:
+        if not (named := {each[0] for each in budgets if plain_key(asked) in each}):
+            raise unknown("hold", "budget", asked, dict.fromkeys(name for each in budgets for name in each))
+        held |= named
+    return held
+
+
+def _is_given(part: Part, resource: str) -> bool:
+    """Taking such a budget away would cost nothing, since the figure stays."""
+    if (use := part.use_of(resource)) and use.used is None:
+        return True
+    is_fixed = part.rate_bound == "given" and part.voltage_v is None  # however many units or wires it has
+    if resource == "power":
+        return part.rate_bound == "given"
+    if resource == "edge":
+        return is_fixed or (part.wires_bound or part.count_bound) == "given"
+    return part.count_bound == "given" or (is_fixed and part.size_bytes is None)
+
+
+def _rounded_down(amount: float) -> float:
+    if amount <= 0:
+        return 0.0
+    step = 10.0 ** (np.floor(np.log10(amount)) + 1 - DIGITS)
+    return float(np.floor(amount / step * (1 + 1e-12)) * step)

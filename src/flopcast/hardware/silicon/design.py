@@ -1,0 +1,34 @@
+"""The chip that a file of technology and budgets describes."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from flopcast.errors import InputError
+from flopcast.hardware.catalogue import chip_figures, is_design, load_chip, own_figures
+from flopcast.hardware.silicon.derive import derive
+from flopcast.hardware.silicon.records import ChipDesign
+from flopcast.job.validate import checked_value
+from flopcast.notes import Notes
+
+__all__ = ["ChipDesign", "derive_chip"]
+
+
+def derive_chip(source: str | PathLike[str] | Mapping[str, Any]) -> ChipDesign:
+    """Derive clocks, rates, sizes and links from a chip file, or from the same keys as a dict.
+
+    The result's `chip` works as `system.gpu` in any job. Raises InputError for bad input.
+    """
+    given = checked_value(source, str | dict[str, Any], "chip")
+    table = own_figures({"base": given} if isinstance(given, str) else given, Notes(), Path(), "")
+    if not is_design(table):
+        what = table.get("base") or table.get("name") or "the table"
+        raise InputError(f"chip: {what} has no technology and no budgets; start from examples/chips/h100.yaml.")
+    design = derive(table, "").design
+    load_chip(table, Notes())  # what a job would refuse is refused here too
+    notes = Notes()
+    gpu = {key: each for key, each in chip_figures(table, design.gpu, notes).items() if key != "name"}
+    return structs.replace(design, gpu=gpu, assumed=design.assumed + notes.assumed)

@@ -1,0 +1,70 @@
+"""A derived chip, part by part. docs/chips.md explains each key."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    def to_dict(self) -> dict[str, Any]:
+        """The same plain data that `--format json` prints."""
+        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        return plain
+
+
+class Use(Record, frozen=True):
+    used: float | None  # None where a figure is given without the technology behind it
+    budget: float | None
+
+    @property
+    def taken(self) -> float | None:
+        return self.budget if self.used is None else self.used
+
+
+class Total(Record, frozen=True):
+    used: float
+    budget: float
+    available: float
+
+
+class Part(Record, frozen=True, kw_only=True):
+    area_mm2: Use | None = None
+    power_w: Use | None = None
+    edge_mm: Use | None = None
+    leakage_w: float = 0.0  # of the power used
+
+    count: int | None = None  # units, banks, stacks or wires
+    count_bound: str | None = None
+    sms: int | None = None
+    wires: int | None = None  # of HBM
+    wires_bound: str | None = None
+
+    voltage_v: float | None = None
+    clock_hz: float | None = None
+    size_bytes: float | None = None
+    flops_s: float | None = None
+    bytes_s: float | None = None
+    rate_bound: str | None = None
+
+    def use_of(self, resource: str) -> Use | None:
+        return {"area": self.area_mm2, "power": self.power_w, "edge": self.edge_mm}[resource]
+
+
+class ChipDesign(Record, frozen=True, kw_only=True):
+    name: str
+    parts: dict[str, Part]
+    area_mm2: Total
+    power_w: Total
+    edge_mm: Total
+    package_mm2: Use | None = None  # the die and the stacks
+    price_usd: float | None = None
+    usd_per_hour: float | None = None  # the price over its lifetime, without electricity
+    usd_per_kwh: float | None = None
+    gpu: dict[str, Any]  # in the catalogue's keys
+    chip: dict[str, Any]  # resolved in full: it gives the same chip without any file
+    assumed: list[str]
+    warnings: list[str]
+
+    def total_of(self, resource: str) -> Total:
+        return {"area": self.area_mm2, "power": self.power_w, "edge": self.edge_mm}[resource]
