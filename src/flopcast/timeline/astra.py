@@ -70,7 +70,7 @@ def run_astra_sim(
         ranks=workload.ranks,
         cached=stored_s is not None,
         assumed=workload.notes.assumed,
-        warnings=workload.notes.warnings,
+        warnings=list(workload.caveats()),
     )
 
 
@@ -107,7 +107,7 @@ def _simulated_s(program: Path, workload: Workload, time_limit_s: float) -> floa
         write_files(Path(folder), workload.files())
         status, output = _run(program, folder, time_limit_s)
     ends_ns = {int(rank): int(cycles) for rank, cycles in _FINISHED.findall(output)}
-    if status == 0 and len(ends_ns) == workload.ranks:
+    if len(ends_ns) == workload.ranks:  # it may still crash as it frees its memory
         return max(ends_ns.values()) / 1e9
     lines = [each.strip() for each in output.splitlines() if each.strip()]
     said = next((each for each in lines if re.search("error|critical|what\\(\\)", each, re.I)), "".join(lines[-1:]))

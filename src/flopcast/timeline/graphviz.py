@@ -75,6 +75,12 @@ def _served(result: ServingPrediction) -> _Subject:
     return _Subject(replica.model, replica.layout, sizes, degrees, "one token")
 
 
+def _title(node: Node) -> str:
+    """Products that run as one kernel each have a name."""
+    names = [each.value.name for each in node.outputs] if len(node.outputs) > 1 else [node.op.name]
+    return "; ".join(dict.fromkeys(names))
+
+
 class _Drawing:
     def __init__(self, subject: _Subject, layer: int) -> None:
         self._subject, self._graph = subject, subject.model.blocks[subject.model.layers[layer]]
@@ -85,9 +91,9 @@ class _Drawing:
 
     def lines(self) -> Iterator[str]:
         for node, name in self._ids.items():
-            weights = "".join(f"<br/>{self._tensor(each)}" for each in node.weights)
+            weights = "".join(f"<br/>weight {self._tensor(each)}" for each in node.weights)
             style = _PRODUCT if node.op.kind in ("einsum", "attend", "scan") else _OTHER_OP
-            yield f"{name} [label=<<b>{escape(node.op.name)}</b>{weights}>, {style}]"
+            yield f"{name} [label=<<b>{escape(_title(node))}</b>{weights}>, {style}]"
             for tensor in dict.fromkeys(each for each in node.inputs if each.value.role != "weight"):
                 yield from self._edge(tensor, node, name)
         yield f"output [label=output, {_END}]"
@@ -116,7 +122,7 @@ class _Drawing:
         for step in lower(self._graph, self._subject.layout).backward:
             if isinstance(step, Collective) and self._happens(step):
                 source = self._sources.get(step.buffer.value, "output")
-                texts.setdefault(source, []).append(f"{escape(step.buffer.value.name)}: {self._collective(step)}")
+                texts.setdefault(source, []).append(self._collective(step))
         for source, each in texts.items():
             yield f"back_{source} [label=<<i>backward</i><br/>{'<br/>'.join(each)}>, {_BACKWARD}]"
             yield f"{source} -> back_{source} [style=dashed, arrowhead=none]"
@@ -139,4 +145,4 @@ class _Drawing:
             extent, split = float(self._subject.sizes.elements(((dim, axes),))), self._split(axes)
             dims.append(f"{dim}{f'<sub>{split}</sub>' if split else ''}={extent:.7g}")
         partial = self._split(tensor.partial)
-        return f"{escape(tensor.value.name)} [{', '.join(dims)}]" + f", partial over {partial}" * bool(partial)
+        return f"[{', '.join(dims)}]" + f"<br/> partial sum over {partial}" * bool(partial)

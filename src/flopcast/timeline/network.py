@@ -25,12 +25,21 @@ def dimensions_of(cluster: Cluster, ranks: int, notes: Notes) -> list[Dimension]
         units = math.ceil(min(tier.gpus, ranks) / below)
         if units > 1:
             dimensions += _of_tier(tier, units)
-            if tier.fabric.topology in ("mesh", "torus"):
-                how = "runs a group on one ring, which leaves some of its links idle"
-                notes.warn(f"On a {tier.fabric.topology}, ASTRA-sim's analytical backend {how}; expect a longer time.")
         below *= units
     notes.assume("link rates", "as large messages achieve them", "below the line rate")
     return dimensions or _of_tier(cluster.tiers[0], 2)  # it takes no network of one
+
+
+def in_two(dimensions: list[Dimension]) -> list[Dimension]:
+    """The same links as two dimensions, where that changes no message's time.
+
+    On a network of one, ASTRA-sim frees an algorithm once for each group that uses it, and so crashes as it ends.
+    """
+    only, *others = dimensions
+    factors = sorted(divisors(only.npus_count))[1:-1]
+    if others or only.topology == "Ring" or not factors:
+        return dimensions
+    return [only._replace(npus_count=each) for each in (factors[0], only.npus_count // factors[0])]
 
 
 def _of_tier(tier: Tier, units: int) -> list[Dimension]:

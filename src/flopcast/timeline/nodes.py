@@ -138,7 +138,7 @@ class StageNodes:
         phase, micro_batch = int(order.phase[task]), int(order.micro_batch[task])
         completes = phase == (WEIGHTS if step.is_split else BACKWARD)
         is_first = self._overlaps and phase == FORWARD and micro_batch == 0
-        is_last = self._overlaps and completes and micro_batch == step.batch.micro_batches[0] - 1
+        is_last = self._overlaps and completes and micro_batch == int(step.batch.micro_batches[0]) - 1
         for visit in chunks[order.chunk[task]][:: 1 if phase == FORWARD else -1]:
             backward = self._at("each backward", [visit])
             gathers = [each for each in backward if each.what == "weights" and phase == BACKWARD]

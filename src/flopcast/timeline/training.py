@@ -48,7 +48,7 @@ class Step:
         self.stretch = self.phases_s["pipeline"] / max(walked.free_s)
         self.order = walked.order
         self.blocking_s, self.delay_s = (float(each[0]) * self.stretch for each in (tasks.blocking_s, tasks.delay_s))
-        self.ends_s: Array = self.first_s + np.array(walked.arrivals_s[:-1]) * self.stretch - self.delay_s
+        self.ends_s: Array = self.first_s + np.array(walked.arrivals_s) * self.stretch - self.delay_s
         self.starts_s: Array = self.ends_s - walked.durations_s * self.stretch
         self.length_s = sum(self.phases_s.values())
 

@@ -12,7 +12,7 @@ from flopcast.notes import Notes
 from flopcast.timeline import wire
 from flopcast.timeline.exchanges import Exchange
 from flopcast.timeline.mesh import Mesh, Peers
-from flopcast.timeline.network import dimensions_of, network_text, system_text
+from flopcast.timeline.network import dimensions_of, in_two, network_text, system_text
 from flopcast.timeline.nodes import Message, Node, Nodes, StageNodes
 from flopcast.timeline.segments import Passes, Visit
 from flopcast.timeline.subject import tasks_behind
@@ -43,13 +43,18 @@ class Workload:
         tasks, self.notes = tasks_behind(result), Notes()
         self._cluster, self._mesh, self._what = tasks.batch.work.machine.cluster, Mesh(tasks.batch), what
         if scope == "step":
-            self.forecast_s, self.busy_ranks = result.step_time_s, self._cluster.gpus
-            self._stages = self._step(tasks)
+            self.forecast_s, self._stages = result.step_time_s, self._step(tasks)
         else:
             self.forecast_s, nodes = self._block(tasks)
-            self._stages, self.busy_ranks = [nodes] * tasks.batch.pipeline.pp, self._closed(nodes)
+            self._stages = [nodes] * tasks.batch.pipeline.pp
+        transfers = (node.transfer for nodes in self._stages for node in nodes)
+        self._collectives = {(each.kind, each.peers) for each in transfers if isinstance(each, Exchange)}
+        self.busy_ranks = self._cluster.gpus if scope == "step" else self._closed()
         self._dimensions = dimensions_of(self._cluster, self.busy_ranks, self.notes)
         self.ranks = math.prod(each.npus_count for each in self._dimensions)
+        partial = {(kind, peers) for kind, peers in self._collectives if peers.size < self.ranks}
+        if len({kind for kind, _ in partial}) < len(partial):
+            self._dimensions = in_two(self._dimensions)
         if self.ranks > self.busy_ranks:
             self.notes.assume("idle ranks", self.ranks - self.busy_ranks, "to fill ASTRA-sim's regular network")
         if tasks.batch.plans.tp_style[0]:
@@ -78,13 +83,30 @@ class Workload:
             nodes.run(f"{letter}0 {visit.name}", each)
         return sum(segment.time_s for each in segments.values() for segment in each), nodes.all or _IDLE
 
-    def _closed(self, nodes: list[Node]) -> int:
+    def _closed(self) -> int:
         """The fewest first ranks that need no others."""
-        peers = {each.transfer.peers for each in nodes if isinstance(each.transfer, Exchange)}
+        peers = {peers for _, peers in self._collectives}
         rank, ranks = 0, 1
         while rank < ranks:
             ranks, rank = max([ranks, *(self._mesh.members(each, rank)[-1] + 1 for each in peers)]), rank + 1
         return ranks
+
+    def caveats(self) -> Iterator[str]:
+        """Where the analytical backend's time says more about the backend than about the job."""
+        if self.busy_ranks == 1:
+            yield "This work has no traffic, so ASTRA-sim only adds up the forecast's own kernel times."
+            return
+        domain, cheap = self._cluster.domain, set()
+        for kind, peers in self._collectives:
+            members = self._mesh.members(peers, 0)
+            is_mixed = len({each // domain for each in members}) > 1 and len({each % domain for each in members}) > 1
+            if is_mixed and (peers.size < self.ranks or kind == "all_to_all"):
+                cheap.add(peers.name)
+        if cheap:
+            how = "prices a message between domains at the inner rate unless its ends have the same place in theirs"
+            yield f"ASTRA-sim's analytical backend {how}, so its {' and '.join(sorted(cheap))} traffic is too fast."
+        if (topology := self._cluster.tiers[0].fabric.topology) != "switch":
+            yield f"On a {topology}, ASTRA-sim's analytical backend may leave links idle that the forecast uses."
 
     def files(self) -> Iterator[tuple[str, bytes]]:
         """Each name with its content. Only one rank's is in memory at a time."""
