@@ -9,6 +9,17 @@ from flopcast.hardware.network import Tier
 from flopcast.notes import Notes
 from flopcast.num import GIB, divisors
 
+LOGGING_TEXT = """\
+# ASTRA-sim's own logger writes from another thread, and so may lose the ranks' times. This one writes at once.
+[[sink]]
+name = "none"
+type = "null_sink_mt"
+
+[[logger]]
+name = "workload"
+sinks = ["none"]
+"""
+
 
 class Dimension(NamedTuple):
     topology: str

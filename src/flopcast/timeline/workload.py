@@ -3,7 +3,8 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Literal, get_args
 
 from flopcast.errors import InputError, unknown
@@ -11,8 +12,8 @@ from flopcast.forecast.result import Prediction
 from flopcast.notes import Notes
 from flopcast.timeline import wire
 from flopcast.timeline.exchanges import Exchange
-from flopcast.timeline.mesh import Mesh, Peers
-from flopcast.timeline.network import dimensions_of, in_two, network_text, system_text
+from flopcast.timeline.mesh import EVERY_RANK, Mesh, Peers
+from flopcast.timeline.network import LOGGING_TEXT, dimensions_of, in_two, network_text, system_text
 from flopcast.timeline.nodes import Message, Node, Nodes, StageNodes
 from flopcast.timeline.segments import Passes, Visit
 from flopcast.timeline.subject import tasks_behind
@@ -29,6 +30,7 @@ FILES = {
     "network": "network.yml",
     "system": "system.json",
     "remote-memory": "remote-memory.json",
+    "logging": "logging.toml",
 }
 ARGUMENTS = [f"--{flag}-configuration={name}" for flag, name in {"workload": PREFIX, **FILES}.items()]
 _IDLE = [Node("idle", (), 1)]
@@ -96,17 +98,26 @@ class Workload:
         if self.busy_ranks == 1:
             yield "This work has no traffic, so ASTRA-sim only adds up the forecast's own kernel times."
             return
-        domain, cheap = self._cluster.domain, set()
-        for kind, peers in self._collectives:
-            members = self._mesh.members(peers, 0)
-            is_mixed = len({each // domain for each in members}) > 1 and len({each % domain for each in members}) > 1
-            if is_mixed and (peers.size < self.ranks or kind == "all_to_all"):
-                cheap.add(peers.name)
-        if cheap:
+        if cheap := set(self._mispriced()):
             how = "prices a message between domains at the inner rate unless its ends have the same place in theirs"
-            yield f"ASTRA-sim's analytical backend {how}, so its {' and '.join(sorted(cheap))} traffic is too fast."
+            yield f"ASTRA-sim's analytical backend {how}, so its {', '.join(sorted(cheap))} traffic is too fast."
         if (topology := self._cluster.tiers[0].fabric.topology) != "switch":
             yield f"On a {topology}, ASTRA-sim's analytical backend may leave links idle that the forecast uses."
+
+    def _mispriced(self) -> Iterator[str]:
+        """The peers between which some message changes both its domain and its place in one."""
+        mesh, domain = self._mesh, self._cluster.domain
+
+        def is_mixed(ranks: Sequence[int]) -> bool:
+            return len({each // domain for each in ranks}) > 1 and len({each % domain for each in ranks}) > 1
+
+        for kind, peers in self._collectives:
+            # A group of all ranks goes a dimension at a time.
+            if peers.name != EVERY_RANK and (peers.size < self.ranks or kind == "all_to_all"):
+                ranks = range(min(self.busy_ranks, domain * domain))  # by then the pattern has repeated
+                yield from [peers.name] * any(is_mixed(mesh.members(peers, rank)) for rank in ranks)
+        if any(isinstance(node.transfer, Message) for node in self._stages[0]):
+            yield from ["pp"] * any(is_mixed(pair) for line in mesh.ranks.T.tolist() for pair in pairwise(line))
 
     def files(self) -> Iterator[tuple[str, bytes]]:
         """Each name with its content. Only one rank's is in memory at a time."""
@@ -122,6 +133,7 @@ class Workload:
             yield f"{PREFIX}.{rank}.et", wire.header() + wire.framed(wire.node_bytes(0, _IDLE[0]))
         rows = ",\n".join(f'  "{group}": {list(members)}' for members, group in groups.items())
         yield FILES["comm-group"], f"{{\n{rows}\n}}\n".encode()
+        yield FILES["logging"], LOGGING_TEXT.encode()
         yield FILES["network"], network_text(self._dimensions).encode()
         yield FILES["system"], system_text(self._cluster, self._dimensions).encode()
         yield FILES["remote-memory"], json.dumps({"memory-type": "NO_MEMORY_EXPANSION"}).encode() + b"\n"
