@@ -4,9 +4,9 @@ An algorithm states the delay on its longest path and, for each tier, the share 
 The tiers work at once, so the busiest sets the pace.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -27,8 +27,10 @@ class Route(NamedTuple):
 
 def collective_s(kind: CollectiveKind, size_bytes: Num, group: Group) -> Num:
     """`size_bytes` is the whole buffer, as in nccl-tests. A group of one, or an empty buffer, costs nothing."""
-    times_s = route_times_s(kind, size_bytes, group, usual_algorithms(kind, group))
-    return reduce(minimum, (time_s for _, _, time_s in times_s))
+    if isinstance(group.size, float) and group.size <= 1:
+        return 0.0 * size_bytes
+    ways = _ways(kind, group, usual_algorithms(kind, group))
+    return reduce(minimum, [ways.time_s(route, size_bytes) for _, route in ways.routes]) * _happens(size_bytes, group)
 
 
 def usual_algorithms(kind: CollectiveKind, group: Group) -> tuple[Algorithm, ...]:
@@ -39,25 +41,48 @@ def usual_algorithms(kind: CollectiveKind, group: Group) -> tuple[Algorithm, ...
 
 
 def route_times_s(
-    kind: CollectiveKind, size_bytes: Num, group: Group, algorithms: Iterable[Algorithm]
+    kind: CollectiveKind, size_bytes: Num, group: Group, algorithms: tuple[Algorithm, ...]
 ) -> Iterator[tuple[Algorithm, Route, Num]]:
-    floor_s, happens = _most(group, lambda span: span.fabric.floor_s), (group.size > 1) * (size_bytes > 0)
-    in_steps = kind != "send_recv"  # a lone message has no pipeline to fill
-    start_s = _most(group, lambda span: span.fabric.large_start_s) * in_steps
-    ramp_s = _most(group, lambda span: span.fabric.ramp_s) * in_steps
-    lockstep = _most(group, lambda span: span.fabric.lockstep_share)
-    for algorithm in algorithms:
-        for route in ALGORITHMS[algorithm](kind, group):
-            transfer_s = size_bytes * route.byte_s
-            if route.relayed:  # in slices of the best size (Sanders, Speck and Traeff 2009)
-                time_s = (route.delay_s**0.5 + transfer_s**0.5) ** 2
-            elif route.protocol == "small":
-                time_s = route.delay_s + transfer_s
-            else:  # several slices are under way at once, so one's delay passes while another is sent
-                time_s = (route.delay_s * route.delay_s + transfer_s * transfer_s) ** 0.5
-                time_s = time_s + lockstep * (route.delay_s + transfer_s - time_s) + (ramp_s * transfer_s) ** 0.5
-            time_s = time_s + start_s * (route.protocol == "large")
-            yield algorithm, route, (floor_s + time_s) * happens
+    ways, happens = _ways(kind, group, algorithms), _happens(size_bytes, group)
+    return ((algorithm, route, ways.time_s(route, size_bytes) * happens) for algorithm, route in ways.routes)
+
+
+def _happens(size_bytes: Num, group: Group) -> Num:
+    return (group.size > 1) * (size_bytes > 0)
+
+
+class _Ways(NamedTuple):
+    """All of a collective that does not depend on its size."""
+
+    routes: list[tuple[Algorithm, Route]]
+    floor_s: Num
+    start_s: Num
+    ramp_s: Num
+    lockstep: Num
+
+    def time_s(self, route: Route, size_bytes: Num) -> Num:
+        delay_s, transfer_s = route.delay_s, size_bytes * route.byte_s
+        if route.relayed:  # in slices of the best size (Sanders, Speck and Traeff 2009)
+            time_s = (delay_s**0.5 + transfer_s**0.5) ** 2
+        elif route.protocol == "small":
+            time_s = delay_s + transfer_s
+        else:  # several slices are under way at once, so one's delay passes while another is sent
+            time_s = (delay_s * delay_s + transfer_s * transfer_s) ** 0.5
+            time_s = time_s + self.lockstep * (delay_s + transfer_s - time_s) + (self.ramp_s * transfer_s) ** 0.5
+        return cast(Num, time_s + (self.floor_s + self.start_s * (route.protocol == "large")))
+
+
+def _ways(kind: CollectiveKind, group: Group, algorithms: tuple[Algorithm, ...]) -> _Ways:
+    if (kind, algorithms) not in group.routes:
+        in_steps = kind != "send_recv"  # a lone message has no pipeline to fill
+        group.routes[kind, algorithms] = _Ways(
+            routes=[(each, route) for each in algorithms for route in ALGORITHMS[each](kind, group)],
+            floor_s=_most(group, lambda span: span.fabric.floor_s),
+            start_s=_most(group, lambda span: span.fabric.large_start_s) * in_steps,
+            ramp_s=_most(group, lambda span: span.fabric.ramp_s) * in_steps,
+            lockstep=_most(group, lambda span: span.fabric.lockstep_share),
+        )
+    return cast(_Ways, group.routes[kind, algorithms])
 
 
 def _ring(kind: CollectiveKind, group: Group) -> Iterator[Route]:

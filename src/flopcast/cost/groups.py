@@ -5,6 +5,8 @@ group has the links of its own members and no more.
 """
 
 import math
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -38,43 +40,60 @@ class Span(Struct, frozen=True):
         return self.fabric.large_hop_s + self.fabric.small_hop_s * (self.step_hops - 1)
 
 
-class Group(Struct, frozen=True):
+class Group(Struct, frozen=True, eq=False, dict=True):
     size: Num
     spans: tuple[Span, ...]
     rails: bool
 
-    @property
+    @cached_property
+    def routes(self) -> dict[Any, Any]:
+        """Where cost/collectives.py keeps what it has worked out for this group, which holds for every size."""
+        return {}
+
+    @cached_property
     def leaves_domain(self) -> Num:
         return 1.0 * (self.spans[0].units < self.size)
 
 
-def together(cluster: Cluster, size: Num, stride: Num, tier: int = 0) -> Array:
-    """How many of `size` ranks that lie `stride` apart share a unit of the tier. Where that varies, the fewest."""
-    members, gpus = np.asarray(size, np.int64), cluster.tiers[tier].gpus
-    if cluster.gpus <= gpus:
+def together(cluster: Cluster, size: Num, stride: Num) -> Array:
+    """How many of `size` ranks that lie `stride` apart share a domain. Where that varies, the fewest."""
+    return _together(cluster.tiers[0], cluster.gpus, size, stride)
+
+
+def _together(tier: Tier, gpus: int, size: Num, stride: Num) -> Array:
+    members = np.asarray(size, np.int64)
+    if gpus <= tier.gpus:
         return members
-    room = np.maximum(1, int(gpus) // np.asarray(stride, np.int64))
+    room = np.maximum(1, int(tier.gpus) // np.asarray(stride, np.int64))
     # A group that reaches from end to end of the job is spread evenly. Any other may start anywhere in a unit.
-    return np.where(members * stride >= cluster.gpus, members // -(-members // room), np.gcd(members, room))
+    return np.where(members * stride >= gpus, members // -(-members // room), np.gcd(members, room))
 
 
 def group_of(cluster: Cluster, size: Num, stride: Num, most_nics: float | None = None) -> Group:
     """The group of `size` ranks that lie `stride` apart."""
+    is_one = not (isinstance(size, np.ndarray) or isinstance(stride, np.ndarray))
+    return (_one_group if is_one else _group)(cluster.tiers, cluster.gpus, cluster.rails, size, stride, most_nics)
+
+
+def _group(tiers: tuple[Tier, ...], gpus: int, rails: bool, size: Any, stride: Any, most_nics: float | None) -> Group:
     spans: list[Span] = []
     below: Num = 1.0
     units_below = 1.0
-    for index, tier in enumerate(cluster.tiers):
-        members = maximum(below, together(cluster, size, stride, index))
+    for index, tier in enumerate(tiers):
+        members = maximum(below, 1.0 * _together(tier, gpus, size, stride))
         share = minimum(1.0, most_nics / below) if most_nics and index else 1.0
-        all_units = min(tier.gpus, cluster.gpus) / units_below
+        all_units = min(tier.gpus, gpus) / units_below
         if tier.fabric.topology == "grid":
             spans.append(_grid_span(tier, below, members / below, share, all_units, stride / units_below))
         else:
             spans.append(_span(tier, below, members / below, share, all_units))
         below, units_below = members, tier.gpus
-        if cluster.gpus <= tier.gpus:
+        if gpus <= tier.gpus:
             break
-    return Group(size * 1.0, tuple(spans), cluster.rails)
+    return Group(size * 1.0, tuple(spans), rails)
+
+
+_one_group = lru_cache(maxsize=1024)(_group)
 
 
 def _span(tier: Tier, below: Num, units: Num, share: Num, all_units: float) -> Span:
