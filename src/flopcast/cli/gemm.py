@@ -8,7 +8,7 @@ import click
 
 import flopcast as api
 from flopcast.cli.options import doubling_range, set_option, settings_of
-from flopcast.cli.output import emit, output_options, warn
+from flopcast.cli.output import emit, output_options, warn, write_views
 from flopcast.errors import InputError
 from flopcast.job.edit import with_fields
 from flopcast.job.kernels import Extent
@@ -55,6 +55,7 @@ def gemm(recipes: tuple[str, ...], formula: bool, form: str, output: Path | None
         result = api.compare_recipes(job, recipes, break_even=len(shapes) == 1 or bool(layer), formula=formula)
         result["assumed"] += [f"system.gpu: {USUAL_GPU}"] * fields.keys().isdisjoint({"system.gpu", "system.gpu.base"})
         results.append({**layer, **result})
+    write_views(results)
     if form == "table":
         emit(comparison_text(results[0]) if len(results) == 1 else shapes_text(results), output)
     else:

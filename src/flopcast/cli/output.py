@@ -1,6 +1,8 @@
 """Where results, warnings and errors go."""
 
 import re
+import sys
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ import click
 import flopcast as api
 from flopcast.cli.options import F
 from flopcast.errors import InputError
-from flopcast.job.files import write_whole
+from flopcast.job.files import check_writable, write_whole
 from flopcast.report.machine import csv_text, json_line
 from flopcast.report.text import paragraph, printable
 
@@ -65,25 +67,17 @@ def _noted(ctx: click.Context, option: click.Parameter, value: str | None) -> No
     if value is None:
         return
     assert isinstance(option, _ViewOption)
-    flag, path, views = f"--{option.name}", Path(value), ctx.meta.setdefault(_VIEWS, {})
+    flag, views = f"--{option.name}", ctx.meta.setdefault(_VIEWS, {})
     if refusal := option.refusal(ctx):
         raise InputError(f"{flag}: {refusal}.")
-    try:
-        if value == "-" or path.is_dir():
-            raise InputError(f"{flag}: {value!r} is not a file; name one, as in {flag} out.{_suffix(flag)}.")
-        if not path.parent.is_dir():
-            raise InputError(f"{flag}: there is no folder {path.parent}; choose another path.")
-    except OSError as error:
-        raise InputError(f"{flag}: cannot write {path}: {error.strerror}; choose another path.") from None
+    if value == "-":
+        raise InputError(f"{flag}: cannot go to standard output; name a file.")
     if flag == "--report":
         from flopcast.report.html import check_report_path
 
-        check_report_path(path, flag)
-    views[flag] = path
-
-
-def _suffix(flag: str) -> str:
-    return "html" if flag == "--report" else "pftrace"
+        views[flag] = check_report_path(value, flag)
+    else:
+        views[flag] = check_writable(value)
 
 
 def write_views(result: Any) -> None:
@@ -141,4 +135,11 @@ def merged_warnings(by_label: Mapping[str, Iterable[str]]) -> list[str]:
 
 
 def complain(error: object) -> None:
-    click.echo(f"error: {printable(str(error))}", err=True)
+    """One line for scripts and logs. For people it is wrapped, without cutting a path."""
+    line = f"error: {printable(str(error))}"
+    if sys.stderr and sys.stderr.isatty():
+        import shutil  # slow to load
+
+        width = min(shutil.get_terminal_size().columns, 100)
+        line = textwrap.fill(line, width, subsequent_indent=" " * 7, break_long_words=False, break_on_hyphens=False)
+    click.echo(line, err=True)

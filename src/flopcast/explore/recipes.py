@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from flopcast.cost.sizes import Sizes
+from flopcast.displayed import DisplayedDict
 from flopcast.errors import InputError
 from flopcast.forecast.kernel import KernelSetup, predict_kernel, set_up_kernel
 from flopcast.job.kernels import Gemm
@@ -61,7 +62,16 @@ def compare_recipes(
                 "faster_for_cubes": _faster_range(setup, m=SIZES, k=SIZES, n=SIZES),
             }
         rows.append(row | (_formula(setup) if formula else {}))
-    return result | {"recipes": rows}
+    return DisplayedDict(result, recipes=rows)
+
+
+def speedups(job: Mapping[str, Any], recipe: str, **sizes: Array) -> Array:
+    """Of a `gemm` job under one recipe, against 16 bits, at many shapes at once."""
+    checked = checked_job(job)
+    setup = set_up_kernel(
+        structs.replace(checked, kernel=structs.replace(checked.kernel, recipe=recipe, dtype=None)), Notes()
+    )
+    return np.asarray(setup.half_time_s(**sizes) / setup.time_s(**sizes))
 
 
 def _faster_range(setup: KernelSetup, **sizes: Array) -> list[int | None] | None:

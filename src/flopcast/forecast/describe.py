@@ -5,6 +5,7 @@ from os import PathLike
 from typing import Any
 
 from flopcast.bundled import bundled
+from flopcast.displayed import DisplayedDict
 from flopcast.hardware.catalogue import catalogue, catalogue_figures
 from flopcast.job.schema import Length
 from flopcast.job.validate import checked_value
@@ -33,7 +34,7 @@ def describe_model(model: str | PathLike[str] | Mapping[str, Any], seq_len: int 
     flops = model_flops(built, length)
     if built.has_target:
         notes.assume("target_len", length, "as long as the input")
-    return {
+    facts = {
         "name": loaded.name,
         "model_type": loaded.model_type,
         "parameters": built.parameters(),
@@ -52,6 +53,7 @@ def describe_model(model: str | PathLike[str] | Mapping[str, Any], seq_len: int 
         "assumed": notes.assumed,
         "warnings": notes.warnings,
     }
+    return DisplayedDict(facts)
 
 
 def list_builtins() -> dict[str, list[dict[str, Any]]]:

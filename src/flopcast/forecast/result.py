@@ -1,26 +1,12 @@
 """What a forecast returns. docs/reference.md explains each key."""
 
-from importlib import import_module
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from flopcast.displayed import Displayed
 from flopcast.job.schema import Job
-
-
-class Displayed:
-    """What a notebook asks of a result. The report package lies above this one, and is loaded only on such a call."""
-
-    __slots__ = ()
-
-    def to_frame(self) -> Any:
-        """The result's main table as a Polars data frame. Needs the `frames` extra."""
-        return import_module("flopcast.report.frames").frame_of(self)
-
-    def _repr_html_(self) -> str | None:
-        html: str | None = import_module("flopcast.report.html").notebook_html(self)
-        return html
 
 
 class Result(Struct, Displayed, frozen=True, kw_only=True, omit_defaults=True):

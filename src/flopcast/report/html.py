@@ -15,7 +15,7 @@ from flopcast.extras import optional
 from flopcast.job.files import check_writable, write_whole
 from flopcast.report.charts import charts
 from flopcast.report.text import printable
-from flopcast.report.visual.chart import HALF_PX, PICTURES, Chart, save_picture, svg_of
+from flopcast.report.visual.chart import HALF_PX, PICTURES, WIDE_PX, Chart, Spec, save_picture, svg_of
 from flopcast.report.visual.kinds import kind_of, page_of
 from flopcast.report.visual.theme import theme_css
 
@@ -72,7 +72,10 @@ def charts_html(drawn: Mapping[str, Chart]) -> str | None:
 
 
 def _rendered(template: str, drawn: Mapping[str, Chart], **values: Any) -> str:
-    figures = [(name, chart, chart.spec["width"] > HALF_PX, _inline_svg(chart)) for name, chart in drawn.items()]
+    specs = {name: chart.spec for name, chart in drawn.items()}
+    if len(halves := [name for name, spec in specs.items() if spec["width"] == HALF_PX]) % 2:
+        specs[halves[-1]] = specs[halves[-1]] | {"width": WIDE_PX}  # it has no neighbour
+    figures = [(name, drawn[name], spec["width"] > HALF_PX, _inline_svg(spec)) for name, spec in specs.items()]
     css = theme_css(":root" if template == "report.html" else ".flopcast") + (_TEMPLATES / "report.css").read_text(
         "utf-8"
     )
@@ -93,7 +96,7 @@ def _environment() -> Any:
     )
 
 
-def _inline_svg(chart: Chart) -> str:
+def _inline_svg(spec: Spec) -> str:
     """Each mark's description becomes its tooltip, which browsers show and read out without a script."""
-    svg = re.sub(r"<[^>]+>", lambda tag: _UNUSED.sub("", tag[0]), svg_of(chart.spec))
+    svg = re.sub(r"<[^>]+>", lambda tag: _UNUSED.sub("", tag[0]), svg_of(spec))
     return re.sub(r'<path aria-label="([^"]*)"([^>]*)/>', r"<path\2><title>\1</title></path>", svg)

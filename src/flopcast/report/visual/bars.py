@@ -44,10 +44,10 @@ def shortened(text: str, most: int = _LONGEST_LABEL) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 + most // 2 - most :]}"
 
 
-def _distinct(labels: Sequence[str]) -> list[str]:
+def _distinct(labels: Sequence[str], most: int = _LONGEST_LABEL) -> list[str]:
     """A scale would merge labels that are alike."""
     seen: dict[str, None] = {}
-    for label in map(shortened, labels):
+    for label in (shortened(each, most) for each in labels):
         while label in seen:
             label += " "
         seen[label] = None
@@ -64,7 +64,7 @@ def bars(
 ) -> Spec:
     """Bars from `start`, each with its figure at its end, so that they need no axis. `limit` is a line and its name."""
     rows, width = rows[:MOST_BARS], WIDE_PX if wide else HALF_PX
-    labels, values = _distinct([each.label for each in rows]), []
+    labels, values = _distinct([each.label for each in rows], _LONGEST_LABEL * (1 + wide)), []
     for label, row in zip(labels, rows, strict=True):
         low, high = row.range or (row.value, row.value)
         values.append(
@@ -89,14 +89,16 @@ def bars(
         whisker = {"type": "rule", "color": LIGHT["ink"], "strokeWidth": 1.25, "aria": False}
         layers.append({"mark": whisker, "encoding": {"x": x("low"), "x2": {"field": "high"}}})
     text = {"type": "text", "align": "left", "dx": 6, "color": LIGHT["muted"], "aria": False}
-    layers.append({"mark": text, "encoding": {"x": x("end"), "text": {"field": "text"}}})
+    halo = text | {"stroke": LIGHT["card"], "strokeWidth": 5, "strokeJoin": "round"}  # where the limit's line crosses
+    for mark in (halo, text) if limit else (text,):
+        layers.append({"mark": mark, "encoding": {"x": x("end"), "text": {"field": "text"}}})
     chart: list[Spec] = [{"data": {"values": values}, "encoding": {"y": y}, "layer": layers}]
     if limit:
         line = {"type": "rule", "color": LIGHT["muted"], "strokeDash": [3, 3], "aria": False}
         name = {"type": "text", "y": "height", "dy": 11, "color": LIGHT["muted"], "text": limit[1], "aria": False}
         at = {"data": {"values": [{"at": limit[0]}]}, "encoding": {"x": x("at")}}
         chart.insert(0, at | {"layer": [{"mark": line}, {"mark": name}]})
-    return whole_spec(chart, width, (_ROW_PX if len(rows) > 5 else _ROW_PX + 8) * len(rows))
+    return whole_spec(chart, width, len(rows) * min(max(_ROW_PX, 200 // len(rows)), 40))
 
 
 class Cell(NamedTuple):

@@ -15,13 +15,16 @@ from flopcast.timeline.events import events_of
 from flopcast.timeline.spans import Counter, Events, Span
 
 MOST_STAGES, MOST_SPANS, COUNTER_BINS = 16, 4000, 240
-_KINDS = {
-    "forward": "forward",
-    "backward": "backward",
-    "weight_gradients": "weight gradients",
-    "optimizer": "optimizer",
+_COLOURS = {
+    "forward": "sky",
+    "backward": "blue",
+    "weight gradients": "teal",
+    "optimizer": "violet",
+    "waiting for the slowest GPU": "grey",
+    "copies and casts": "amber",
 }
-_COLOURS = {"forward": "sky", "backward": "blue", "weight gradients": "teal", "optimizer": "violet", "other": "grey"}
+_KINDS = dict(zip(("forward", "backward", "weight_gradients", "optimizer", "stragglers"), _COLOURS, strict=False))
+_OTHER = "copies and casts"
 _BLENDED = "both passes"
 
 
@@ -46,8 +49,9 @@ def schedule(events: Events | None) -> Chart | None:
     x = Axis("seconds", 0.0, events.length_s).encoding("x", 12)
     y = {"field": "stage", "type": "nominal", "axis": {"title": None}}
     y["scale"] = {"domain": [track.group for track in tracks], "paddingInner": 0.18}
-    is_roomy = len(rows) / len(tracks) < 160
-    mark = {"type": "rect", "stroke": LIGHT["card"], "strokeWidth": 0.6} if is_roomy else {"type": "rect"}
+    # A thin line parts neighbours, where they are wide enough to survive it.
+    is_roomy = np.quantile([row["x2"] - row["x"] for row in rows], 0.25) * WIDE_PX / events.length_s > 4
+    mark = {"type": "rect", "stroke": LIGHT["card"], "strokeWidth": 0.75} if is_roomy else {"type": "rect"}
     encoding = {"x": x, "x2": {"field": "x2"}, "y": y, "fill": colour_by(colours, WIDE_PX), **TIP}
     note = "What each stage computes over one simulated step. Gaps are waits for another stage or for the network."
     note += f" {len(tracks)} of the {len(every)} stages are shown." * (len(tracks) < len(every))
@@ -62,13 +66,13 @@ def _merged(spans: Sequence[Span], length_s: float, most: int) -> Iterator[tuple
     if len(spans) <= most:
         for span in spans:
             tip = f"{span.name}: {duration(span.end_s - span.start_s)}"
-            yield span.start_s, span.end_s, _KINDS.get(span.kind, "other"), tip
+            yield span.start_s, span.end_s, _KINDS.get(span.kind, _OTHER), tip
         return
     bins: dict[int, list[Span]] = {}
     for span in spans:
         bins.setdefault(int(span.start_s / length_s * most), []).append(span)
     for members in bins.values():
-        kinds, busy_s = {_KINDS.get(each.kind, "other") for each in members}, sum(m.end_s - m.start_s for m in members)
+        kinds, busy_s = {_KINDS.get(each.kind, _OTHER) for each in members}, sum(m.end_s - m.start_s for m in members)
         names = members[0].name if len(members) == 1 else f"{members[0].name} to {members[-1].name}"
         start_s = members[0].start_s
         yield start_s, start_s + busy_s, kinds.pop() if len(kinds) == 1 else _BLENDED, f"{names}: {duration(busy_s)}"

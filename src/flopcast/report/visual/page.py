@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from flopcast.report.text import figure, short
+from flopcast.report.text import duration, figure, short
 
 MOST_ROWS = 200  # of a table
 
@@ -56,6 +56,12 @@ def _is_figure(cell: str) -> bool:
 
 def optional_figure(number: float | None, form: str = "{}") -> str:
     return "" if number is None else form.format(short(number))
+
+
+def likely(low_s: float, high_s: float) -> str:
+    """likely 343 to 683 ms"""
+    (low, unit), high = duration(low_s).split(), duration(high_s)
+    return f"likely {low} to {high}" if high.endswith(f" {unit}") else f"likely {low} {unit} to {high}"
 
 
 def times(ratio: float) -> str:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from flopcast.report.visual.bars import TIP, colour_by, shortened
 from flopcast.report.visual.chart import HALF_PX, WIDE_PX, Spec, whole_spec
+from flopcast.report.visual.labels import Room
 from flopcast.report.visual.theme import LIGHT
 
-_AXES_PX, _LETTER_PX, _LINE_PX = 55, 5.7, 13  # what the left axis takes, and the size of a label's letters
+_LEFT_AXIS_PX = 55
 _NUMBER = (
     "datum.value >= 1e9 ? format(datum.value / 1e9, '~g') + 'B' :"
     " format(datum.value, datum.value >= 1e4 ? '~s' : ',~g')"
@@ -26,6 +27,9 @@ class Axis(NamedTuple):
     def share(self, value: float) -> float:
         low, at, high = map(math.log if self.is_log else float, (self.low, value, self.high))
         return (at - low) / (high - low)
+
+    def at(self, share: float) -> float:
+        return self.low * (self.high / self.low) ** share if self.is_log else self.low + share * (self.high - self.low)
 
     def encoding(self, field: str, count: int) -> Spec:
         scale = {"type": "log" if self.is_log else "linear", "domain": [self.low, self.high], "nice": False}
@@ -74,6 +78,8 @@ class Plane:
         self._colours = colours or {"": "blue"}
         self._layers: list[tuple[Spec, bool]] = []  # each with whether its group sets its colour
         self._dots: list[Dot] = []
+        self._paths: list[list[tuple[float, float]]] = []  # of the lines, which labels keep clear of
+        self._room = Room(self._width - _LEFT_AXIS_PX, height)
 
     def add(self, mark: Spec, rows: Sequence[Mapping[str, Any]], **channels: Spec) -> None:
         """Rows have some of x, y, x2, y2, group and tip. A mark without a colour takes its group's."""
@@ -92,6 +98,7 @@ class Plane:
         rows = [{"x": each.x, "y": each.y, "group": each.group, "order": index} for index, each in enumerate(dots)]
         line = {"type": "line", "strokeWidth": 2, "strokeJoin": "round", **mark}
         self.add(line, rows, order={"field": "order", "type": "quantitative"}, detail={"field": "group"})
+        self._paths += [[dot[:2] for dot in dots if dot.group == group] for group in {each.group for each in dots}]
 
     def dots(self, dots: Sequence[Dot], **mark: Any) -> None:
         rows = [{"x": each.x, "y": each.y, "group": each.group, "tip": each.tip, "size": each.size} for each in dots]
@@ -109,42 +116,51 @@ class Plane:
         self.add({"type": "rule", "color": colour, "strokeDash": [5, 4], "strokeWidth": 1.25}, [at])
         if "y" in at:
             place: Spec = {"x": 3, "align": "left", "dy": -8}
+            self._paths.append([(self.x.low, at["y"]), (self.x.high, at["y"])])
         else:
+            self._paths.append([(at["x"], self.y.low), (at["x"], self.y.high)])
             is_right = self.x.share(at["x"]) > 0.7
             place = {"y": -7, "align": "right" if is_right else "left", "dx": 3 if is_right else -3}
         self.add({"type": "text", "color": colour, "text": name, **place}, [at])
 
+    def text(self, words: str, x: float, y: float) -> None:
+        """Just above a point, and ending there."""
+        self.add({"type": "text", "color": "muted", "align": "right", "dy": -9, "text": words}, [{"x": x, "y": y}])
+        self._room.take_text(*self._pixel(x, y), words)
+
     def spec(self) -> Spec:
-        placed = {key: {"expr": f"datum.{key}"} for key in ("dx", "dy", "align")}
-        self.add({"type": "text", "color": "ink", **placed}, self._labels(), text={"field": "label"})
-        groups = {row["group"] for layer, is_grouped in self._layers if is_grouped for row in layer["data"]["values"]}
+        self._label_dots()
+        grouped = [layer for layer, is_grouped in self._layers if is_grouped]
+        groups = {row["group"] for layer in grouped for row in layer["data"]["values"]}
         colour = colour_by({name: each for name, each in self._colours.items() if name in groups}, self._width)
-        for layer, is_grouped in self._layers:
-            layer["encoding"] |= {"color": colour} if is_grouped else {}
+        if colour["legend"] and all(layer["mark"]["type"] == "line" for layer in grouped):
+            colour["legend"] |= {"symbolType": "stroke", "symbolStrokeWidth": 3}
+        for layer in grouped:
+            layer["encoding"]["color"] = colour
         return whole_spec([layer for layer, _ in self._layers], self._width, self._height)
 
-    def _labels(self) -> list[Spec]:
-        """Each label takes the first free place around its dot. One that finds none is left to the tooltip."""
-        width, height = self._width - _AXES_PX, self._height
+    def _pixel(self, x: float, y: float) -> tuple[float, float]:
+        return self.x.share(x) * self._room.width, (1 - self.y.share(y)) * self._room.height
+
+    def _label_dots(self) -> None:
+        """A label that finds no free place is left to the tooltip."""
         if not any(each.label for each in self._dots):
-            return []
-        centres = [(self.x.share(d.x) * width, (1 - self.y.share(d.y)) * height, d.size**0.5 / 2) for d in self._dots]
-        taken, rows = [(x - r, y - r, x + r, y + r) for x, y, r in centres], []
-        for dot, (x, y, radius) in zip(self._dots, centres, strict=True):
-            label, gap = shortened(dot.label), radius + 4
-            places = [(gap, 0, 0), (-gap, 0, 1), (0, gap + 6, 0.5), (0, -gap - 6, 0.5)]
-            places += [(side * radius, up * (gap + 5), (1 - side) / 2) for up in (1, -1) for side in (1, -1)]
-            for dx, dy, shift in places if label else ():
-                left = x + dx - shift * (size := _LETTER_PX * len(label))
-                box = (left, y + dy - _LINE_PX / 2, left + size, y + dy + _LINE_PX / 2)
-                is_inside = box[0] >= 0 and box[2] <= width and box[1] >= -_LINE_PX / 2 and box[3] <= height
-                if is_inside and not any(_overlap(box, other) for other in taken):
-                    taken.append(box)
-                    align = {0: "left", 0.5: "center", 1: "right"}[shift]
-                    rows.append({"x": dot.x, "y": dot.y, "label": label, "dx": dx, "dy": dy, "align": align})
-                    break
-        return rows
-
-
-def _overlap(one: Sequence[float], other: Sequence[float]) -> bool:
-    return one[0] < other[2] and other[0] < one[2] and one[1] < other[3] and other[1] < one[3]
+            return
+        for dot in self._dots:
+            self._room.take_dot(*self._pixel(dot.x, dot.y), dot.size**0.5 / 2)
+        for path in self._paths:
+            self._room.take_line([self._pixel(*point) for point in path])
+        labels, leaders = [], []
+        for dot in (each for each in self._dots if each.label):
+            x, y = self._pixel(dot.x, dot.y)
+            if place := self._room.place(x, y, dot.size**0.5 / 2, label := shortened(dot.label)):
+                labels.append({"x": dot.x, "y": dot.y, "label": label, **place._asdict()})
+                if place.leader:
+                    (x1, y1), (x2, y2) = (
+                        (self.x.at(px / self._room.width), self.y.at(1 - py / self._room.height))
+                        for px, py in place.leader
+                    )
+                    leaders.append({"x": x1, "y": y1, "x2": x2, "y2": y2})
+        self.add({"type": "rule", "color": "grey", "strokeWidth": 0.75}, leaders)
+        placed = {key: {"expr": f"datum.{key}"} for key in ("dx", "dy", "align")}
+        self.add({"type": "text", "color": "ink", **placed}, labels, text={"field": "label"})

@@ -89,7 +89,8 @@ def _frontier(found: FleetResult) -> Chart:
     for each in points:
         name = f"{each.gpu_name} " * is_mixed + fleet_name(each.plan).removeprefix("1 × ")
         tip = f"{name}, {each.concurrency:,} in flight: {figure(each.tokens_per_s_per_user)} tokens/s a user, "
-        tip += f"{figure(each.tokens_per_s_per_gpu)} a GPU{optional_figure(each.usd_per_million_tokens, ', ${} a million')}"
+        tip += f"{figure(each.tokens_per_s_per_gpu)} a GPU"
+        tip += optional_figure(each.usd_per_million_tokens, ", ${} a million")
         dots.append(Dot(each.tokens_per_s_per_user, each.tokens_per_s_per_gpu, tip, name, f"{each.concurrency:,}", 80))
     note = "The deployments that no other beats on both speed and cost, each with its requests in flight."
     return Chart("Speed against throughput", note, _frontier_spec(dots))

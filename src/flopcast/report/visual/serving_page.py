@@ -9,7 +9,7 @@ from flopcast.forecast.serving_result import ServingPrediction
 from flopcast.job.schema import Plan
 from flopcast.report.serving import CAUSES, heading_lines, pools_text
 from flopcast.report.text import duration, figure
-from flopcast.report.visual.page import Figure, Page, Table, counted, optional_figure, tables_of
+from flopcast.report.visual.page import Figure, Page, Table, counted, likely, optional_figure, tables_of
 
 
 def fleet_name(plan: Plan) -> str:
@@ -98,10 +98,10 @@ def _figures(result: ServingPrediction) -> Iterator[Figure]:
         ("Each later (TPOT)", result.tpot_s, result.tpot_range_s),
     ):
         if time_s and likely_s:
-            yield Figure(label, duration(time_s), f"likely {duration(likely_s[0])} to {duration(likely_s[1])}")
+            yield Figure(label, duration(time_s), likely(*likely_s))
     if result.output_tokens_per_s:
         each_gpu = optional_figure(result.tokens_per_s_per_gpu, "{} a GPU")
-        yield Figure("Output tokens a second", figure(result.output_tokens_per_s), each_gpu)
+        yield Figure("Output tokens/s", figure(result.output_tokens_per_s), each_gpu)
         most = optional_figure(result.max_requests_per_s, "at most {}") or optional_figure(
             result.in_flight, "{} in flight"
         )
@@ -118,10 +118,10 @@ def _figures(result: ServingPrediction) -> Iterator[Figure]:
 
 def _limit(result: ServingPrediction) -> str:
     if not result.time_shares:
-        needs = f"weights take {figure(result.weights_gib)} GiB a GPU and working memory {figure(result.working_memory_gib)}"
-        return f"Memory: {needs}, which leaves too little KV cache for one request of the longest length."
-    first, second = sorted(result.time_shares.items(), key=lambda item: -item[1])[:2]
-    text = f"Busy GPUs spend {first[1]:.0%} of their time on {CAUSES[first[0]]}, and {second[1]:.0%} on {CAUSES[second[0]]}."
+        taken = f"weights and working memory take {figure(result.weights_gib + result.working_memory_gib)} GiB a GPU"
+        return f"Memory: {taken}, which leaves too little KV cache for one request of the longest length."
+    shares = sorted(result.time_shares.items(), key=lambda item: -item[1])[:2]
+    text = f"Busy GPUs' time goes to {' and '.join(f'{CAUSES[cause]} ({share:.0%})' for cause, share in shares)}."
     if result.max_requests_per_s and result.requests_per_s and not result.overloaded:
         text += f" The load is {result.requests_per_s / result.max_requests_per_s:.0%} of what the fleet can serve."
     if result.evictions_per_request:

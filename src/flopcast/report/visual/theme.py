@@ -4,7 +4,7 @@ from typing import Any
 
 # The faces share their metrics, so text that was laid out with one fits in another.
 FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
-PAGE_FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, " + FONT
+PAGE_FONT = "-apple-system, BlinkMacSystemFont, 'Segoe UI', " + FONT
 
 # Light and dark. No two light values are alike: a chart's colour is recognised by its value.
 _COLOURS = {

@@ -14,7 +14,7 @@ from flopcast.report.visual.bars import Bar, bars, thinned
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.over_time import counters_spec, events_or_none, schedule
 from flopcast.report.visual.plane import Axis, Dot, Plane, linear, logarithmic
-from flopcast.report.visual.roofline import KINDS, Op, roofline
+from flopcast.report.visual.roofline import KINDS, Op, Roofs, roofline, roofs_of
 
 _TIME_COLOURS = {"model FLOPs": "blue", "other kernels": "teal", "traffic": "amber", "waiting": "grey"}
 _TIME_GROUPS = {
@@ -66,7 +66,7 @@ def _step_time(result: Prediction) -> Chart:
         for part, time_s in sorted(result.step_breakdown_s.items(), key=lambda item: -item[1])
         if (share := time_s / result.step_time_s) >= _LEAST_SHARE
     ]
-    note = f"One step of {duration(result.step_time_s)} on the busiest GPU. Traffic counts where nothing hides it."
+    note = "On the busiest GPU. Traffic counts where nothing hides it."
     return Chart("Where a step's time goes", note, bars(rows, _TIME_COLOURS))
 
 
@@ -108,20 +108,11 @@ def _memory_over_step(events: Any) -> Chart | None:
     return Chart("Memory over the step", note, spec)
 
 
-def _ops(result: Prediction) -> tuple[list[Op], Any]:
+def _ops(result: Prediction) -> tuple[list[Op], Roofs]:
     costs, chip = op_costs(result)
     kinds = {"matmul": "matrix products", "attention": "attention"}
-    ops = [
-        Op(
-            op.name + ", backward" * op.is_backward,
-            kinds.get(op.part, "other kernels"),
-            op.time_s,
-            op.flops,
-            op.hbm_bytes,
-        )
-        for op in costs
-    ]
-    return ops, chip
+    ops = [Op(op.name, kinds.get(op.part, "other kernels"), op.time_s, op.flops, op.hbm_bytes) for op in costs]
+    return ops, roofs_of(chip)
 
 
 def _longest_ops(ops: Sequence[Op]) -> Chart:
@@ -135,7 +126,7 @@ def _longest_ops(ops: Sequence[Op]) -> Chart:
         )
         rows.append(Bar(op.name, op.time_s, f"{op.time_s / total_s:.1%} · {rate}", op.kind))
     note = "Share of all kernels' time in both passes, and the rate that each reaches."
-    return Chart("The longest kernels", note, bars(rows, KINDS, wide=True))
+    return Chart("The longest ops", note, bars(rows, KINDS))
 
 
 def _layouts(plans: Sequence[Prediction]) -> Chart | None:
@@ -188,9 +179,7 @@ def throughput_spec(results: Sequence[Prediction], own: Prediction) -> dict[str,
 def _replicas(result: Prediction) -> Chart | None:
     if len(results := replica_curve(result)) < 2:
         return None
-    note = (
-        "This layout and batch with fewer or more replicas, and the MFU. `flopcast scaling` searches each count anew."
-    )
+    note = "This layout and batch with fewer or more replicas, each with its MFU."
     return Chart("Scaling", note, throughput_spec(results, result))
 
 

@@ -17,7 +17,7 @@ from flopcast.report.training import (
     plan_flags,
     scaled,
 )
-from flopcast.report.visual.page import Figure, Page, Table, optional_figure, sentence, tables_of, times
+from flopcast.report.visual.page import Figure, Page, Table, likely, optional_figure, sentence, tables_of, times
 
 
 def prediction_page(result: Prediction) -> Page:
@@ -81,7 +81,8 @@ def _outcome(result: Prediction) -> dict[str, str]:
 def _verdict(result: Prediction) -> str:
     if not result.fits:
         plus = f", plus {gib:g} of headroom" if (gib := result.job.system.headroom_gib) else ""
-        return f"It does not fit: a GPU needs {needed_gib(result):,.1f} GiB{plus}, and has {result.usable_memory_gib:,.1f}."
+        needs = f"{needed_gib(result):,.1f} GiB{plus}"
+        return f"It does not fit: a GPU needs {needs}, and has {result.usable_memory_gib:,.1f}."
     low_s, high_s = result.step_time_range_s
     step = f"A step takes {duration(result.step_time_s)}, likely between {duration(low_s)} and {duration(high_s)}."
     if result.days is None or result.job.train is None:
@@ -97,8 +98,7 @@ def _figures(result: Prediction) -> Iterator[Figure]:
         yield memory
         yield Figure("Allocated", f"{result.peak_memory_gib:,.1f} GiB", f"{result.peak_reserved_gib:,.1f} reserved")
         return
-    low_s, high_s = result.step_time_range_s
-    yield Figure("Step time", duration(result.step_time_s), f"likely {duration(low_s)} to {duration(high_s)}")
+    yield Figure("Step time", duration(result.step_time_s), likely(*result.step_time_range_s))
     yield Figure("Tokens a second", short(result.tokens_per_s), f"{result.mfu:.1%} MFU")
     yield memory
     if result.days is not None:

@@ -1,0 +1,148 @@
+"""The pages and charts of ranked hardware changes, and of compared GPUs."""
+
+from collections.abc import Callable
+from functools import partial
+
+from msgspec import structs
+
+from flopcast.explore.best import Forecast
+from flopcast.explore.compare import GpuComparison
+from flopcast.explore.whatif import HardwareChange, WhatIf
+from flopcast.forecast.result import Prediction
+from flopcast.report.text import duration, figure, short
+from flopcast.report.training import scaled
+from flopcast.report.visual.bars import Bar, bars
+from flopcast.report.visual.chart import Chart, Plot
+from flopcast.report.visual.kinds import page_of, plots_of
+from flopcast.report.visual.page import Figure, Page, counted, tables_of, times
+from flopcast.report.visual.serving_page import fleet_name
+from flopcast.report.visual.training_charts import split_text
+
+_MEASURES = {"step_time_s": "step time", "tokens_per_s_per_gpu": "tokens a second a GPU", "latency_s": "latency"}
+_LEAST_GAIN = 1.005
+# What GPUs are compared by: the chart's title, how a figure is written, and whether more is better.
+_COMPARED: dict[str, tuple[str, Callable[[float], str], bool]] = {
+    "step_time_s": ("Step time", duration, False),
+    "cost_usd": ("Cost of the run", lambda usd: f"${short(usd)}", False),
+    "days": ("Days for the run", figure, False),
+    "energy_kwh": ("Energy of the run", lambda kwh: scaled(kwh, "kWh", "MWh"), False),
+    "tokens_per_s_per_gpu": ("Tokens a second a GPU", figure, True),
+    "usd_per_million_tokens": ("Cost of a million tokens", lambda usd: f"${figure(usd)}", False),
+    "latency_s": ("Latency", duration, False),
+    "energy_j_per_token": ("Energy a token", lambda joules: f"{figure(joules)} J", False),
+}
+
+
+def _layout(result: Forecast | None) -> str:
+    if result is None or not result.fits:
+        return ""
+    return split_text(result) if isinstance(result, Prediction) else fleet_name(result.job.plan)
+
+
+def _gain(change: HardwareChange) -> str:
+    return times(change.speedup) if change.speedup else "now fits" if change.outcome == "fits" else change.outcome
+
+
+def whatif_page(found: WhatIf) -> Page:
+    base = page_of(found.baseline)
+    gains = [each for each in found.changes if (each.speedup or 0) >= _LEAST_GAIN]
+    if found.outcome != "fits":
+        mends = [each.change for each in found.changes if each.outcome == "fits"]
+        verdict = f"As it is: {found.outcome}. " + (
+            f"It works with better {', or '.join(mends)}." if mends else "No single change mends that."
+        )
+    elif gains:
+        verdict = f"Better {gains[0].change} pays most: {_gain(gains[0])} as fast, from {gains[0].detail}."
+    else:
+        verdict = "None of these changes makes it faster."
+    rows = [
+        {"change": each.change, "from and to": each.detail, "speed-up": _gain(each)}
+        | {"same plan": times(each.same_plan_speedup) if each.same_plan_speedup else "", "layout": _layout(each.result)}
+        | {"why": each.reason or ""}
+        for each in found.changes
+    ]
+    skipped = [{"change": name, "why": why} for name, why in found.skipped.items()]
+    now = [structs.replace(each, label=f"{each.label} now") for each in base.figures[:1]]
+    return structs.replace(
+        base,
+        kind="Hardware changes",
+        verdict=verdict,
+        is_bad=found.outcome != "fits",
+        figures=[*(Figure(each.change.capitalize(), _gain(each), each.detail) for each in gains[:3]), *now],
+        tables=tables_of(f"Each resource {found.factor:g} times as good", rows) + tables_of("Not tried", skipped),
+        assumed=found.assumed,
+        warnings=found.warnings,
+    )
+
+
+def whatif_plots(found: WhatIf) -> list[Plot]:
+    own = [each for each in plots_of(found.baseline) if each.name in ("step_time", "busy_time", "memory")]
+    return [Plot("changes", lambda: _changes(found)), *own]
+
+
+def _changes(found: WhatIf) -> Chart | None:
+    rows = []
+    for each in found.changes:
+        if each.speedup:
+            group = "same layout" if each.plan == found.baseline.job.plan else "with a new layout"
+            rows.append(Bar(each.change, each.speedup, f"{_gain(each)} · {each.detail}", group))
+    if not rows:
+        return None
+    spec = bars(rows, {"same layout": "blue", "with a new layout": "teal"}, start=1, limit=(1, "as it is"), wide=True)
+    change = f"one resource {found.factor:g} times as good"
+    note = f"Speed-up in {_MEASURES[found.measure]} with {change}, and the layout searched anew."
+    return Chart("Which change pays most", note, spec)
+
+
+def comparison_page(found: GpuComparison) -> Page:
+    first = next(each.result for each in found.gpus if each.result)
+    base = page_of(structs.replace(first, gpu_name="each GPU"))
+    leaders = {"Fastest": found.fastest, "Cheapest": found.cheapest, "Least energy": found.least_energy}
+    keys = ((found.measure,), ("cost_usd", "usd_per_million_tokens"), ("energy_kwh", "energy_j_per_token"))
+    figures = []
+    for (label, name), options in zip(leaders.items(), keys, strict=True):
+        row = next((each for each in found.gpus if each.gpu == name), None)
+        if key := next((each for each in options if getattr(row, each, None) is not None), None):
+            figures.append(Figure(f"{label}: {name}", _COMPARED[key][1](getattr(row, key)), _COMPARED[key][0].lower()))
+    rows = [
+        {"GPU": each.gpu, "GPUs": f"{each.gpus:,}" if each.gpus else "", "layout": _layout(each.result)}
+        | {"speed-up": times(each.speedup) if each.speedup else each.outcome}
+        | {title.lower(): form(value) for key, (title, form, _) in _COMPARED.items() if (value := getattr(each, key))}
+        | {"why": each.reason or ""}
+        for each in found.gpus
+    ]
+    said = [f"{name} is the {label.lower()}" for label, name in list(leaders.items())[:2] if name]
+    return Page(
+        kind="GPU comparison",
+        title=base.title,
+        subtitle=base.subtitle,
+        verdict=f"Of {counted(len(rows), 'GPU')}, {' and '.join(said)}."
+        if said
+        else "The job works on none of these GPUs.",
+        is_bad=not said,
+        figures=figures,
+        limit=f"On {first.gpu_name}: {base.limit[:1].lower()}{base.limit[1:]}",
+        tables=tables_of("Each with its best layout", rows),
+        assumed=found.assumed,
+        warnings=found.warnings,
+    )
+
+
+def comparison_plots(found: GpuComparison) -> list[Plot]:
+    keys = [key for key in _COMPARED if any(getattr(each, key) for each in found.gpus)]
+    return [Plot(key, partial(_compared, found, key)) for key in keys]
+
+
+def _compared(found: GpuComparison, key: str) -> Chart:
+    title, form, is_more_better = _COMPARED[key]
+    known = sorted(
+        (each for each in found.gpus if getattr(each, key)), key=lambda each: getattr(each, key), reverse=is_more_better
+    )
+    rows = []
+    for each in known:
+        ends = each.result.step_time_range_s if key == "step_time_s" and isinstance(each.result, Prediction) else None
+        rows.append(Bar(each.gpu, value := getattr(each, key), form(value), "others" if rows else "best", ends))
+    note = f"{'More' if is_more_better else 'Less'} is better." + " The thin line is the likely range." * bool(
+        rows[0].range
+    )
+    return Chart(title, note, bars(rows, {"best": "blue", "others": "sky"}))

@@ -1,0 +1,60 @@
+"""Finding free places for a chart's labels. Everything here is in pixels, from the top left."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+Point = tuple[float, float]
+
+_LETTER_PX, _LINE_PX, _NEAR_PX = 5.6, 13, 4
+_REACHES_PX = (_NEAR_PX, 20, 38, 58, 80)  # from a dot's edge; beyond the first, a line leads to the label
+_ANGLES = [math.radians(each) for each in (0, 180, 90, -90, 45, 135, -45, -135, 68, 112, 22, 158)]
+
+
+class Place(NamedTuple):
+    dx: float
+    dy: float
+    align: str
+    leader: tuple[Point, Point] | None
+
+
+class Room:
+    def __init__(self, width: int, height: int) -> None:
+        self.width, self.height = width, height
+        self._taken = np.zeros((height + 1, width + 1), dtype=bool)
+
+    def take_dot(self, x: float, y: float, radius: float) -> None:
+        self._box(x - radius, y - radius, x + radius, y + radius)[:] = True
+
+    def take_text(self, right: float, below: float, words: str) -> None:
+        self._box(right - _LETTER_PX * len(words), below - _LINE_PX - 3, right, below)[:] = True
+
+    def take_line(self, points: Sequence[Point]) -> None:
+        for start, end in pairwise(points):
+            xs, ys = np.linspace(start, end, 2 + int(math.dist(start, end) / 2)).astype(int).T
+            self._taken[ys.clip(0, self.height), xs.clip(0, self.width)] = True
+
+    def place(self, x: float, y: float, radius: float, words: str) -> Place | None:
+        """The nearest free place around a dot, which is then taken."""
+        size = _LETTER_PX * len(words)
+        for reach in _REACHES_PX:
+            for angle in _ANGLES:
+                across, down = math.cos(angle), math.sin(angle)
+                align, shift = ("left", 0.0) if across > 0.1 else ("right", 1.0) if across < -0.1 else ("center", 0.5)
+                dx, dy = across * (radius + reach), down * (radius + reach + _LINE_PX / 2)
+                left, top = x + dx - shift * size, y + dy - _LINE_PX / 2
+                if left < 0 or top < 0 or left + size > self.width or top + _LINE_PX > self.height:
+                    continue
+                if not (box := self._box(left, top, left + size, top + _LINE_PX)).any():
+                    box[:] = True
+                    start, end = ((x + across * r, y + down * r) for r in (radius, radius + reach - 2))
+                    if reach > _NEAR_PX:
+                        self.take_line([start, end])
+                    return Place(round(dx, 1), round(dy, 1), align, (start, end) if reach > _NEAR_PX else None)
+        return None
+
+    def _box(self, left: float, top: float, right: float, bottom: float) -> np.ndarray:
+        return self._taken[max(0, int(top)) : max(0, int(bottom) + 1), max(0, int(left)) : max(0, int(right) + 1)]

@@ -1,0 +1,222 @@
+"""The page and charts of a sweep: heat maps over pairs of fields, or a curve over one."""
+
+import csv
+import math
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from itertools import combinations, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flopcast.errors import InputError
+from flopcast.extras import optional
+from flopcast.report.text import duration, figure
+from flopcast.report.visual.bars import MOST_BARS, MOST_CELLS_ACROSS, Bands, Bar, Cell, bars, heat_map, thinned
+from flopcast.report.visual.chart import Chart, Plot
+from flopcast.report.visual.page import Figure, Page, counted, tables_of
+from flopcast.report.visual.plane import Axis, Dot, Plane, linear, logarithmic
+from flopcast.sweeps.run import Sweep
+
+Row = Mapping[str, Any]
+Best = dict[tuple[str, ...], float | None]  # by the values of some fields; None where no point there has an answer
+
+MOST_MAPS, MOST_DOTS = 6, 800
+_SHOWN = ("mfu", "days", "cost_usd", "latency_s", "usd_per_million_tokens", "limited_by", "bound")
+_PLAN = tuple(f"plan.{axis}" for axis in ("dp", "tp", "pp", "cp", "ep"))
+
+
+def _given(value: Any) -> str:
+    return "default" if value in (None, "") else f"{value:,.6g}" if isinstance(value, float) else str(value)
+
+
+def _amount(key: str, value: Any) -> str:
+    if not isinstance(value, float):
+        return "" if value is None else str(value)
+    return (
+        f"{value:.1%}" if key == "mfu" else duration(value) if key.endswith(("time_s", "latency_s")) else figure(value)
+    )
+
+
+def _is_more_better(found: Sweep) -> bool:
+    return not found.measure.endswith("time_s")
+
+
+def sweep_page(found: Sweep) -> Page:
+    outcomes = ", ".join(f"{count:,} {name}" for name, count in found.outcomes.items()).replace("fits", "fit")
+    figures, verdict, limit = [Figure("Points", f"{found.points:,}", outcomes)], "No point has an answer.", ""
+    if found.best:
+        best = found.best[0]
+        value, at = (
+            _amount(found.measure, best[found.measure]),
+            ", ".join(f"{name} {_given(best[name])}" for name in found.fields),
+        )
+        verdict = f"The best {found.measure} of the Pareto set is {value}, at {at}."
+        aims = ", ".join([*(f"most {name}" for name in found.maximize), *(f"least {name}" for name in found.minimize)])
+        figures = [
+            Figure(found.measure, value, "at best"),
+            *figures,
+            Figure("Pareto set", f"{found.pareto_points:,}", aims),
+        ]
+        if cause := best.get("limited_by") or best.get("bound"):
+            limit = f"At that point: {cause.replace('_', ' ')}."
+    rows = [
+        {"point": str(row["point"]), **{name: _given(row[name]) for name in found.fields}}
+        | {key: _amount(key, row.get(key)) for key in (found.measure, *_SHOWN, *_PLAN) if key not in found.fields}
+        for row in found.best
+    ]
+    return Page(
+        kind="Sweep",
+        title=f"{counted(found.points, 'point')} over {counted(len(found.fields), 'field')}",
+        subtitle=", ".join(found.fields),
+        verdict=verdict,
+        is_bad=not found.best,
+        figures=figures,
+        limit=limit,
+        tables=tables_of(
+            "The best of the Pareto set", rows, f"Every row is in {found.output}." if found.output else ""
+        ),
+        assumed=found.assumed,
+        warnings=found.warnings,
+    )
+
+
+def sweep_plots(found: Sweep) -> list[Plot]:
+    groups = list(combinations(found.fields, 2))[:MOST_MAPS] or [tuple(found.fields)]
+    bests = cache(lambda: _bests(found, groups))
+    draw = _heat_map if len(found.fields) > 1 else _curve
+    names = ["curve"] if len(found.fields) < 2 else [f"heat_map{f'_{n}' * (n > 1)}" for n in range(1, len(groups) + 1)]
+    maps = [
+        Plot(name, partial(lambda key: draw(found, key, bests()[key]), group))
+        for name, group in zip(names, groups, strict=True)
+    ]
+    return [*maps, Plot("pareto", lambda: _pareto(found))]
+
+
+def _rows(found: Sweep) -> Iterator[Row]:
+    """A large sweep keeps its rows only in its file."""
+    if found.rows is not None or found.output is None:
+        yield from found.rows or ()
+        return
+    try:
+        if found.output.lower().endswith(".parquet"):
+            yield from (
+                optional("polars")
+                .read_parquet(found.output, columns=[*{*found.fields, found.measure}])
+                .iter_rows(named=True)
+            )
+        else:
+            with Path(found.output).open(encoding="utf-8", newline="") as file:
+                yield from csv.DictReader(file)
+    except OSError as error:
+        raise InputError(f"cannot read the sweep's rows in {found.output}: {error.strerror}; run it again.") from None
+
+
+def _bests(found: Sweep, groups: list[tuple[str, ...]]) -> dict[tuple[str, ...], Best]:
+    """One pass over the rows, however many there are."""
+    better = max if _is_more_better(found) else min
+    bests: dict[tuple[str, ...], Best] = {group: {} for group in groups}
+    for row in _rows(found):
+        value = float(row[found.measure]) if row.get(found.measure) else None
+        for group, best in bests.items():
+            key = tuple(_given(row[name]) for name in group)
+            best[key] = better(old, value) if (old := best.get(key)) and value else old or value
+    return bests
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text.replace(",", ""))
+    except ValueError:
+        return math.nan
+
+
+def _values(best: Best, side: int) -> list[str]:
+    """Numbers in order; anything else as it was given."""
+    values = list(dict.fromkeys(key[side] for key in best))
+    return sorted(values, key=_number) if all(math.isfinite(_number(each)) for each in values) else values
+
+
+def _heat_map(found: Sweep, fields: tuple[str, ...], best: Best) -> Chart | None:
+    every = [_values(best, side) for side in (0, 1)]
+    columns, rows = (thinned(each, MOST_CELLS_ACROSS) for each in every)
+    cells = []
+    for x, y in ((x, y) for y in rows for x in columns if (x, y) in best):
+        text = _amount(found.measure, value := best[x, y])
+        cells.append(Cell(x, y, value, text, f"{x}, {y}: {text or 'no answer'}"))
+    if not (values := [cell.value for cell in cells if cell.value]):
+        return None
+    note = f"{found.measure}; stronger is better."
+    note += " Each cell is the best over the other fields." * (len(found.fields) > 2)
+    note += " Grey cells have no answer." * (len(values) < len(cells)) + " Some values are left out." * (
+        [columns, rows] != every
+    )
+    spec = heat_map(cells, columns, rows[::-1], _bands(found, min(values), max(values)), fields)
+    return Chart(" against ".join(reversed(fields)), note, spec)
+
+
+def _bands(found: Sweep, low: float, high: float) -> Bands:
+    """Equal ratios, with the best in the strongest colour. Bands that would read alike are one."""
+    ends = list({_amount(found.measure, each): each for each in np.geomspace(low, high, 7).tolist()}.items())
+    names = [
+        f"{a} to {b}" if a.split()[1:] != b.split()[1:] else f"{a.split()[0]} to {b}"
+        for (a, _), (b, _) in pairwise(ends)
+    ]
+    colours = thinned([f"cool{step}" for step in range(1, 7)], len(names)) if len(names) > 1 else ["cool3"]
+    shades = colours if _is_more_better(found) else colours[::-1]
+    return Bands([edge for _, edge in ends[1:-1]], dict(zip(names or [ends[0][0]], shades, strict=True)))
+
+
+def _axis(title: str, values: list[float]) -> Axis:
+    return logarithmic(title, values) if 0 < 8 * min(values) < max(values) else linear(title, values, zero=False)
+
+
+def _curve(found: Sweep, fields: tuple[str, ...], best: Best) -> Chart | None:
+    points = [(name, value) for name in _values(best, 0) if (value := best[name,])] if fields else []
+    if not points:
+        return None
+    title, note = (
+        f"{found.measure} against {fields[0]}",
+        "Points without an answer are left out." * (len(points) < len(best)),
+    )
+    if len(points) < 3 or not all(math.isfinite(_number(name)) for name, _ in points):
+        return Chart(
+            title, note, bars([Bar(n, v, _amount(found.measure, v)) for n, v in thinned(points, MOST_BARS)], wide=True)
+        )
+    dots = [
+        Dot(_number(name), value, f"{name}: {_amount(found.measure, value)}")
+        for name, value in thinned(points, MOST_DOTS)
+    ]
+    plane = Plane(_axis(fields[0], [dot.x for dot in dots]), linear(found.measure, (dot.y for dot in dots)), wide=True)
+    plane.line(dots)
+    plane.dots([dot._replace(size=60 if len(dots) < 60 else 12) for dot in dots])
+    return Chart(title, note, plane.spec())
+
+
+def _pareto(found: Sweep) -> Chart | None:
+    """Over the first two aims that are numbers."""
+    rows = [row for row in found.rows or () if row.get(found.measure)]
+    aims = [
+        name
+        for name in dict.fromkeys((*found.minimize, *found.maximize))
+        if all(isinstance(row.get(name), int | float) for row in rows)
+    ]
+    if len(aims) < 2 or len(rows) < 2 or len(found.fields) < 2:
+        return None
+    y, x = sorted(aims, key=lambda name: name != found.measure)[:2]
+    dots = []
+    for group, is_in in (("others", False), ("Pareto set", True)):
+        for row in thinned([row for row in rows if row["pareto"] == is_in], MOST_DOTS // 2):
+            tip = (
+                f"{', '.join(_given(row[name]) for name in found.fields)}: {_amount(found.measure, row[found.measure])}"
+            )
+            dots.append(Dot(row[x], row[y], tip, group, size=70 if is_in else 40))
+    plane = Plane(
+        _axis(x, [dot.x for dot in dots]), _axis(y, [dot.y for dot in dots]), {"Pareto set": "blue", "others": "grey"}
+    )
+    plane.dots(dots)
+    note = "No other point beats one of the Pareto set on every aim." + f" Two of {len(aims)} aims are drawn." * (
+        len(aims) > 2
+    )
+    return Chart("The Pareto set", note + " Some points are left out." * (len(dots) < len(rows)), plane.spec())

@@ -1,0 +1,84 @@
+"""The page and charts of a traced program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from flopcast.num import GIB
+from flopcast.report.text import byte_size, duration, figure
+from flopcast.report.visual.bars import Bar, bars
+from flopcast.report.visual.chart import Chart, Plot
+from flopcast.report.visual.kernels import BOUNDS, bound_group
+from flopcast.report.visual.page import Figure, Page, counted, optional_figure, sentence, tables_of
+from flopcast.report.visual.roofline import Op, Roofs, roofline
+
+if TYPE_CHECKING:
+    from flopcast.forecast.traced_result import TracePrediction, TraceRow
+
+_MOST_BARS = 12
+
+
+def trace_page(result: TracePrediction) -> Page:
+    modes = f"It takes {duration(result.eager_time_s)} run eagerly, and {duration(result.compiled_time_s)} compiled."
+    unpriced = f" That leaves out {counted(len(result.unpriced), 'kind')} of op without a rule." * bool(result.unpriced)
+    rate = result.flops / result.time_s if result.time_s else 0.0
+    links = [Figure(f"Over {axis}", byte_size(size), "on the links") for axis, size in result.link_bytes.items()]
+    return Page(
+        kind="Traced program",
+        title=f"{result.name} on {f'{result.gpus:,} × ' * (result.gpus > 1)}{result.gpu_name}",
+        subtitle=f"The charts and tables show it {'compiled' if result.compiled else 'run eagerly'}",
+        verdict="It does not fit in memory. " * (not result.fits) + modes + unpriced,
+        is_bad=not result.fits,
+        figures=[
+            Figure("Time", duration(result.time_s), "compiled" if result.compiled else "eager"),
+            Figure("TFLOP/s", figure(rate / 1e12), f"{figure(result.flops / 1e9)} GFLOP"),
+            Figure("HBM traffic", byte_size(result.hbm_bytes)),
+            Figure("Peak memory", f"{figure(result.peak_memory_bytes / GIB)} GiB"),
+            *links[:2],
+        ],
+        limit=sentence(result.bound),
+        tables=[
+            *tables_of("By op", _rows("op", result.by_op, result.time_s)),
+            *tables_of("By scope", _rows("scope", result.by_scope, result.time_s)),
+            *tables_of("Ops without a rule", [{"op": name} for name in result.unpriced]),
+        ],
+        assumed=result.assumed,
+        warnings=result.warnings,
+    )
+
+
+def _rows(key: str, rows: Sequence[TraceRow], total_s: float) -> list[dict[str, str]]:
+    return [
+        {
+            key: row.name,
+            "calls": f"{row.calls:,.0f}",
+            "time": duration(row.time_s),
+            "share": f"{row.time_s / (total_s or 1):.1%}",
+        }
+        | {"GFLOP": optional_figure(row.flops / 1e9 or None), "HBM": byte_size(row.hbm_bytes)}
+        | {"FLOPs a byte": optional_figure(row.intensity or None), "limit": row.bound}
+        for row in rows
+    ]
+
+
+def trace_plots(result: TracePrediction) -> list[Plot]:
+    # Scopes place each layer on the roofline; a program without any has only its kinds of op.
+    rows = max(result.by_scope, result.by_op, key=len)
+    ops = [Op(row.name, bound_group(row.bound), row.time_s, row.flops, row.hbm_bytes) for row in rows]
+    return [
+        Plot("roofline", lambda: roofline(ops, Roofs({"": result.peak_flops_s}, result.memory_bytes_s), BOUNDS)),
+        Plot("ops", lambda: _longest("ops", result.by_op, result.time_s)),
+        Plot("scopes", lambda: _longest("scopes", result.by_scope, result.time_s)),
+    ]
+
+
+def _longest(what: str, rows: Sequence[TraceRow], total_s: float) -> Chart | None:
+    shown = [
+        Bar(row.name, row.time_s, f"{duration(row.time_s)} · {row.time_s / total_s:.0%}", bound_group(row.bound))
+        for row in rows[:_MOST_BARS]
+        if row.time_s
+    ]
+    return (
+        Chart(f"The longest {what}", "Coloured by what limits each.", bars(shown, BOUNDS)) if len(shown) > 1 else None
+    )

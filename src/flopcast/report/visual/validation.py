@@ -1,0 +1,221 @@
+"""The pages and charts of forecasts against measurements, and of a calibration."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from flopcast.calibration.compare import Comparison, Gap
+from flopcast.calibration.fit import Calibrated
+from flopcast.calibration.score import Score, Validation
+from flopcast.report.validation import SCORE_KEY, amount_text, fit_verdict, percent_text
+from flopcast.report.visual.bars import MOST_BARS, Bar, bars, thinned
+from flopcast.report.visual.chart import Chart, Plot
+from flopcast.report.visual.page import Figure, Page, counted, tables_of
+from flopcast.report.visual.plane import Dot, Plane, logarithmic
+from flopcast.report.visual.theme import SERIES
+
+MOST_METRICS, MOST_DOTS = 6, 600
+_NEAR = 1.1  # the band around agreement
+
+
+def _main(scores: Sequence[Score]) -> list[Score]:
+    return sorted((each for each in scores if each.wrong is None), key=lambda each: -each.count)[:MOST_METRICS]
+
+
+def _comparison_row(each: Comparison) -> dict[str, str]:
+    amounts = {name: amount_text(each.metric, getattr(each, name)) for name in ("measured", "forecast")}
+    ends = " to ".join(amount_text(each.metric, end) for end in each.forecast_range or ())
+    return {
+        "case": each.id,
+        "metric": each.metric,
+        **amounts,
+        "likely": ends,
+        "error": percent_text(each.error_percent, "+"),
+    }
+
+
+def validation_page(found: Validation) -> Page:
+    main, is_single = _main(found.overall), len(found.cases) == 1
+    scores = [
+        {"suite": each.suite, "metric": "verdicts on fit" if each.wrong is not None else each.metric}
+        | {"n": f"{each.count:,}", "error": percent_text(each.error_percent), "p90": percent_text(each.p90_percent)}
+        | {"bias": percent_text(each.bias_percent, "+")}
+        | {"in range": "" if each.inside_range_percent is None else f"{each.inside_range_percent:.0f}%"}
+        for each in found.scores
+    ]
+    misjudged = [each for each in found.cases if None not in (each.ran, each.fits) and each.fits != each.ran]
+    problems = [
+        {"case": each.id, "what": each.error or fit_verdict(each)}
+        for each in found.cases
+        if each.error or each in misjudged
+    ]
+    tables = [] if is_single else tables_of("Scores", scores, SCORE_KEY)
+    worst = found.cases[0].comparisons if is_single else found.worst
+    tables += tables_of(
+        "Measured and forecast" if is_single else "The worst", [_comparison_row(each) for each in worst]
+    )
+    figures = [
+        Figure(s.metric, percent_text(s.error_percent), f"p90 {percent_text(s.p90_percent)}, n = {s.count:,}")
+        for s in main
+    ]
+    figures += [Figure("Wrong on fit", f"{s.wrong:,}", f"of {s.count:,}") for s in found.overall if s.wrong is not None]
+    verdict = f"{counted(len(misjudged), 'verdict')} on fit went wrong."
+    if main:
+        error, count = percent_text(main[0].error_percent), counted(main[0].count, "measurement")
+        verdict = f"The {'median ' * (not is_single)}error in {main[0].metric} is {error}, over {count}."
+    if found.unanswered:
+        verdict = (
+            f"{verdict if main else ''} {counted(len(found.unanswered), 'case')} got no answer, which counts as wrong."
+        )
+    misses = [f"{percent_text(each.error_percent, '+')}, in {each.metric} of {each.id}" for each in found.worst]
+    return Page(
+        kind="Validation",
+        title=found.cases[0].id if is_single else "Forecasts against measurements",
+        subtitle=f"{counted(len(found.cases), 'case')} in {counted(len({each.suite for each in found.cases}), 'suite')}",
+        verdict=verdict.strip(),
+        is_bad=bool(found.unanswered),
+        figures=figures[:MOST_METRICS],
+        limit=f"The largest miss is {misses[0]}." if misses else "",
+        tables=tables + tables_of("No answer, or a wrong verdict on fit", problems),
+        assumed=found.assumed,
+        warnings=found.warnings,
+    )
+
+
+def validation_plots(found: Validation) -> list[Plot]:
+    if len(found.cases) == 1:
+        gaps = [Plot(gap.breakdown, partial(_gap, gap)) for gap in found.gaps or ()]
+        return [Plot("errors", lambda: _case_errors(found.cases[0].comparisons)), *gaps]
+    metrics = [Plot(f"agreement_{each.metric}", partial(_agreement, found, each)) for each in _main(found.overall)]
+    return [*metrics, Plot("errors", lambda: _errors(found.scores))]
+
+
+def _agreement(found: Validation, score: Score) -> Chart | None:
+    metric = score.metric
+    pairs = [
+        c for case in found.cases for c in case.comparisons if c.metric == metric and c.measured > 0 and c.forecast
+    ]
+    if not pairs:
+        return None
+    suites = list(dict.fromkeys(each.suite for each in pairs))
+    colours = dict(zip(suites, SERIES, strict=False)) if len(suites) <= len(SERIES) else {"": "blue"}
+    dots = [
+        Dot(
+            each.measured,
+            each.forecast or 0,
+            f"{each.id}: {percent_text(each.error_percent, '+')}",
+            each.suite * ("" not in colours),
+            size=55 if len(pairs) < 100 else 24,
+        )
+        # In order of error, so that thinning keeps the spread and both extremes.
+        for each in thinned(sorted(pairs, key=lambda each: each.error_percent), MOST_DOTS)
+    ]
+    axis = logarithmic("measured", (value for dot in dots for value in dot[:2]))
+    plane, (low, high) = Plane(axis, axis._replace(title="forecast"), colours, height=260), axis[1:3]
+    corners = sorted((low, low * _NEAR, high / _NEAR, high))
+    plane.band((x, max(low, x / _NEAR), min(high, x * _NEAR)) for x in corners)
+    plane.line([Dot(low, low), Dot(high, high)], color="muted", strokeWidth=1)
+    plane.dots(dots, opacity=0.85, strokeWidth=0.5)
+    note = f"Median error {percent_text(score.error_percent)}. On the line they agree; the band is 10% either way."
+    note += f" {len(dots):,} of {len(pairs):,} are drawn." * (len(dots) < len(pairs))
+    return Chart(metric, note, plane.spec())
+
+
+def _errors(scores: Sequence[Score]) -> Chart | None:
+    rows = [
+        Bar(
+            f"{each.suite}: {each.metric}",
+            each.error_percent,
+            f"{each.error_percent:.1f}% · p90 {percent_text(p90)}",
+            range=(each.error_percent, p90),
+        )
+        for each in scores
+        if (p90 := each.p90_percent) is not None and math.isfinite(p90)
+    ]
+    note = "The bar is the median of the absolute errors, and the line reaches their 90th percentile."
+    note += f" The first {MOST_BARS} of {len(rows):,}." * (len(rows) > MOST_BARS)
+    return Chart("Error by suite", note, bars(rows, wide=True)) if rows else None
+
+
+def _case_errors(comparisons: Sequence[Comparison]) -> Chart | None:
+    rows = [
+        Bar(c.metric, c.error_percent, percent_text(c.error_percent, "+"))
+        for c in comparisons
+        if c.forecast is not None
+    ]
+    return (
+        Chart("Error", "Above zero, the forecast is too high.", bars(rows, limit=(0, "measured")))
+        if len(rows) > 1
+        else None
+    )
+
+
+def _gap(gap: Gap) -> Chart | None:
+    least, rows = 0.002 * sum(each.forecast for each in gap.parts), []
+    for part in (each for each in gap.parts if each.measured is not None or each.forecast > least):
+        rows.append(Bar(part.name, part.forecast, amount_text(gap.breakdown, part.forecast), "forecast"))
+        if part.measured is not None:
+            rows.append(Bar("measured", part.measured, amount_text(gap.breakdown, part.measured), "measured"))
+    note = "The parts of the forecast, and any that were measured."
+    if gap.gap is not None:
+        side = "above" if gap.gap > 0 else "below"
+        note = f"The measured {gap.total} is {amount_text(gap.breakdown, abs(gap.gap))} {side} the forecast."
+    return Chart(gap.breakdown, note, bars(rows, {"forecast": "blue", "measured": "amber"})) if rows else None
+
+
+def calibration_page(found: Calibrated) -> Page:
+    pairs = sorted(zip(found.before, found.after, strict=True), key=lambda pair: -pair[0].count)
+    before, after = pairs[0]
+    change = f"from {percent_text(before.error_percent)} to {percent_text(after.error_percent)}"
+    moves = [
+        {
+            "constant": each.name,
+            "before": f"{each.before:.3g}",
+            "after": f"{each.after:.3g}",
+            "at its bound": "yes" * each.at_bound,
+        }
+        for each in found.moves
+    ]
+    return Page(
+        kind="Calibration",
+        title="Constants fitted to measurements",
+        subtitle=f"{counted(len(moves), 'constant')} moved",
+        verdict=f"On the cases given, the median error in {before.metric} goes {change}.",
+        figures=[
+            Figure(
+                f"{new.suite}: {new.metric}",
+                percent_text(new.error_percent),
+                f"from {percent_text(old.error_percent)}, n = {new.count:,}",
+            )
+            for old, new in pairs[:4]
+        ],
+        limit="These errors are on the cases that were fitted. Validate on other runs to see what carries over.",
+        tables=tables_of("Constants that moved", moves),
+        assumed=found.assumed,
+        warnings=found.warnings,
+    )
+
+
+def calibration_plots(found: Calibrated) -> list[Plot]:
+    errors = []
+    for before, after in zip(found.before, found.after, strict=True):
+        if math.isfinite(before.error_percent + after.error_percent):
+            errors.append(
+                Bar(f"{before.suite}: {before.metric}", before.error_percent, f"{before.error_percent:.1f}%", "before")
+            )
+            errors.append(Bar("", after.error_percent, f"{after.error_percent:.1f}%", "after"))
+    moves = [
+        Bar(each.name.split(".", 1)[1], share := each.after / each.before - 1, f"{share:+.1%}")
+        for each in found.moves
+        if each.before
+    ]
+
+    def chart(title: str, note: str, rows: list[Bar], colours: dict[str, str] | None) -> Chart | None:
+        return Chart(title, note, bars(rows, colours, wide=True)) if rows else None
+
+    return [
+        Plot(
+            "errors", lambda: chart("Median error", "On the cases given.", errors, {"before": "grey", "after": "blue"})
+        ),
+        Plot("moves", lambda: chart("Constants that moved", "Each against its value before.", moves, None)),
+    ]
