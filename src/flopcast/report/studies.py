@@ -71,8 +71,8 @@ def _heading(result: Forecast, gpu: str | None = None) -> str:
 def _speed(result: Forecast) -> str:
     if isinstance(result, Prediction):
         return f"{duration(result.step_time_s)} a step, {figure(result.tokens_per_s)} tokens/s, {result.mfu:.1%} MFU"
-    each = f"{figure(result.tokens_per_s_per_gpu or 0)} output tokens/s each"
-    return f"{result.gpus:,} GPUs, {each}, {duration(result.latency_s or 0)} a request"
+    each = f"{figure(result.tokens_per_s_per_gpu or 0)} output tokens/s a GPU"
+    return f"{result.gpus:,} GPU{'s' * (result.gpus > 1)}, {each}, {duration(result.latency_s or 0)} a request"
 
 
 def _gain(change: HardwareChange, found: WhatIf) -> dict[str, str]:

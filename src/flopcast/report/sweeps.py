@@ -60,7 +60,12 @@ def _table(found: Sweep, rows: Sequence[dict[str, Any]]) -> str:
 
 
 def _given(value: Any) -> str:
-    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else printable(str(value))[-CELL_WIDTH:]
+    return "" if value is None else _number(value) if isinstance(value, float) else printable(str(value))[-CELL_WIDTH:]
+
+
+def _number(value: float) -> str:
+    """Rates as datasheets give them: 989e12."""
+    return f"{value / 1e12:.6g}e12" if 1e12 <= value < 1e18 else f"{value:.6g}"
 
 
 def _result(name: str, row: dict[str, Any], measure: str) -> str:

@@ -43,6 +43,9 @@ class Journal:
             database.executemany("INSERT OR IGNORE INTO files VALUES (?, ?)", run.files.items())
         self.files = run.files | self.files
 
+    def is_empty(self) -> bool:
+        return self._database.execute("SELECT 1 FROM rows LIMIT 1").fetchone() is None
+
     def done(self, points: int) -> Array:
         """By the points' numbers."""
         is_done = np.zeros(points + 1, bool)
@@ -61,7 +64,7 @@ class Journal:
         """Take the file for this sweep, or say why its rows are of no use to it."""
         owner = (FORMAT_VERSION, fingerprint)
         with self._database as database:
-            if not restart and database.execute("SELECT 1 FROM rows LIMIT 1").fetchone():
+            if not restart and not self.is_empty():
                 if database.execute("SELECT * FROM sweep").fetchone() != owner:
                     return "holds rows of another sweep, or of another release"
                 return (path := changed_file(self.files)) and f"holds rows from before {path} changed"
@@ -74,7 +77,8 @@ class Journal:
 
 @contextmanager
 def journal_at(path: Path, fingerprint: str, *, restart: bool) -> Iterator[Journal]:
-    """No other sweep can use it meanwhile. It is removed once the block ends well."""
+    """No other sweep can use it meanwhile. It is removed once the block ends well, or if it has no rows."""
+    is_spent = False
     try:
         # Polars reads the rows from a thread of its own.
         with closing(sqlite3.connect(path, timeout=0, check_same_thread=False)) as database:
@@ -82,10 +86,16 @@ def journal_at(path: Path, fingerprint: str, *, restart: bool) -> Iterator[Journ
             journal = Journal(database)
             if problem := journal.claim(fingerprint, restart=restart):
                 raise InputError(f"{path}: {problem}; pass --restart to drop them, or choose another -o.")
-            yield journal
+            try:
+                yield journal
+                is_spent = True
+            finally:
+                is_spent = is_spent or journal.is_empty()
     except sqlite3.Error as error:
         if getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY":
             raise InputError(f"{path}: another sweep is using it; let that one end, or choose another -o.") from None
         way_out = "free some space and run the command again, or remove that file, or choose another -o"
         raise InputError(f"cannot keep the sweep's progress in {path}: {error}; {way_out}.") from None
-    path.unlink(missing_ok=True)
+    finally:
+        if is_spent:
+            path.unlink(missing_ok=True)

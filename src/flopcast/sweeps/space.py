@@ -6,11 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flopcast.errors import InputError, quoted
-from flopcast.job.validate import plain_key
+from flopcast.job.schema import Job
+from flopcast.job.validate import checked, plain_key
 from flopcast.sweeps.values import typed, values_of
 
 MAX_POINTS = 1_000_000
 MAX_FIELDS = 32
+_WHOLE_VALUE_KEYS = {"from", "to", "base", "model_type", "flopcast_chip", "flopcast_calibration"}  # not of a section
 
 
 class Point(NamedTuple):
@@ -60,18 +62,26 @@ def _dotted(table: Mapping[str, Any]) -> dict[str, Any]:
     """Sections are opened, since TOML reads system.gpus as a table within a table."""
     fields: dict[str, Any] = {}
 
-    def add(name: str, value: Any) -> None:
+    def add(name: str, value: Any, is_dotted: bool = False) -> None:
         if not all(name.split(".")) or name.count(".") > 8:
             raise InputError(f"sweep: {quoted(name)} is not a field; write one like train.seq_len.")
-        if isinstance(value, Mapping) and value and not {"from", "to"} & set(map(plain_key, value)):
+        if (
+            isinstance(value, Mapping)
+            and value
+            and not is_dotted
+            and not _WHOLE_VALUE_KEYS & set(map(plain_key, value))
+        ):
             for key, inner in value.items():
                 add(f"{name}.{key}", inner)
             return
         name = name if name.startswith("model.") else plain_key(name)  # a config's keys are spelt as they are
+        if (section := name.split(".")[0]) not in Job.__struct_fields__:
+            checked({section: 0}, Job, "")  # it names the nearest field
+            raise InputError(f"sweep: {quoted(name)} is no field of a job; leave it out.")
         if name in fields:
             raise InputError(f"sweep: {quoted(name)} is given twice; keep one.")
         fields[name] = value
 
     for key, value in table.items():
-        add(str(key).strip(), value)
+        add(str(key).strip(), value, "." in str(key))
     return fields

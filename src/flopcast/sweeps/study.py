@@ -85,11 +85,11 @@ def _refuse_bad_keys(study: Study, space: Space, first: dict[str, Any]) -> None:
             return None
 
     def model_of(job: Job) -> Any:
-        return job.model and load_model(job.model, Notes()).decoder
+        return job.model and load_model(job.model, Notes()).resolved
 
     loaded(first, lambda job: load_chip(job.system.gpu, Notes()))
-    for name in (each for each in space.axes if each.startswith("model.")):
-        values = space.axes[name]
+    for name in (each for each in space.fields if each.startswith("model.") and "model" not in space.fields):
+        values = list({repr(each): each for each in space.values(name)}.values())
         models = [loaded(first | {name: each}, model_of) for each in (values[0], values[len(values) // 2], values[-1])]
-        if len(values) > 1 and "model" not in space.fields and models[0] and models.count(models[0]) == len(models):
-            raise InputError(f"sweep.grid.{name}: does not change the model; check the key against its config.json.")
+        if len(values) > 1 and models[0] and models.count(models[0]) == len(models):
+            raise InputError(f"sweep: {name} does not change the model; check the key against its config.json.")

@@ -19,8 +19,14 @@ from flopcast.job.validate import checked, checked_value
 MAX_VALUES = 100_000
 
 _RECORDS: dict[str, type[Struct]] = {
-    "": Job, "system": System, "train": Train, "serve": Serve, "plan": Plan,
-    "plan.prefill": Split, "system.gpu": Figures, "system.tiers": TierSpec,
+    "": Job,
+    "system": System,
+    "train": Train,
+    "serve": Serve,
+    "plan": Plan,
+    "plan.prefill": Split,
+    "system.gpu": Figures,
+    "system.tiers": TierSpec,
 }
 _WITH_UNIT = re.compile(r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)(\s*[^\d\s.,][^,]*?)\s*", re.IGNORECASE)
 

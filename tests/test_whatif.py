@@ -1,0 +1,187 @@
+"""Ranked hardware changes and compared GPUs."""
+
+import csv
+import io
+import json
+import random
+
+import pytest
+from click.testing import CliRunner
+from helpers import job, llama, moe
+
+import flopcast
+from flopcast import InputError
+from flopcast.cli.commands import flopcast as cli
+from flopcast.explore.best import best_of, measure_of, speedup_of
+from flopcast.explore.upgrades import UPGRADES
+from flopcast.explore.variants import edited
+from flopcast.explore.whatif import _changed_jobs
+from flopcast.job.validate import checked_job
+
+FORMS = ("table", "json", "csv")
+SMALL = job(llama(4, 4096), system={"gpus": 16}, train={"global_batch": 32}, cp=1, pp=1)
+ONE_USER = {"model": "llama-3.1-8b", "system": {"gpu": "h100"}, "plan": {"tp": 1}}
+ONE_USER["serve"] = {"input_len": 16, "output_len": 256, "concurrency": 1}
+
+
+def by_name(found):
+    return {each.change: each for each in found.changes}
+
+
+def run(tmp_path, raw, *flags):
+    (tmp_path / "job.json").write_text(json.dumps(raw))
+    return CliRunner().invoke(cli, ["whatif", str(tmp_path / "job.json"), *flags], catch_exceptions=False)
+
+
+@pytest.fixture(scope="module")
+def ranked():
+    return flopcast.whatif(SMALL)
+
+
+def test_all_nine_changes_are_ranked_best_first(ranked):
+    assert len(ranked.changes) == 9 and not ranked.skipped
+    speedups = [each.speedup for each in ranked.changes]
+    assert speedups == sorted(speedups, reverse=True)
+    assert ranked.changes[0].change == "compute" and 1.4 < speedups[0] < 2
+
+
+@pytest.mark.parametrize(
+    ("name", "system"),
+    [  # twice the datasheet's figures
+        ("memory bandwidth", {"gpu": {"base": "h100", "memory_gb_s": 6700}}),
+        ("link bandwidth", {"gpu": {"base": "h100", "scale_up_gb_s_per_direction": 900}}),
+        ("power limit", {"gpu": {"base": "h100", "power_w": 1400}}),
+        ("NIC bandwidth", {"scale_out_gbps_per_gpu": 800}),
+        ("domain size", {"nvlink_domain": 16}),
+        ("latency", {"latency_ratio": 0.5}),
+    ],
+)
+def test_a_change_gives_what_a_search_of_that_hardware_gives(ranked, name, system):
+    before, after = (
+        flopcast.search(each, 1).plans[0] for each in (SMALL, SMALL | {"system": SMALL["system"] | system})
+    )
+    assert after.step_time_s < before.step_time_s
+    assert by_name(ranked)[name].speedup == pytest.approx(before.step_time_s / after.step_time_s)
+    assert by_name(ranked)[name].plan == after.job.plan
+
+
+def test_more_memory_pays_only_through_a_new_plan_and_given_fields_stay():
+    tight = job(system={"gpus": 8, "gpu": {"base": "h100", "memory_gb": 40}}, train={"seq_len": 8192}, tp=1, pp=1, cp=1)
+    found = flopcast.whatif(tight, changes=["memory-size"])
+    (more,) = found.changes
+    assert (found.baseline.job.plan.recompute, more.plan.recompute) == ("full", "none")
+    assert more.same_plan_speedup == 1 and more.speedup > 1.05
+    assert (more.plan.tp, more.plan.pp) == (1, 1)
+
+
+def test_one_user_decodes_at_the_pace_of_the_memory():
+    found = flopcast.whatif(ONE_USER)
+    # 15 GB of weights at 3.35 TB/s are 4.5 ms of each token's time, and twice the rate saves half of that.
+    tpot_s = found.baseline.tpot_s
+    assert found.changes[0].change == "memory bandwidth"
+    assert found.changes[0].speedup == pytest.approx(tpot_s / (tpot_s - 0.0045 / 2), rel=0.15)
+    assert {by_name(found)[each].speedup for each in ("link bandwidth", "NIC bandwidth", "latency")} == {1}
+
+
+def test_at_a_given_rate_the_measure_is_gpus_unless_every_fleet_is_as_large():
+    serve = {"input_len": 4096, "output_len": 8, "requests": 400}
+    many, one = (flopcast.whatif(ONE_USER | {"serve": serve | {"rate": n}}, changes="compute") for n in (60, 0.5))
+    assert many.measure == "tokens_per_s_per_gpu" and one.measure == "latency_s"
+    assert many.changes[0].speedup == many.baseline.gpus / many.changes[0].result.gpus > 1
+    assert one.changes[0].speedup == pytest.approx(one.baseline.latency_s / one.changes[0].result.latency_s)
+
+
+def test_a_job_that_does_not_fit_is_told_which_change_makes_it_fit(tmp_path):
+    # 8B parameters of 18 bytes each are 135 GiB.
+    raw = job(system={"gpus": 1}, train={"seq_len": 512, "global_batch": 1}, offload="none")
+    found = flopcast.whatif(raw)
+    assert found.outcome == "out of memory"
+    assert [each.change for each in found.changes if each.plan] == [found.changes[0].change] == ["memory size"]
+    assert {each["speedup"] for each in found.to_dict()["changes"]} == {None}
+    assert "now fits" in run(tmp_path, raw, "--workers", "1").stdout
+
+
+def test_own_tiers_are_changed_and_an_unknown_power_limit_is_reported():
+    tiers = [{"gpus": 4, "gb_s_per_gpu": 50}, {"gb_s_per_gpu": 5}]
+    raw = job(llama(2), "v100", system={"gpus": 16, "tiers": tiers}, tp=2, pp=1, cp=1, zero=1, micro_batch=1)
+    found = flopcast.whatif(raw, changes="link bandwidth,nic_bandwidth,Domain-Size,power-limit")
+    assert "power_w" in found.skipped["power limit"]
+    rates = {each.change: [tier["gb_s_per_gpu"] for tier in each.fields["system.tiers"]] for each in found.changes}
+    assert rates == {"link bandwidth": [100, 5], "NIC bandwidth": [50, 10], "domain size": [50, 5]}
+    assert all(each.speedup > 1 for each in found.changes)
+
+
+def test_compute_is_worth_as_much_on_a_chip_that_has_no_base():
+    figures = {"bf16_flops": 989e12, "memory_gb": 80, "memory_gb_s": 3350, "power_w": 700}
+    own, listed = (flopcast.whatif(job(llama(2, 4096), gpu, dp=1), changes="compute") for gpu in (figures, "h100"))
+    assert own.changes[0].speedup == pytest.approx(listed.changes[0].speedup, rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_more_of_any_resource_never_makes_the_best_layout_slower(seed):
+    pick = random.Random(seed).choice
+    model = pick([llama(pick([4, 6]), pick([1024, 8192])), moe(2, pick([1024, 4096]))])
+    system = {"gpu": pick(["h100", "a100", "gb200", "mi300x", "tpu-v5p"]), "scale_out": pick(["infiniband", "efa"])}
+    if seed % 3 < 2:
+        raw = {"train": {"seq_len": pick([1024, 8192]), "global_batch": 48}, "plan": {"cp": 1, "virtual_stages": 1}}
+    else:
+        raw = {"serve": {"input_len": pick([256, 4096]), "output_len": 16, "concurrency": pick([4, 16])}}
+    base = checked_job(raw | {"model": model, "system": system | {"gpus": pick([12, 16]) if "train" in raw else 2}})
+    before = best_of(base)
+    for name, (_, better) in _changed_jobs(base, list(UPGRADES), pick([1.25, 2, 4]))[0].items():
+        # Attention takes the largest tile that L1 holds, which is not always the quickest.
+        least = 0.995 if name == "caches" else 1 - 1e-9
+        assert speedup_of(best_of(better).answer, before.answer, measure_of(base, [before])) >= least, name
+
+
+def test_gpus_are_compared_by_time_dollars_and_energy():
+    raw = edited(SMALL, {"system.usd_per_gpu_hour": 3, "train.tokens": "10B"})
+    found = flopcast.compare_gpus(raw, ["a100=0.5", "h100", {"gpu": "b200"}])
+    assert [each.gpu for each in found.gpus] == ["b200", "h100-sxm", "a100-sxm-80gb"]
+    b200, h100, a100 = found.gpus
+    assert (found.fastest, found.cheapest) == ("b200", "a100-sxm-80gb")
+    assert found.least_energy == min(found.gpus, key=lambda each: each.energy_kwh).gpu
+    assert h100.speedup == pytest.approx(a100.step_time_s / h100.step_time_s) and a100.speedup == 1
+    for row, price in ((a100, 0.5), (h100, 3)):
+        assert row.cost_usd == pytest.approx(row.days * 24 * 16 * price)
+    assert b200.cost_usd is None and "b200" in found.warnings[0]
+
+
+def test_a_gpu_that_cannot_serve_the_job_is_a_row_with_its_reason():
+    found = flopcast.compare_gpus(ONE_USER | {"model": "llama-3.1-70b", "system": None}, "l4,b200=6")
+    assert [(each.gpu, each.outcome) for each in found.gpus] == [("b200", "fits"), ("l4", "out of memory")]
+    assert found.gpus[0].usd_per_million_tokens == pytest.approx(6 / 3600 / found.gpus[0].tokens_per_s_per_gpu * 1e6)
+    assert found.gpus[1].latency_s is None and "GiB more" in found.gpus[1].reason
+
+
+@pytest.mark.parametrize("flags", [(), ("--compare", "h100=2,b200=4")])
+@pytest.mark.parametrize("raw", [job(llama(2), system={"gpus": 2}, pp=1, cp=1), ONE_USER], ids=["train", "serve"])
+def test_the_command_in_each_format(tmp_path, raw, flags):
+    table, as_json, as_csv = (run(tmp_path, raw, *flags, "--format", form, "--workers", "1") for form in FORMS)
+    assert max(map(len, table.stdout.splitlines())) <= 80
+    rows = json.loads(as_json.stdout)["gpus" if flags else "changes"]
+    assert all({"speedup", "plan"} <= each.keys() for each in rows)
+    speedups = [float(each["speedup"]) for each in csv.DictReader(io.StringIO(as_csv.stdout))]
+    assert speedups == [each["speedup"] for each in rows]
+
+
+def test_several_processes_give_the_same_answer():
+    alone, shared = (flopcast.whatif(ONE_USER, changes="compute,caches", workers=count) for count in (1, 2))
+    assert alone.changes == shared.changes
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: flopcast.whatif(SMALL, factor=0), "factor"),
+        (lambda: flopcast.whatif(SMALL, changes=["memory"]), "memory-size"),
+        (lambda: flopcast.whatif(SMALL | {"plan": {"tp": 7}}), "tp"),
+        (lambda: flopcast.whatif({"system": {"gpu": "h100"}, "kernel": {"op": "gemm"}}), "kernel"),
+        (lambda: flopcast.compare_gpus(SMALL, "h100,h300"), "h300"),
+        (lambda: flopcast.compare_gpus(SMALL, "h100=cheap"), "usd_per_gpu_hour"),
+        (lambda: flopcast.compare_gpus(SMALL, []), "name 1 to 64"),
+    ],
+)
+def test_bad_input_is_named(call, words):
+    with pytest.raises(InputError, match=words):
+        call()
