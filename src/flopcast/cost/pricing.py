@@ -148,7 +148,7 @@ class KernelPricer:
     def _attending(self, kernel: FlashAttention) -> Attending:
         batch, queries, heads, _ = (self._sizes.elements((each,)) for each in kernel.query.shape)
         _, keys, kv_heads, _ = (self._sizes.elements((each,)) for each in kernel.value.shape)
-        key_dim, value_dim = (float(self._sizes.dims[each.value.dims[-1]]) for each in (kernel.query, kernel.value))
+        key_dim, value_dim = (float(self._sizes.dims[each.dims[-1]]) for each in (kernel.query, kernel.value))
         return Attending(
             batch=batch,
             heads=heads,

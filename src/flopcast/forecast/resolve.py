@@ -122,6 +122,10 @@ def _resolved_train(train: Train, half_unit: str, stack: Stack, notes: Notes) ->
 def _built(model: LoadedModel, train: Train, notes: Notes) -> tuple[Model, Train]:
     """The network as it is trained, and the fields of `train` that only some networks have."""
     built = model.decoder.build(dropout=bool(train.dropout), training=True)
+    if built.is_traced:
+        from flopcast.models.traced import check_training
+
+        check_training(model.decoder, train, notes)
     sizes, blocks = dict(built.sizes), built.blocks
     if extra := model.decoder.extra_tokens:
         notes.assume("multi-token prediction", f"{extra} deep, on the last stage", "num_nextn_predict_layers")

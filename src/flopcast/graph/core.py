@@ -4,10 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from flopcast.num import Num, minimum
+from flopcast.num import Num, maximum, minimum
 
 Dims = tuple[str, ...]
-Kind = Literal["einsum", "pointwise", "attend", "lookup", "loss", "scan", "dispatch", "combine"]
+Kind = Literal["einsum", "product", "pointwise", "attend", "lookup", "loss", "scan", "dispatch", "combine"]
 Role = Literal["activation", "weight", "data"]
 Dtype = Literal["half", "fp32", "mask", "index"]  # half: the job's 16-bit format
 
@@ -37,6 +37,22 @@ class Mask(Struct, frozen=True):
             return ((length - rest) * reach + rest * rest) / (2 * length)
         return reach - reach * reach / (2 * length) if self.causal else reach
 
+    def visible_to_last(self, queries: Num, keys: Num) -> Num:
+        """The same, where the queries are only the last tokens of the sequence."""
+        if not self.causal:
+            return self.visible_keys(keys)
+        earlier = maximum(keys - queries, 1e-9)
+        return (keys * self.visible_keys(keys) - earlier * self.visible_keys(earlier)) / queries
+
+
+class Stated(Struct, frozen=True):
+    """A traced value is a flat run of elements, so its ops state the shapes that names would otherwise give."""
+
+    views: tuple[Dims, ...] = ()  # the dimensions under which the op sees each input, and then its output
+    extents: tuple[Dims, ...] = ()  # of a product that is no linear layer: its batch, m, k and n
+    matmul_flops: float = 0.0  # of the forward pass, for one sample
+    repeats: int = 1  # the trips of the loops around it
+
 
 class Op(Struct, frozen=True, eq=False):
     kind: Kind
@@ -51,6 +67,7 @@ class Op(Struct, frozen=True, eq=False):
     cached: tuple["Value", ...] = ()  # of attention: what decoding keeps of each token
     precise: bool = False  # of a product that no recipe narrows, such as a router or the head
     products: tuple[Dims, ...] = ()  # of a scan, in each chunk: what each runs for, its inner and its outer dimension
+    stated: Stated | None = None
 
 
 class Value(Struct, frozen=True, eq=False):

@@ -35,9 +35,15 @@ class Dataflow:
         gathered = {kind for kind, _, _ in reshard(home, tensor)} == {"all_gather"}
         keeps_whole = self.layout.keeps_gathered_inputs and node.op.kind == "einsum" and not self.layout.is_summa
         kept = home if gathered and tensor in node.inputs and not keeps_whole else tensor
+        if node.op.stated and tensor.value.role == "activation" and tensor.value.dtype != "mask":
+            kept = self._in_every_trip(node, home)  # and not the op's own view, or it would count twice
         if (recipe := node.recipe(self.layout)) and recipe.low_weight_gradient:
             return replace(kept, format=recipe.activation)
         return kept
+
+    def _in_every_trip(self, node: Node, tensor: Tensor) -> Tensor:
+        trips = node.op.stated.repeats if node.op.stated else 1
+        return tensor if trips == 1 else replace(tensor, shape=(*tensor.shape, (f"trips:{trips}", ())))
 
     def collectives(
         self,

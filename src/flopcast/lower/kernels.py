@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from flopcast.graph.core import TOKEN_DIMS, Value
 from flopcast.lower.attention_kernels import attention_kernels, scan_kernels
 from flopcast.lower.casts import casts, in_format, input_casts, reads_input_once
-from flopcast.lower.placement import Layout, Tensor, at_rest, scratch
+from flopcast.lower.placement import Layout, Shape, Tensor, at_rest, scratch, unsplit
 from flopcast.lower.program import (
     BIAS_GRADIENT,
     Cast,
@@ -26,7 +26,9 @@ Consumers = Mapping[Value, Sequence[Node]]
 
 
 def kernels_of(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
-    return RULES[node.op.kind](node, layout, consumers)
+    once = RULES[node.op.kind](node, layout, consumers)
+    trips = node.op.stated.repeats if node.op.stated else 1
+    return Kernels(once.forward * trips, once.input_gradient * trips, once.weight_gradient * trips, once.keeps)
 
 
 def summing(tensor: Tensor) -> Kernel:
@@ -40,12 +42,12 @@ def main_kernel(steps: tuple[Step, ...], last: bool = False) -> Kernel | None:
 
 def _einsum(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
     x, ys, name, recipe = node.inputs[0], node.outputs, node.op.name, node.recipe(layout)
-    ws = tuple(each for each in node.weights if set(x.value.dims) - set(ys[0].value.dims) <= set(each.value.dims))
-    kept, per_weight = ys[0].value.dims, ws[0].value.dims
+    ws = tuple(each for each in node.weights if set(x.dims) - set(ys[0].dims) <= set(each.dims))
+    kept, per_weight = ys[0].dims, ws[0].dims
     batch = tuple(each for each in x.shape if each[0] in kept and each[0] in per_weight)
     tokens = (tuple(each for each in x.shape if each[0] not in per_weight),)
     inner = (tuple(each for each in x.shape if each[0] not in kept),)
-    outer = tuple(tuple(each for each in y.shape if each[0] not in x.value.dims) for y in ys)
+    outer = tuple(tuple(each for each in y.shape if each[0] not in x.dims) for y in ys)
 
     def product(what: str, operands: tuple[tuple[Tensor, ...], ...], *mkn: Extent, low: bool = True) -> Kernel:
         used = recipe if low else None
@@ -68,6 +70,23 @@ def _einsum(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
         before.input_gradient + _widening(node, ws, layout) + input_gradient + _on_grid(ws, layout, input_gradient[0]),
         () if ws[0].value.frozen else weight_steps,
     )
+
+
+def _product(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
+    """Of two activations, or a convolution: no recipe covers it."""
+    assert node.op.stated
+    (left, right, *_), (result,), name = node.inputs, node.outputs, node.op.name
+    batch, m, k, n = map(unsplit, node.op.stated.extents)
+
+    def product(what: str, operands: tuple[Tensor, ...], *mkn: Shape) -> tuple[Step, ...]:
+        rows, inner, outer = ((each,) for each in mkn)
+        kernel = Matmul(name + what, "matmul", operands, tuple((each,) for each in operands), rows, inner, outer, batch)
+        return (kernel,) * (operands[2].value.role != "data")
+
+    of_left = product(", input gradient", (result, right, left), m, n, k)
+    of_right = product(", weight gradient", (result, left, right), n, m, k)
+    gradients = (of_left, of_right) if right.value.role == "weight" else (of_left + of_right, ())
+    return Kernels(product("", (left, right, result), m, k, n), *gradients)
 
 
 def _widening(node: Node, weights: tuple[Tensor, ...], layout: Layout) -> tuple[Step, ...]:
@@ -123,7 +142,7 @@ def _pointwise(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
         Pointwise(f"{name}, gradient", "pointwise", moves, output.shape, 2 * flops, gemm if follows_product else None),
     )
     rows = tuple(each for each in output.shape if each[0] in TOKEN_DIMS)
-    split = dict(output.shape)[output.value.dims[-1]] if node.op.reduces else ()
+    split = output.shape[-1][1] if node.op.reduces else ()
     statistics = tuple(Collective("all_reduce", axis, scratch("statistics", rows, "fp32")) for axis in split)
     return Kernels(forward + statistics, backward + statistics if gradients else ())
 
@@ -153,6 +172,7 @@ def _regroup(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
 
 RULES: dict[str, Callable[[Node, Layout, Consumers], Kernels]] = {
     "einsum": _einsum,
+    "product": _product,
     "pointwise": _pointwise,
     "lookup": _lookup,
     "loss": _loss,

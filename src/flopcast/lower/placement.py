@@ -66,6 +66,10 @@ class Tensor(Struct, frozen=True):
     format: Format | None = None  # None is the value's own type
 
     @property
+    def dims(self) -> Dims:
+        return tuple(dim for dim, _ in self.shape)
+
+    @property
     def axes(self) -> Axes:
         return tuple(axis for _, axes in self.shape for axis in axes)
 
@@ -80,6 +84,11 @@ def place(dims: Dims, layout: Layout) -> dict[str, Axes]:
 
 def placed(value: Value, axes_of: dict[str, Axes], partial: Axes = ()) -> Tensor:
     return Tensor(value, tuple((dim, axes_of[dim]) for dim in value.dims), partial)
+
+
+def unsplit(dims: Dims) -> Shape:
+    """Of a traced model, which only data parallelism splits."""
+    return tuple((dim, ("dp",) if dim == "batch" else ()) for dim in dims)
 
 
 def scratch(name: str, shape: Shape, dtype: Dtype = "half") -> Tensor:

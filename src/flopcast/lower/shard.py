@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from flopcast.graph.core import LENGTH_DIMS, Graph, Op, Value
-from flopcast.lower.placement import Axes, Layout, Tensor, at_rest, place, placed
+from flopcast.lower.placement import Axes, Layout, Tensor, at_rest, place, placed, unsplit
 from flopcast.precision.recipe import Recipe
 
 
@@ -34,6 +34,8 @@ class Node(Struct, frozen=True, eq=False):
     def held(self, weight: Tensor, layout: Layout) -> Tensor:
         """A weight's gradient, in the shape in which a GPU keeps it. SUMMA splits a matrix's rows as well."""
         gradient = self.gradient_of(weight)
+        if self.op.stated:  # the op may see only a part of it
+            return Tensor(weight.value, unsplit(weight.value.dims), gradient.partial)
         (rows, axes), *others = gradient.shape
         if layout.is_summa and self.op.kind in ("einsum", "lookup") and rows not in self.outputs[0].value.dims:
             return Tensor(weight.value, ((rows, (*axes, "cp")), *others))
@@ -55,7 +57,7 @@ def shard(graph: Graph, layout: Layout) -> list[Node]:
     homes: Homes = {}
     nodes = []
     for op, value in graph.ops:
-        inputs, output = RULES[op.kind](op, value, homes, layout)
+        inputs, output = (_stated if op.stated else RULES[op.kind])(op, value, homes, layout)
         homes[value] = output
         mask = Tensor(Value("mask", value.dims, "mask"), output.shape)
         activations = tuple(each for each in inputs if each.value.role == "activation")
@@ -73,6 +75,13 @@ def _contraction(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
         axes_of = {dim: axes if dim in value.dims else () for dim, axes in axes_of.items()}
     summed = tuple(axis for dim, axes in axes_of.items() if dim not in value.dims for axis in axes)
     return tuple(placed(each, axes_of) for each in op.inputs), placed(value, axes_of, summed)
+
+
+def _stated(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
+    values = (*op.inputs, value)
+    views = (op.stated and op.stated.views) or tuple(each.dims for each in values)
+    *inputs, output = (Tensor(each, unsplit(dims)) for each, dims in zip(values, views, strict=True))
+    return tuple(inputs), output
 
 
 def _pointwise(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
@@ -118,6 +127,7 @@ def _regroup(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
 
 RULES: dict[str, Callable[[Op, Value, Homes, Layout], Placed]] = {
     "einsum": _contraction,
+    "product": _stated,
     "lookup": _contraction,
     "loss": _contraction,
     "pointwise": _pointwise,

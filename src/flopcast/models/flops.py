@@ -33,7 +33,10 @@ def block_flops(model: Model, block: Graph, seq_len: int) -> Flops:
     matmul = frozen = attention = 0.0
     for op, made in block.ops:
         share = length(made) / seq_len
-        if op.kind == "einsum":
+        if op.stated:
+            flops = op.stated.matmul_flops * op.stated.repeats / seq_len
+            matmul, attention = (matmul, attention + flops) if op.kind == "attend" else (matmul + flops, attention)
+        elif op.kind == "einsum":
             flops = 2 * share * model.active_width(op.inputs[1])
             matmul, frozen = matmul + flops, frozen + flops * op.inputs[1].frozen
         elif op.kind == "attend":

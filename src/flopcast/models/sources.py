@@ -42,6 +42,11 @@ def load_model(source: str | dict[str, Any], notes: Notes) -> LoadedModel:
         # A preset is complete as it stands: its family's defaults are no assumption.
         model_type, decoder, _ = _read(_preset_config(preset), Notes())
         return LoadedModel(preset, model_type, decoder, preset)
+    if isinstance(source, dict) and source.get("model_type") == "traced":
+        from flopcast.models.traced import read_traced
+
+        traced = read_traced(source)
+        return LoadedModel(traced.name, "traced", traced, source)
     changes = {"base": source} if isinstance(source, str) else dict(source)
     base = checked_value(changes.pop("base", None), str | None, "model.base")
     config = _text_part(changes, notes) if base is None else _text_part(_config_of(base, notes), notes) | changes

@@ -8,7 +8,7 @@ from flopcast.errors import InputError
 from flopcast.graph.core import Mask
 from flopcast.job.kernels import Attend
 from flopcast.notes import Notes
-from flopcast.num import Num, maximum
+from flopcast.num import Num
 from flopcast.operations.timing import Item, Timing
 
 
@@ -50,15 +50,13 @@ def time_attention(section: Attend, runtime: Runtime) -> Timing:
     device, library, mask = runtime.device, runtime.library, Mask(bool(section.causal), section.window)
     queries: Num = 1.0 if section.seq_len is None else 1.0 * section.seq_len
     keys: Num = queries if section.kv_len is None else 1.0 * section.kv_len
-    earlier = maximum(keys - queries, 1e-9)  # the queries are the last tokens of the sequence
-    seen = (keys * mask.visible_keys(keys) - earlier * mask.visible_keys(earlier)) / queries
     work = Attending(
         batch=1.0 if section.batch is None else 1.0 * section.batch,
         heads=section.heads,
         kv_heads=section.heads if section.kv_heads is None else section.kv_heads,
         queries=queries,
         keys=keys,
-        visible=seen if mask.causal else mask.visible_keys(keys),
+        visible=mask.visible_to_last(queries, keys),
         key_dim=section.head_dim,
         value_dim=section.v_head_dim or section.head_dim,
         mask=mask,
