@@ -42,7 +42,7 @@ SPREAD_OPS: dict[str, tuple[Callable[[Any, Grid, Notes], Any], Callable[[Any, Gr
     "lstm": (lstm.resolve_lstm, lstm.time_lstm),
 }
 SUSTAINED_REPEATS = 100  # as in a usual benchmark loop
-_BOUNDS = {"hbm": "memory", "shared": "shared memory"}
+BOUNDS = {"hbm": "memory", "shared": "shared memory"}
 
 
 class KernelSetup(Struct, frozen=True):
@@ -75,7 +75,7 @@ def _set_up(job: Job, notes: Notes) -> KernelSetup:
     section, system, cluster = job.kernel, job.system, None
     serves = section.op == "moe" or getattr(section, "phase", "train") != "train"
     usual = "nccl" if isinstance(section, Exchange) else "trtllm" if serves else "torch"
-    library, software = _library(notes.default("software", job.software, usual))
+    library, software = library_of(notes.default("software", job.software, usual))
     if isinstance(section, Exchange):
         gpus = _exchanging_gpus(section, system.gpus, notes)
         section = structs.replace(section, gpus=gpus)
@@ -121,7 +121,7 @@ def _exchanging_gpus(section: Exchange, system_gpus: int | None, notes: Notes) -
     return gpus
 
 
-def _library(software: str | dict[str, Any]) -> tuple[Library, str | dict[str, Any]]:
+def library_of(software: str | dict[str, Any]) -> tuple[Library, str | dict[str, Any]]:
     """Of a library or a stack, with the `software` field that gives it again."""
     if isinstance(software, str):
         if (name := software.lower().replace("_", "-")) in libraries():
@@ -170,7 +170,7 @@ def _part(item: Item) -> KernelPart:
         name=item.name,
         time_s=float(item.time_s),
         flops=float(cost.flops),
-        bound=_BOUNDS.get(bound, bound),
+        bound=BOUNDS.get(bound, bound),
         traffic_bytes={level: float(size) for level, size in cost.traffic_bytes.items()},
         tiling=cost.tiling() if cost.tiling else None,
     )
