@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,10 +10,11 @@ from msgspec import structs
 
 from flopcast.hardware.silicon.budgets import UNITS
 from flopcast.hardware.silicon.records import ChipDesign, Part
+from flopcast.num import GIB
 from flopcast.report.text import byte_size, figure
 from flopcast.report.visual.bars import Bar, bars
 from flopcast.report.visual.chart import Chart, Plot
-from flopcast.report.visual.page import Figure, Page, optional_figure, tables_of, times
+from flopcast.report.visual.page import Figure, Page, optional_figure, sentence, tables_of, times
 
 if TYPE_CHECKING:
     from flopcast.explore.chip_search import ChipOptimum
@@ -31,7 +33,11 @@ def _rate(part: Part) -> str:
 
 
 def _size(part: Part) -> str:
-    return f"{part.sms:,} SMs" if part.sms else byte_size(part.size_bytes) if part.size_bytes else ""
+    if part.sms or not part.size_bytes:
+        return f"{part.sms:,} SMs" if part.sms else ""
+    return (
+        f"{figure(part.size_bytes / GIB)} GiB" if part.size_bytes >= GIB else f"{figure(part.size_bytes / 2**20)} MiB"
+    )
 
 
 def design_page(design: ChipDesign) -> Page:
@@ -50,9 +56,11 @@ def design_page(design: ChipDesign) -> Page:
         for name, part in design.parts.items()
         if part.rate_bound
     ]
-    bounds = [
-        f"{name} by {part.rate_bound}" for name, part in design.parts.items() if part.rate_bound not in (None, "given")
-    ]
+    bound = defaultdict(list)
+    for name, part in design.parts.items():
+        if part.rate_bound not in (None, "given"):
+            bound[part.rate_bound].append(name)
+    limits = [sentence(f"{cause} sets the rate of {', '.join(names)}") for cause, names in bound.items()]
     core, hbm = (_rate(design.parts[name]) for name in ("core", "hbm"))
     price = optional_figure(design.price_usd, ", ${}")
     return Page(
@@ -61,7 +69,7 @@ def design_page(design: ChipDesign) -> Page:
         subtitle=f"A die of {figure(design.area_mm2.available)} mm² at {figure(design.power_w.available)} W{price}",
         verdict=f"These budgets give {core} in 16 bits, and {hbm} of memory bandwidth.",
         figures=figures,
-        limit=f"Rates are set: {', '.join(bounds)}." if bounds else "Every rate is given.",
+        limit=" ".join(limits) or "Every rate is given.",
         tables=tables_of("Parts", rows),
         assumed=design.assumed,
         warnings=design.warnings,
@@ -83,7 +91,7 @@ def _budget(design: ChipDesign, resource: str) -> Chart | None:
     if not rows:
         return None
     total = design.total_of(resource)
-    note = f"{figure(total.used)} of {figure(total.available)} {_unit(resource)} used. A thin line runs on to a part's budget."
+    note = f"{figure(total.used)} of {figure(total.available)} used. A thin line runs on to a part's budget."
     return Chart(
         f"{resource.capitalize()}, {_unit(resource)}", note, bars(rows, {"this budget binds": "blue", "others": "sky"})
     )

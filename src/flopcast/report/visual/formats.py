@@ -1,5 +1,6 @@
 """Number formats: each recipe against 16 bits, on one linear layer or over many shapes."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -29,10 +30,13 @@ def _running(result: Plain) -> list[Plain]:
     return [each for each in result["recipes"] if "refused" not in each]
 
 
-def _mapped(result: Plain) -> list[str]:
-    """The recipes that get a map: all of a few, or else the usual ones first."""
-    names = [each["recipe"] for each in _running(result)]
-    return sorted(names, key=lambda name: name not in MAIN_RECIPES)[:MOST_MAPS]
+def _mapped(*results: Plain) -> list[str]:
+    """The recipes that get a map: all of a few, or else the fastest anywhere and the usual ones."""
+    rows = [row for result in results for row in _running(result)]
+    fastest = [row["recipe"] for row in sorted(rows, key=lambda row: -row["speedup_over_bf16"])]
+    usual = [name for name in MAIN_RECIPES if name in fastest]
+    chosen = list(dict.fromkeys([*fastest[:1], *usual, *fastest]))[:MOST_MAPS]
+    return [name for name in dict.fromkeys(row["recipe"] for row in rows) if name in chosen]
 
 
 def _is_weight_only(row: Plain) -> bool:
@@ -120,11 +124,11 @@ def _gain(result: Plain, recipe: str) -> Any:
 
 
 def shapes_page(results: Sequence[Plain]) -> Page:
-    first, names, figures = results[0], _mapped(results[0]), []
+    first, names, figures = results[0], _mapped(*results), []
     for name in names:
         gains = [gain for each in results if (gain := _gain(each, name))]
         wins = f"faster on {sum(gain > 1 for gain in gains):,} of {len(gains):,}"
-        figures.append(Figure(name, f"{min(gains):.2f} to {max(gains):.2f}×", wins))
+        figures.append(Figure(name, f"up to {times(max(gains))}", wins))
     rows = [
         {"layer": each.get("layer", ""), **{key.upper(): f"{each['job']['kernel'][key]:,}" for key in "mkn"}}
         | {"time": duration(each["time_s"]), "limit": each["bound"]}
@@ -141,7 +145,7 @@ def shapes_page(results: Sequence[Plain]) -> Page:
         default=(0.0, "", {}),
     )
     at = "M {m:,}, K {k:,}, N {n:,}".format(**shape) if shape else ""
-    bounds = [each["bound"] for each in results]
+    limits = [f"{bound} for {counted(n, 'shape')}" for bound, n in Counter(r["bound"] for r in results).items()]
     return Page(
         kind="Number formats",
         title=f"gemm on {first['gpu_name']}, {software_name(first['job']['software'])}",
@@ -150,7 +154,7 @@ def shapes_page(results: Sequence[Plain]) -> Page:
         if gain > 1
         else "No recipe is faster than 16 bits at any of these shapes.",
         figures=figures,
-        limit=f"Without a recipe: {', '.join(f'{each} on {bounds.count(each):,}' for each in dict.fromkeys(bounds))}.",
+        limit=f"Without a recipe: {', '.join(limits)}.",
         tables=tables_of("Time, and speed-up by recipe", rows),
         assumed=[*first["assumed"], NO_RANGE],
         warnings=[
@@ -161,7 +165,7 @@ def shapes_page(results: Sequence[Plain]) -> Page:
 
 
 def shapes_plots(results: Sequence[Plain]) -> list[Plot]:
-    return [Plot(f"speedup_{name}", partial(_map_of, results, name)) for name in _mapped(results[0])]
+    return [Plot(f"speedup_{name}", partial(_map_of, results, name)) for name in _mapped(*results)]
 
 
 def _map_of(results: Sequence[Plain], recipe: str) -> Chart:

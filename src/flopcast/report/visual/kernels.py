@@ -18,7 +18,19 @@ from flopcast.report.visual.roofline import Op, roofline, roofs_of
 Plain = Mapping[str, Any]
 
 BOUNDS = {"compute": "blue", "memory": "teal", "network": "amber", "launch": "grey", "other": "violet"}
-NO_RANGE = "No likely range is known for a single operation."
+NO_RANGE = "likely range: none is known for a single operation"
+_CAUSES = {
+    "compute": "arithmetic takes longer than moving the data, so a faster format or GPU would help",
+    "memory": "moving data to and from HBM takes longer than the arithmetic, so fewer bytes would help",
+    "network": "the links between GPUs set the pace",
+    "latency": "there is too little work to hide fixed delays",
+    "launch": "the kernels are so short that starting them takes most of the time",
+    "host": "the GPU waits for the host to launch its kernels",
+}
+
+
+def bound_text(bound: str) -> str:
+    return sentence(f"{bound}: {_CAUSES[bound]}" if bound in _CAUSES else bound)
 
 
 def bound_group(bound: str) -> str:
@@ -50,12 +62,12 @@ def kernel_page(result: KernelPrediction | Plain) -> Page:
     is_bad = plain.get("fits") is False
     return Page(
         kind="One operation",
-        title=title,
+        title=title.replace(" x ", " × "),
         subtitle=", ".join(fields),
         verdict="It does not fit in memory." if is_bad else f"It takes {duration(plain['time_s'])}.",
         is_bad=is_bad,
         figures=list(_figures(plain)),
-        limit=sentence(plain["bound"]),
+        limit=bound_text(plain["bound"]),
         tables=tables_of("Kernels", kernels) + tables_of("Collectives", collectives),
         assumed=[*plain["assumed"], NO_RANGE],
         warnings=plain["warnings"],
@@ -97,7 +109,11 @@ def kernel_plots(result: KernelPrediction | Plain) -> list[Plot]:
 def _time(plain: Plain) -> Chart | None:
     if "breakdown_s" in plain:
         parts = sorted(plain["breakdown_s"].items(), key=lambda item: -item[1])
-        rows = [Bar(name.replace("_", " "), time_s, duration(time_s)) for name, time_s in parts if time_s]
+        rows = [
+            Bar(name.replace("_", " "), time_s, duration(time_s))
+            for name, time_s in parts
+            if time_s > 1e-3 * plain["time_s"]
+        ]
         return Chart("Where the time goes", "Traffic counts where nothing hides it.", bars(rows))
     rows = [
         Bar(each["name"], each["time_s"], duration(each["time_s"]), bound_group(each["bound"]))

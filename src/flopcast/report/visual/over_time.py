@@ -12,16 +12,16 @@ from flopcast.report.visual.chart import WIDE_PX, Chart, Spec, whole_spec
 from flopcast.report.visual.plane import Axis, Dot, Plane, linear
 from flopcast.report.visual.theme import LIGHT, SERIES
 from flopcast.timeline.events import events_of
-from flopcast.timeline.spans import Counter, Events, Span
+from flopcast.timeline.spans import Counter, Events, Span, Track
 
 MOST_STAGES, MOST_SPANS, COUNTER_BINS = 16, 4000, 240
 _COLOURS = {
-    "forward": "sky",
+    "forward": "teal",
     "backward": "blue",
-    "weight gradients": "teal",
+    "weight gradients": "amber",
     "optimizer": "violet",
     "waiting for the slowest GPU": "grey",
-    "copies and casts": "amber",
+    "copies and casts": "green",
 }
 _KINDS = dict(zip(("forward", "backward", "weight_gradients", "optimizer", "stragglers"), _COLOURS, strict=False))
 _OTHER = "copies and casts"
@@ -57,8 +57,24 @@ def schedule(events: Events | None) -> Chart | None:
     note += f" {len(tracks)} of the {len(every)} stages are shown." * (len(tracks) < len(every))
     note += " Tasks too short to draw are merged; --timeline has each." * (_BLENDED in groups)
     height = len(tracks) * (34 if len(tracks) <= 4 else 24 if len(tracks) <= 8 else 18)
-    spec = whole_spec([{"data": {"values": rows}, "mark": mark, "encoding": encoding}], WIDE_PX, height)
+    layers = [{"data": {"values": rows}, "mark": mark, "encoding": encoding}]
+    if numbers := _numbers(tracks, events.length_s):
+        text = {"type": "text", "color": LIGHT["card"], "fontSize": 10, "fontWeight": "bold", "aria": False}
+        layers.append({"data": {"values": numbers}, "mark": text, "encoding": {"x": x, "y": y, "text": {"field": "n"}}})
+        note += " Numbers are micro-batches."
+    spec = whole_spec(layers, WIDE_PX, height)
     return Chart("Pipeline schedule" if len(every) > 1 else "Schedule", note, spec)
+
+
+def _numbers(tracks: Sequence[Track], length_s: float) -> list[Spec]:
+    """Each pass's micro-batch, if most passes have room for it."""
+    passes = [(track.group, span) for track in tracks for span in track.spans if "micro_batch" in span.details]
+    roomy = [
+        {"stage": stage, "x": (span.start_s + span.end_s) / 2, "n": number}
+        for stage, span in passes
+        if (span.end_s - span.start_s) / length_s * WIDE_PX > 4 + 6.5 * len(number := str(span.details["micro_batch"]))
+    ]
+    return roomy if len(roomy) > 0.8 * len(passes) else []
 
 
 def _merged(spans: Sequence[Span], length_s: float, most: int) -> Iterator[tuple[float, float, str, str]]:

@@ -15,7 +15,7 @@ _DRAW = """
   const width = element.clientWidth || spec.width;
   const options = {renderer: "svg", ast: true, actions: false, tooltip: false, defaultStyle: false};
   element.flopcastChart?.finalize();
-  element.flopcastChart = await vegaEmbed(element, {...spec, width}, options);
+  element.flopcastChart = await vegaEmbed(element, {...spec, width, background: "transparent"}, options);
   return element.flopcastChart;
 };
 """

@@ -9,7 +9,7 @@ from msgspec import structs
 from flopcast.report.text import byte_size, duration, figure, short
 from flopcast.report.visual.bars import MOST_BARS, Bar, bars
 from flopcast.report.visual.chart import Chart, Plot
-from flopcast.report.visual.kinds import page_of
+from flopcast.report.visual.kinds import page_of, plots_of
 from flopcast.report.visual.page import MOST_ROWS, Figure, Page, counted, tables_of
 
 # The times that jobs are compared by: the chart's title, and the key of the likely range.
@@ -19,33 +19,62 @@ _TIMES = {
     "tpot_s": ("Time for each later token", "tpot_range_s"),
     "time_s": ("Time of each operation", ""),
 }
+_MOST_DETAILED = 6
 
 
 def jobs_page(results: Sequence[Any]) -> Page:
-    pages = [page_of(each) for each in results[:MOST_ROWS]]
+    pages = dict(enumerate(map(page_of, results[:MOST_ROWS]), 1))
     rows = [
-        {"#": str(number), "job": f"{page.title}; {page.subtitle}", "answer": page.verdict, "limit": page.limit}
-        for number, page in enumerate(pages, 1)
+        {"#": str(number), "job": f"{page.title}; {page.subtitle}", "limit": page.limit}
+        | {
+            "answer": page.verdict if page.is_bad else page.figures[0].value,
+            "range": "" if page.is_bad else page.figures[0].note,
+        }
+        for number, page in pages.items()
     ]
-    misfits = sum(getattr(each, "fits", None) is False for each in results)
+    common = [note for note in pages[1].assumed if all(note in page.assumed for page in pages.values())]
+    own = [
+        {"#": str(n), "assumed": "; ".join(each for each in page.assumed if each not in common)}
+        for n, page in pages.items()
+    ]
+    misfits = sum(each.fits is False for each in results)
     return Page(
         kind="Several jobs",
         title=counted(len(results), "forecast"),
         subtitle="In the order given. A report on one job has all its charts.",
-        verdict=f"{misfits:,} of {len(results):,} jobs lack memory."
+        verdict=f"Too little memory for {misfits:,} of the {len(results):,}."
         if misfits
-        else f"All {len(results):,} jobs have an answer.",
-        figures=[Figure(f"{n}. {page.title}", *structs.astuple(page.figures[0])[1:]) for n, page in enumerate(pages, 1)]
-        if len(pages) <= 4
-        else [],
-        tables=tables_of("Each job", [*rows, *[{}] * (len(results) - len(rows))]),
-        assumed=[note for page in pages for note in page.assumed],
-        warnings=[f"Job {number}: {text}" for number, page in enumerate(pages, 1) for text in page.warnings],
+        else "Every job has an answer.",
+        figures=[
+            structs.replace(page.figures[0], label=f"{n}. {page.figures[0].label}")
+            for n, page in pages.items()
+            if n <= _MOST_DETAILED
+        ],
+        tables=[
+            *tables_of("Each job", [*rows, *[{}] * (len(results) - len(rows))]),
+            *tables_of("What else each job assumes", [row for row in own if row["assumed"]]),
+        ],
+        assumed=common,
+        warnings=[f"Job {number}: {text}" for number, page in pages.items() for text in page.warnings],
     )
 
 
 def jobs_plots(results: Sequence[Any]) -> list[Plot]:
-    return [Plot(key, partial(_times, results, key)) for key in _TIMES if any(getattr(r, key, None) for r in results)]
+    compared = [
+        Plot(key, partial(_times, results, key)) for key in _TIMES if any(getattr(r, key, None) for r in results)
+    ]
+    details = [
+        Plot(f"{plot.name}_{number}", partial(_numbered, plot, number))
+        for number, result in enumerate(results[:_MOST_DETAILED], 1)
+        for plot in plots_of(result)
+        if plot.name in ("step_time", "busy_time", "memory", "time")
+    ]
+    return compared + details
+
+
+def _numbered(plot: Plot, number: int) -> Chart | None:
+    chart = plot.build()
+    return chart and structs.replace(chart, title=f"Job {number}: {chart.title[0].lower()}{chart.title[1:]}")
 
 
 def _times(results: Sequence[Any], key: str) -> Chart:

@@ -22,7 +22,7 @@ from flopcast.sweeps.run import Sweep
 Row = Mapping[str, Any]
 Best = dict[tuple[str, ...], float | None]  # by the values of some fields; None where no point there has an answer
 
-MOST_MAPS, MOST_DOTS = 6, 800
+MOST_FIELDS, MOST_MAPS, MOST_DOTS = 6, 6, 800
 _SHOWN = ("mfu", "days", "cost_usd", "latency_s", "usd_per_million_tokens", "limited_by", "bound")
 _PLAN = tuple(f"plan.{axis}" for axis in ("dp", "tp", "pp", "cp", "ep"))
 
@@ -83,15 +83,25 @@ def sweep_page(found: Sweep) -> Page:
 
 
 def sweep_plots(found: Sweep) -> list[Plot]:
-    groups = list(combinations(found.fields, 2))[:MOST_MAPS] or [tuple(found.fields)]
-    bests = cache(lambda: _bests(found, groups))
-    draw = _heat_map if len(found.fields) > 1 else _curve
-    names = ["curve"] if len(found.fields) < 2 else [f"heat_map{f'_{n}' * (n > 1)}" for n in range(1, len(groups) + 1)]
-    maps = [
-        Plot(name, partial(lambda key: draw(found, key, bests()[key]), group))
-        for name, group in zip(names, groups, strict=True)
-    ]
-    return [*maps, Plot("pareto", lambda: _pareto(found))]
+    views = cache(lambda: _views(found))
+
+    def draw(index: int, size: int) -> Chart | None:
+        fields, best = views()[index] if index < len(views()) else ((), {})
+        return (_heat_map if size == 2 else _curve)(found, fields, best) if len(fields) == size else None
+
+    count = min(MOST_MAPS, math.comb(len(found.fields), 2))
+    maps = [Plot(f"heat_map_{index + 1}" if index else "heat_map", partial(draw, index, 2)) for index in range(count)]
+    return [Plot("curve", partial(draw, 0, 1)), *maps, Plot("pareto", lambda: _pareto(found))]
+
+
+def _views(found: Sweep) -> list[tuple[tuple[str, ...], Best]]:
+    """Each pair of fields, or the only one. A field that moves in step with an earlier one adds no axis."""
+    fields = found.fields[:MOST_FIELDS]
+    bests = _bests(found, [*combinations(fields, 1), *combinations(fields, 2)])
+    fields = sorted(fields, key=lambda name: len(bests[name,]) < 2)
+    tied = {b for a, b in combinations(fields, 2) if len(bests.get((a, b)) or bests.get((b, a), {})) == len(bests[a,])}
+    axes = [name for name in found.fields[:MOST_FIELDS] if name not in tied]
+    return [(group, bests[group]) for group in combinations(axes, 2 if len(axes) > 1 else 1)]
 
 
 def _rows(found: Sweep) -> Iterator[Row]:

@@ -9,8 +9,8 @@ from flopcast.num import GIB
 from flopcast.report.text import byte_size, duration, figure
 from flopcast.report.visual.bars import Bar, bars
 from flopcast.report.visual.chart import Chart, Plot
-from flopcast.report.visual.kernels import BOUNDS, bound_group
-from flopcast.report.visual.page import Figure, Page, counted, optional_figure, sentence, tables_of
+from flopcast.report.visual.kernels import BOUNDS, bound_group, bound_text
+from flopcast.report.visual.page import Figure, Page, counted, optional_figure, tables_of
 from flopcast.report.visual.roofline import Op, Roofs, roofline
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def trace_page(result: TracePrediction) -> Page:
             Figure("Peak memory", f"{figure(result.peak_memory_bytes / GIB)} GiB"),
             *links[:2],
         ],
-        limit=sentence(result.bound),
+        limit=bound_text(result.bound),
         tables=[
             *tables_of("By op", _rows("op", result.by_op, result.time_s)),
             *tables_of("By scope", _rows("scope", result.by_scope, result.time_s)),

@@ -44,7 +44,7 @@ def prediction_plots(result: Prediction, *more: Plot) -> list[Plot]:
         *more,
         Plot("scaling", lambda: _replicas(result), is_slow=True),
         Plot("roofline", lambda: roofline(*ops())),
-        Plot("ops", lambda: _longest_ops(ops()[0])),
+        Plot("ops", lambda: _longest_ops(ops()[0], wide=bool(more))),
     ]
 
 
@@ -93,7 +93,7 @@ def _stages(result: Prediction) -> Chart:
     plane = Plane(x, y, _MEMORY_COLOURS)
     plane.add({"type": "rect"}, rows)
     plane.rule(f"usable {result.usable_memory_gib:,.1f}", y=result.usable_memory_gib)
-    note = "Each stage's peak against the limit. State is weights, gradients and the optimizer's."
+    note = "Each at its peak. State is weights, gradients and optimizer."
     return Chart("Memory by stage", note, plane.spec())
 
 
@@ -102,8 +102,8 @@ def _memory_over_step(events: Any) -> Chart | None:
         return None
     counters = [each for each in events.counters if each.name == "memory"]
     fullest = max(counters, key=lambda each: max(each.values))
-    shown = {each.group: each for each in (fullest, *thinned(counters, 2))}
-    note = "Allocated memory rises with each forward pass and falls with each backward pass."
+    shown = {each.group: each for each in (fullest, counters[0] if fullest is counters[-1] else counters[-1])}
+    note = "It rises with each forward pass, and falls with each backward pass."
     spec = counters_spec(shown, events.length_s, "GiB allocated", "the allocator may reserve")
     return Chart("Memory over the step", note, spec)
 
@@ -111,11 +111,14 @@ def _memory_over_step(events: Any) -> Chart | None:
 def _ops(result: Prediction) -> tuple[list[Op], Roofs]:
     costs, chip = op_costs(result)
     kinds = {"matmul": "matrix products", "attention": "attention"}
-    ops = [Op(op.name, kinds.get(op.part, "other kernels"), op.time_s, op.flops, op.hbm_bytes) for op in costs]
+    ops = [
+        Op(op.name.replace("->", "→"), kinds.get(op.part, "other kernels"), op.time_s, op.flops, op.hbm_bytes)
+        for op in costs
+    ]
     return ops, roofs_of(chip)
 
 
-def _longest_ops(ops: Sequence[Op]) -> Chart:
+def _longest_ops(ops: Sequence[Op], wide: bool) -> Chart:
     total_s, rows = sum(op.time_s for op in ops), []
     for op in sorted(ops, key=lambda op: -op.time_s)[:_MOST_OPS]:
         is_streaming = op.kind == "other kernels" or not op.flops
@@ -126,7 +129,7 @@ def _longest_ops(ops: Sequence[Op]) -> Chart:
         )
         rows.append(Bar(op.name, op.time_s, f"{op.time_s / total_s:.1%} · {rate}", op.kind))
     note = "Share of all kernels' time in both passes, and the rate that each reaches."
-    return Chart("The longest ops", note, bars(rows, KINDS))
+    return Chart("The longest ops", note, bars(rows, KINDS, wide=wide))
 
 
 def _layouts(plans: Sequence[Prediction]) -> Chart | None:

@@ -25,7 +25,7 @@ def prediction_page(result: Prediction) -> Page:
     largest, largest_gib = max(memory_parts_gib(result).items(), key=lambda item: item[1])
     return Page(
         kind="Training forecast",
-        title=title,
+        title=title.replace(" x ", " × "),
         subtitle=subtitle,
         verdict=_verdict(result),
         is_bad=not result.fits,

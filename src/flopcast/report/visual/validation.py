@@ -67,11 +67,12 @@ def validation_page(found: Validation) -> Page:
         verdict = (
             f"{verdict if main else ''} {counted(len(found.unanswered), 'case')} got no answer, which counts as wrong."
         )
+    suites = {each.suite for each in found.cases}
     misses = [f"{percent_text(each.error_percent, '+')}, in {each.metric} of {each.id}" for each in found.worst]
     return Page(
         kind="Validation",
         title=found.cases[0].id if is_single else "Forecasts against measurements",
-        subtitle=f"{counted(len(found.cases), 'case')} in {counted(len({each.suite for each in found.cases}), 'suite')}",
+        subtitle=f"{counted(len(found.cases), 'case')} in {counted(len(suites), 'suite')}",
         verdict=verdict.strip(),
         is_bad=bool(found.unanswered),
         figures=figures[:MOST_METRICS],
