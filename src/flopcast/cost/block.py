@@ -28,6 +28,10 @@ class BlockCost(Struct, Generic[N], frozen=True, kw_only=True):
     forward_beyond_s: N
     backward_inside_s: N
     backward_beyond_s: N
+    multiplying_s: N  # how long both passes keep the matrix units and the memory busy, and what recomputing adds
+    hbm_s: N
+    recompute_multiplying_s: N
+    recompute_hbm_s: N
     saved_bytes: N
     freed_bytes: N  # what recomputing takes off the saved bytes
     working_bytes: N  # the most temporaries that one backward kernel touches
@@ -67,11 +71,15 @@ class Pricer:
         deferrable = self._passes.run(program.deferrable)
         saved_bytes = sizes.bytes(program.checkpointing["none"].saved)
         recompute_s: Num = 0.0
+        recompute_multiplying_s: Num = 0.0
+        recompute_hbm_s: Num = 0.0
         freed_bytes: Num = 0.0
         for mode, chosen in recompute.items():
             redone = self._passes.run(program.checkpointing[mode].redone)
             longer_s = smooth_max(backward.gpu_s + redone.gpu_s, backward.host_s + redone.host_s)
             recompute_s = recompute_s + chosen * (longer_s - backward_s)
+            recompute_multiplying_s = recompute_multiplying_s + chosen * redone.multiplying_s
+            recompute_hbm_s = recompute_hbm_s + chosen * redone.hbm_s
             freed_bytes = freed_bytes + chosen * (saved_bytes - sizes.bytes(program.checkpointing[mode].saved))
 
         parts = {part: forward.parts_s[part] + backward.parts_s[part] for part in PARTS}
@@ -94,6 +102,10 @@ class Pricer:
             forward_beyond_s=forward.beyond_s,
             backward_inside_s=backward.inside_s,
             backward_beyond_s=backward.beyond_s,
+            multiplying_s=forward.multiplying_s + backward.multiplying_s,
+            hbm_s=forward.hbm_s + backward.hbm_s,
+            recompute_multiplying_s=recompute_multiplying_s,
+            recompute_hbm_s=recompute_hbm_s,
             saved_bytes=saved_bytes,
             freed_bytes=freed_bytes,
             working_bytes=self._working_bytes(program),

@@ -25,6 +25,7 @@ ONE_GROUP_TILE = 128 * 64  # the most outputs that a single group of warps takes
 ACCUMULATOR_BYTES = 4.0
 USABLE_SHARE = 0.5  # of the registers for accumulators, and of L2 for the resident block
 SPLIT_DEPTH = 256.0  # the least k worth a piece of its own
+FEW_PRODUCTS = 32  # pricing so few costs less than finding the repeats among them
 # Which matrix stays put, and so which loop is innermost.
 LOOPS = {"weight": "m", "activation": "n", "output": "k"}
 
@@ -50,18 +51,26 @@ class Engine(Struct, frozen=True):
 
 
 def gemm_s(device: Device, engine: Engine, products: Sequence[Product]) -> Array:
-    """The time of each product under its best tile. They must have the same widths, and may hold arrays."""
+    """For each product under its best tile: its time, and how long the matrix units and the memory are busy.
+
+    The products must have the same widths, and may hold arrays.
+    """
     names = [name for name in Product.__struct_fields__ if name != "widths"]
     values = [getattr(product, name) for name in names for product in products]
-    stacked = np.array(values if all(map(np.isscalar, values)) else np.broadcast_arrays(*values), np.float64)
+    stacked = np.array(np.broadcast_arrays(*values) if np.ndarray in map(type, values) else values, np.float64)
     sizes, row_of = _distinct(stacked.reshape(len(names), -1))
     together = structs.replace(products[0], **dict(zip(names, sizes[..., None], strict=True)))
-    times_s = np.min(tiled(device, engine, together, *fitting_tiles(device)).time_s, axis=-1)
-    return np.asarray(times_s[row_of].reshape(len(products), *stacked.shape[1:]))
+    cost = tiled(device, engine, together, *fitting_tiles(device))
+    best = np.arange(sizes.shape[1]), np.argmin(cost.time_s, axis=-1)
+    time_s, compute_s, hbm_s = map(np.asarray, (cost.time_s, cost.limits_s["compute"], cost.limits_s["hbm"]))
+    chosen_s = np.array([time_s[best], compute_s[best], hbm_s[:, 0]])  # what HBM moves is the same under every tile
+    return chosen_s.take(row_of, axis=1).reshape(3, len(products), *stacked.shape[1:])
 
 
 def _distinct(columns: Array) -> tuple[Array, Array]:
     """The distinct columns, and the position of each among them. Most plans of a search share most products."""
+    if columns.shape[1] <= FEW_PRODUCTS:
+        return columns, np.arange(columns.shape[1])
     order = np.lexsort(columns)
     ordered = columns[:, order]
     is_new = np.concatenate(([True], (ordered[:, 1:] != ordered[:, :-1]).any(axis=0)))

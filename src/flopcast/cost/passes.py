@@ -43,6 +43,8 @@ class Pass(Struct):
     host_s: Num = 0.0
     inside_s: Num = 0.0
     beyond_s: Num = 0.0
+    multiplying_s: Num = 0.0
+    hbm_s: Num = 0.0
 
     @property
     def gpu_s(self) -> Num:
@@ -61,6 +63,8 @@ class PassTimer:
             "ring": overlap.cp_ring,
             "panels": 1 - 1 / traffic.panels,  # all but the first
         }
+        # A collective starts when the last of its hosts has launched it, and the latest of n is this much later.
+        self._lateness = {axis: np.log2(group.size) ** 0.5 for axis, group in traffic.groups.items()}
         self._kernels = kernels
         self._collective_times_s: dict[object, Num] = {}
 
@@ -76,8 +80,7 @@ class PassTimer:
                     in_panels.add(step.beside)
                 time_s = self._collective_s(step)
                 done.parts_s[part] += time_s
-                # It starts when the last of its hosts has launched it, and the latest of n is this much later.
-                done.host_s += facts.collective_launch_s * np.log2(group.size) ** 0.5
+                done.host_s += facts.collective_launch_s * self._lateness[step.axis]
                 done.beyond_s += time_s * group.leaves_domain
                 done.inside_s += time_s * (1 - group.leaves_domain)
                 if step.beside and step.timing != "blocking":
@@ -85,6 +88,8 @@ class PassTimer:
             elif not self.is_cached(step):
                 done.parts_s[step.part] += self._kernels.times_s[step]
                 done.host_s += self._host_s(step)
+                done.multiplying_s += self._kernels.multiplying_s.get(step, 0.0)
+                done.hbm_s += self._kernels.hbm_s[step]
         longer_s: dict[Kernel, Num] = {}
         for product in (step for step in steps if isinstance(step, Matmul) and step in in_panels):
             # The block of the output stays in place: each panel adds to it, or reads its gradient.

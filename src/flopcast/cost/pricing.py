@@ -49,6 +49,9 @@ class KernelPricer:
     def __init__(self, runtime: Runtime, sizes: Sizes) -> None:
         self._runtime, self._sizes = runtime, sizes
         self.times_s: dict[Kernel, Num] = {}
+        # How long the matrix units and the memory are busy, as in cost/energy.py.
+        self.multiplying_s: dict[Kernel, Num] = {}
+        self.hbm_s: dict[Kernel, Num] = {}
 
     def price(self, kernels: Iterable[Kernel]) -> None:
         """Work out these kernels' times, for one set of sizes or for many. Like products share one pass over tiles."""
@@ -58,10 +61,15 @@ class KernelPricer:
                 engine, product = self.product(kernel)
                 alike[engine, product.widths][kernel] = product
             else:
-                self.times_s[kernel] = self.cost(kernel).time_s * self._split_ratio(kernel)
+                cost = self.cost(kernel)
+                self.times_s[kernel], self.hbm_s[kernel] = cost.time_s * self._split_ratio(kernel), cost.limits_s["hbm"]
+                if isinstance(kernel, FlashAttention):
+                    self.multiplying_s[kernel] = cost.limits_s["compute"]
         for (engine, _), products in alike.items():
             times_s = gemm_s(self._runtime.device, engine, [*products.values()])
-            for (kernel, product), time_s in zip(products.items(), times_s, strict=True):
+            columns = times_s.tolist() if times_s.ndim == 2 else times_s
+            for (kernel, product), time_s, compute_s, hbm_s in zip(products.items(), *columns, strict=True):
+                self.multiplying_s[kernel], self.hbm_s[kernel] = engine.kernels.power_ratio * compute_s, hbm_s
                 is_grouped = isinstance(kernel, Matmul) and kernel.grouped
                 self.times_s[kernel] = time_s + self._runtime.expert_gap_s * product.batch if is_grouped else time_s
 

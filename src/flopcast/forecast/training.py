@@ -36,8 +36,8 @@ def predict_training(job: Job) -> Prediction:
     setup = structs.replace(setup, work=familiar(setup.work))
     work, stage_layers = setup.work, job.plan.stage_layers
     plan = complete_plan(degrees, work, notes)
-    for rule in physical_rules(work, plan, stage_layers):
-        if rule.broken[0]:
+    for rule in physical_rules(work, plan.scalars(), stage_layers):
+        if rule.broken:
             raise InputError(rule.explain(plan, 0))
     fields = plan.row(0)
     pp, chunks = fields["pp"], fields["virtual_stages"]
@@ -59,10 +59,11 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
     """For one legal plan. A search reports its winners through this too."""
     work, notes = setup.work, setup.notes.copy()
     cluster = work.machine.cluster
-    if reasons := [rule.explain(plan, 0) for rule in launch_rules(work, plan, stage_layers) if rule.broken[0]]:
+    if reasons := [rule.explain(plan, 0) for rule in launch_rules(work, plan.scalars(), stage_layers) if rule.broken]:
         notes.warn(f"{work.machine.stack.name} cannot launch this plan as written: {'; '.join(reasons)}.")
     batch = batch_of(work, plan, stage_layers)
-    breakdown_s = step_breakdown_s(Tasks(batch))
+    tasks = Tasks(batch)
+    breakdown_s = step_breakdown_s(tasks)
     step_s, used = sum(breakdown_s.values()), features(work, plan.row(0), breakdown_s)
     range_s = step_time_range_s(work, used, breakdown_s, setup.calibration, notes)
     tokens_per_s = work.global_batch * work.seq_len / step_s
@@ -74,7 +75,7 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
             f"{min(layers)} to {max(layers)}" if len(set(layers)) > 1 else layers[0],
             "per GPU",
         )
-    job, run_fields = whole_run(setup, batch, breakdown_s, notes)
+    job, run_fields = whole_run(setup, tasks, breakdown_s, notes)
     return Prediction(
         model_name=setup.model_name,
         gpu_name=cluster.chip.name,

@@ -13,8 +13,8 @@ from flopcast.job.schema import Job, System, Train
 from flopcast.notes import Notes
 from flopcast.num import GIB
 from flopcast.training.activity import step_activity
-from flopcast.training.batch import PlanBatch
 from flopcast.training.goodput import Reliability
+from flopcast.training.tasks import Tasks
 
 GPU_MTBF_HOURS = 50_000.0  # Llama 3's 16,384 H100 stopped unplanned 419 times in 54 days (Grattafiori et al. 2024)
 RESTART_S = 600.0  # a judgement: to notice, replace a node, start again and load the checkpoint
@@ -28,9 +28,7 @@ _FAILURE_FIELDS = (
 )
 
 
-def whole_run(
-    setup: Setup, batch: PlanBatch, breakdown_s: Mapping[str, float], notes: Notes
-) -> tuple[Job, dict[str, Any]]:
+def whole_run(setup: Setup, tasks: Tasks, breakdown_s: Mapping[str, float], notes: Notes) -> tuple[Job, dict[str, Any]]:
     """The job with the defaults of a whole run filled in, and the result's fields."""
     job, work, step_s = setup.job, setup.work, sum(breakdown_s.values())
     if (tokens := setup.train.tokens) is None:
@@ -58,7 +56,7 @@ def whole_run(
     wall_s = training_s / shares["training"]
     gpu_hours, price = wall_s / 3600 * work.machine.cluster.gpus, system.usd_per_gpu_hour
     steps = wall_s * (shares["training"] + shares.get("lost_work", 0.0)) / step_s
-    activity = Activity(*(steps * each for each in step_activity(batch, breakdown_s["optimizer"])))
+    activity = Activity(*(steps * each for each in step_activity(tasks, breakdown_s["optimizer"])))
     return job, fields | {
         "days": wall_s / DAY_S,
         "goodput": shares["training"],

@@ -1,5 +1,6 @@
 """Values, ops and graphs. A value knows the op that made it, so a graph is read back from its output."""
 
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -91,13 +92,13 @@ class Value(Struct, frozen=True, eq=False):
         return Value("product", self.dims, op=Op("pointwise", "multiply", (self, other), ("inputs",), 1))
 
 
-class Graph(Struct, frozen=True, eq=False):
+class Graph(Struct, frozen=True, eq=False, dict=True):
     """One block of a model: an embedding, a layer or a head."""
 
     ops: tuple[tuple[Op, Value], ...]  # each op with its output, in running order
     output: Value
 
-    @property
+    @cached_property
     def weights(self) -> list[Value]:
         inputs = dict.fromkeys(value for op, _ in self.ops for value in op.inputs)
         return [value for value in inputs if value.role == "weight"]

@@ -57,11 +57,14 @@ def holdings_of(work: Workload, plans: Plans, blocks: BlockCost[Array], paramete
 def state_of(holding: Holding, plans: Plans) -> dict[str, Array]:
     """The bytes that each block keeps between steps, as arrays [block, plan]."""
     sizes: dict[str, Num] = dict.fromkeys(STATE_PARTS, 0.0)
+    shares = {
+        stage: 1 / np.where(plans.zero >= stage, holding.shards, 1)
+        for stage in {each.sharded_from for each in holding.state}
+    }
     for state in holding.state:
-        size = (state.bytes or holding.state_bytes[state.part]) / np.where(
-            plans.zero >= state.sharded_from, holding.shards, 1
-        )
-        exists = True if state.only_zero is None else plans.uses("zero", *state.only_zero) & (holding.replicas > 1)
+        size = (state.bytes or holding.state_bytes[state.part]) * shares[state.sharded_from]
+        if state.only_zero is not None:
+            size = size * (plans.uses("zero", *state.only_zero) & (holding.replicas > 1))
         part = state.part if state.part in sizes else "optimizer"
-        sizes[part] = sizes[part] + size * exists
+        sizes[part] = sizes[part] + size
     return {part: holding.parameters * size for part, size in sizes.items()}

@@ -99,7 +99,7 @@ def usual_expert_tp(work: Workload, tp: Array, ep: Array) -> Array:
 
 
 def tp_overlap_obstacles(work: Workload, tp: Array, sequence_parallel: Array) -> Iterator[Rule]:
-    can, everywhere = work.machine.stack.launch, np.ones(len(tp), bool)
+    can, everywhere = work.machine.stack.launch, tp > 0
     yield Rule(everywhere & (not can.tp_overlap), "it has no tp_overlap")
     yield Rule(sequence_parallel == 0, "tp_overlap needs sequence_parallel")
     yield Rule(everywhere & (can.tp_overlap_needs_compiler and not work.compiled), "tp_overlap needs train.compiled")

@@ -132,7 +132,7 @@ def _pipeline_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | 
             np.full(len(plans), sum(stage_layers) != work.layers),
             f"plan.stage_layers: sums to {sum(stage_layers)}, but the model has {work.layers} layers; correct it.",
         )
-    if (dual := plans.uses("schedule", "dualpipe") & (plans.pp > 1)).any():
+    if np.count_nonzero(dual := plans.uses("schedule", "dualpipe") & (plans.pp > 1)):
         yield Rule(dual & (plans.pp % 2 > 0), "plan.schedule: dualpipe needs an even pp, not {pp}; change one of them.")
         count = plans.micro_batches(work.global_batch)
         yield Rule(
@@ -158,7 +158,7 @@ def _expert_rules(work: Workload, plans: Plans) -> Iterator[Rule]:
 def _grid_rules(work: Workload, plans: Plans) -> Iterator[Rule]:
     summa = plans.tp_style > 0
     yield Rule(~summa & (plans.panels > 1), "plan.panels: tp_style 1d has no panels; use summa, or leave it out.")
-    if not summa.any():
+    if not np.count_nonzero(summa):
         return
     if beyond := summa_obstacles(work):
         yield Rule(summa, f"plan.tp_style: {{tp_style}} is not modelled with {beyond[0]}; use 1d.")
@@ -180,7 +180,7 @@ def summa_obstacles(work: Workload) -> list[str]:
 
 def _placement_rules(work: Workload, plans: Plans) -> Iterator[Rule]:
     cluster, placed = work.machine.cluster, plans.tp_inside > 0
-    if not placed.any():
+    if not np.count_nonzero(placed):
         return
     yield Rule(placed & (not can_place(cluster)), "plan.placement: needs whole domains on two tiers; leave it out.")
     inside = {axis: np.maximum(1, getattr(plans, f"{axis}_inside")) for axis in ("tp", "cp", "pp")}
@@ -198,12 +198,11 @@ def can_place(cluster: Cluster) -> bool:
 
 def most_layers_per_gpu(work: Workload, pp: Array, head_layers: Array, stage_layers: Sequence[int] | None) -> Array:
     if stage_layers:
-        return np.full(len(pp), max(stage_layers))
+        return np.full(pp.shape, max(stage_layers))
     most: Array = np.minimum(-(-(work.layers + head_layers) // pp), -(-work.layers // np.maximum(1, pp - 1)))
-    if (balanced := head_layers == BALANCED).any():
-        degrees = np.broadcast_to(pp, most.shape)
-        for degree in np.unique(degrees[np.broadcast_to(balanced, most.shape)]).tolist():
-            most[balanced & (degrees == degree)] = max(balanced_split(work.layer_flops, degree))
+    if np.count_nonzero(balanced := head_layers == BALANCED):
+        for degree in np.unique(np.where(balanced, pp, 1)).tolist():
+            most = np.where(balanced & (pp == degree), max(balanced_split(work.layer_flops, degree)), most)
     return most
 
 

@@ -30,7 +30,9 @@ def capacity_bytes(work: Workload) -> float:
 
 def peak_memory(batch: PlanBatch, ranks: Array) -> Memory:
     counts, plans, facts = batch.pipeline.rank_blocks[ranks], batch.plans, batch.work.machine.stack.memory
-    parts = {part: counts @ size * ~_on_host(batch, part) for part, size in batch.state.items()}
+    parts = {part: counts @ size for part, size in batch.state.items()}
+    if np.count_nonzero(plans.offload):
+        parts = {part: size * ~_on_host(batch, part) for part, size in parts.items()}
     gathered_bytes = batch.blocks.output_bytes[0] * plans.tp * (plans.tp > 1) * plans.sequence_parallel
     resting = facts.workspace_gib * GIB + facts.gather_buffers * gathered_bytes
     state = sum(parts.values()) + resting
@@ -71,7 +73,7 @@ def _held(batch: PlanBatch, ranks: Array, counts: Array) -> Array:
     """How many passes through each block are waiting for their gradients, as an array [rank, block, plan]."""
     pipeline, plans = batch.pipeline, batch.plans
     in_flight = pipeline.in_flight[ranks][..., None]
-    if plans.ep_overlap.any() and pipeline.schedule != "dualpipe":
+    if np.count_nonzero(plans.ep_overlap) and pipeline.schedule != "dualpipe":
         # To have a forward pass beside each backward one, the rank runs ahead by a chunk, or alone by a layer.
         ahead = 1 / (pipeline.chunks if pipeline.pp > 1 else batch.work.layers)
         in_flight = in_flight + ahead * plans.ep_overlap * (np.arange(counts.shape[1]) < counts.shape[1] - 1)[:, None]
@@ -81,10 +83,10 @@ def _held(batch: PlanBatch, ranks: Array, counts: Array) -> Array:
 def _activations(batch: PlanBatch, ranks: Array, counts: Array, held: Array) -> dict[str, Array]:
     blocks, recomputed = batch.blocks, batch.recomputed_share(ranks)
     freed = (held * blocks.freed_bytes).sum(axis=1)
-    if (deferred := batch.pipeline.deferred[ranks, None]).any():  # those layers have been recomputed already
+    if np.count_nonzero(deferred := batch.pipeline.deferred[ranks, None]):  # those layers have been recomputed already
         freed = np.maximum(0, freed - deferred * (counts @ blocks.freed_bytes))
     activations = (held * blocks.saved_bytes).sum(axis=1) - recomputed * freed
-    if batch.plans.offload_activations.any():
+    if np.count_nonzero(batch.plans.offload_activations):
         away = (held * batch.offloaded_bytes).sum(axis=1)
         activations -= np.maximum(0, away - RESIDENT_LAYERS * batch.offloaded_bytes.max(axis=0))
     # The loss works on one micro-batch. Others in flight keep only their 16-bit logits, and chunks not even those.
@@ -112,8 +114,8 @@ def _weight_buffers(batch: PlanBatch, counts: Array) -> dict[str, Array]:
         batch.traffic_zero < plans.zero,
     )
 
-    def at_most(size: Array, in_use: Array) -> Array:
-        return np.where(stays_whole, counts @ size, np.minimum(counts @ size, in_use))
+    def at_most(whole: Array, in_use: Array) -> Array:
+        return np.where(stays_whole, whole, np.minimum(whole, in_use))
 
     ends = counts[:, :1] * gathered[0] + counts[:, -1:] * gathered[-1]
     # One block's gradient is being reduced while the next one's is computed.
@@ -122,8 +124,10 @@ def _weight_buffers(batch: PlanBatch, counts: Array) -> dict[str, Array]:
     head = head_parameters * work.gradient_bytes * (gradients.max(axis=0) > 0)
     scratch = has_layers * batch.holdings[0].parameters[1:-1].max(axis=0) + head_parameters
     return {
-        "gathered_weights": at_most(gathered, RESIDENT_LAYERS * has_layers * gathered[1:-1].max(axis=0) + ends),
-        "gradient_buffers": at_most(gradients, layer + np.maximum(layer, head))
+        "gathered_weights": at_most(
+            counts @ gathered, RESIDENT_LAYERS * has_layers * gathered[1:-1].max(axis=0) + ends
+        ),
+        "gradient_buffers": at_most(counts @ gradients, layer + np.maximum(layer, head))
         + scratch * WEIGHT_BYTES * work.machine.stack.memory.weight_gradient_scratch
         + np.minimum(counts @ gradients, work.machine.stack.memory.bucket_bytes),
     }

@@ -34,7 +34,7 @@ def update_s(batch: PlanBatch, counts: Array) -> dict[str, Array]:
     gpu_s = streaming(device, least_bytes * work.machine.stack.kernels.optimizer_traffic_ratio).time_s + norm_s
     if work.optimizer == "muon":
         gpu_s = gpu_s + most(shares * _orthogonalising_s(work))
-    if not on_host.any():
+    if not np.count_nonzero(on_host):
         return {"optimizer": np.asarray(gpu_s)}
     # Gradients go to the host and weights come back, unless both live there.
     link_bytes = most(shares) * (work.gradient_bytes + WEIGHT_BYTES) * plans.uses("offload", "optimizer")

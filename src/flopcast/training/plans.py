@@ -1,6 +1,7 @@
 """Plans as columns of integers: one row for a single forecast, a million for a search."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias, get_args
 
 import numpy as np
@@ -31,7 +32,7 @@ def code(field: str, value: Any) -> int:
     return CHOICES[field].index(value) if field in CHOICES else int(value)
 
 
-class Plans(Struct, frozen=True, kw_only=True, eq=False):
+class Plans(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     """The fields of a job's `plan`, none left open. The split of layers over stages is a `Pipeline`."""
 
     dp: Array
@@ -72,7 +73,11 @@ class Plans(Struct, frozen=True, kw_only=True, eq=False):
         return cls(**{name: np.concatenate([getattr(each, name) for each in parts]) for name in cls.__struct_fields__})
 
     def __len__(self) -> int:
-        return len(self.dp)
+        return self.dp.size
+
+    def scalars(self) -> "Plans":
+        """Of a single plan. Rules run several times faster on NumPy's scalars than on arrays of one element."""
+        return Plans(**{name: column[0] for name, column in structs.asdict(self).items()})
 
     def take(self, rows: Rows) -> "Plans":
         return Plans(**taken(structs.asdict(self), rows))
@@ -85,12 +90,12 @@ class Plans(Struct, frozen=True, kw_only=True, eq=False):
     def uses(self, field: str, *values: Any) -> Array:
         """Which plans have one of these values in this field."""
         column = getattr(self, field)
-        found: Array = column == code(field, values[0]) if values else np.zeros(len(column), bool)
+        found: Array = column == code(field, values[0]) if values else np.zeros(column.shape, bool)
         for value in values[1:]:
             found |= column == code(field, value)
         return found
 
-    @property
+    @cached_property
     def replicas(self) -> Array:
         """The GPUs that hold the same weights. Context ranks share them as data ranks do, except under SUMMA."""
         return np.asarray(self.dp * np.where(self.tp_style > 0, 1, self.cp))

@@ -22,9 +22,13 @@ def stride(cluster: Cluster, plans: Plans, axis: Axis) -> Array:
         return np.asarray(before * np.maximum(1, plans.pp_inside))
     if axis == "replicas":
         usual = plans.tp * plans.cp * plans.dp // plans.replicas
-        placed = plans.tp_inside * plans.pp_inside * np.where(plans.tp_style > 0, plans.cp_inside, 1)
     else:
         usual = cluster.gpus // plans.pp if axis == "pp" else plans.tp if axis == "cp" else np.ones_like(plans.tp)
+    if not np.count_nonzero(plans.tp_inside):
+        return np.asarray(usual)
+    if axis == "replicas":
+        placed = plans.tp_inside * plans.pp_inside * np.where(plans.tp_style > 0, plans.cp_inside, 1)
+    else:
         placed = cluster.domain // np.maximum(1, getattr(plans, f"{axis}_inside"))
     return np.asarray(np.where(plans.tp_inside > 0, placed, usual))
 

@@ -25,7 +25,7 @@ def rough_bound_s(batch: PlanBatch, ranks: Array) -> Array:
     blocks, pipeline = batch.blocks, batch.pipeline
     counts, passes_s = pipeline.rank_blocks[ranks], blocks.forward_s + blocks.backward_s
     waiting_s = _stragglers_s(batch, counts @ passes_s)
-    if batch.plans.ep_overlap.any():
+    if np.count_nonzero(batch.plans.ep_overlap):
         passes_s = passes_s - batch.plans.ep_overlap * (blocks.forward_hideable_s + blocks.backward_hideable_s)
     busy_s = batch.micro_batches * (counts @ passes_s + batch.recomputed_share(ranks) * (counts @ blocks.recompute_s))
     if pipeline.schedule not in SPLIT_SCHEDULES:  # one micro-batch crosses the ranks ahead, there and back
@@ -94,7 +94,7 @@ def step_phases_s(tasks: Tasks, timeline: Timeline, ranks: Array) -> dict[str, A
     pipeline_s = timeline.end_s.max(axis=0)
 
     def summed_s(parameters: Array, group: Group) -> Array:
-        if not parameters.any():
+        if not np.count_nonzero(parameters):
             return parameters
         return np.asarray(collective_s("all_reduce", parameters * work.gradient_bytes, group))
 

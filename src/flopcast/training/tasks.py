@@ -59,7 +59,7 @@ class Tasks:
         backward_s = blocks.backward_s - paired * blocks.backward_hideable_s
         redone_s = backward_s + blocks.recompute_s
         self.offload_s: Array = np.zeros_like(forward_s)
-        if plans.offload_activations.any() or plans.uses("offload", "parameters").any():
+        if np.count_nonzero(plans.offload_activations) or np.count_nonzero(plans.uses("offload", "parameters")):
             forward_link_s, backward_link_s = _host_link_s(batch)
             self.offload_s = np.maximum(0, forward_link_s - forward_s) + np.maximum(0, backward_link_s - redone_s)
             forward_s = np.maximum(forward_s, forward_link_s)
