@@ -1,25 +1,102 @@
-"""Jobs from the files that a command names."""
+"""Jobs from the files that a command names. A launch configuration is imported on the way."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
 
 from flopcast.cli.options import overrides
 from flopcast.errors import InputError
 from flopcast.job.edit import with_fields, with_paths_from
-from flopcast.job.files import Document, read_documents, read_mapping
+from flopcast.job.files import Document, existing_path, name_of, parse_documents, parse_mapping, read_text
+from flopcast.job.schema import Job
+
+if TYPE_CHECKING:
+    from flopcast.launch.importing import Configuration
+
+_JOB_KEYS = set(Job.__struct_fields__) - {"model"}
+
+
+class LaunchJob(dict[str, Any]):
+    """An imported job, with what its result must disclose."""
+
+    def __init__(self, file: "Configuration") -> None:
+        imported = file.imported()
+        super().__init__(imported.complete())
+        self.assumed, self.warnings = imported.assumed, imported.warnings
 
 
 def job_from(file: str | None, flags: dict[str, Any]) -> Any:
     """The job in the file, if there is one, under the flags."""
-    job = {} if file is None else with_paths_from(read_mapping(file), Path(file).parent)
-    return with_fields(job, overrides(flags))
+    found = job_or_launch(file, flags)
+    return found if isinstance(found, dict) else LaunchJob(found)
 
 
-def jobs_in(files: tuple[str, ...]) -> Iterator[Document]:
+def job_or_launch(file: str | None, flags: dict[str, Any]) -> "dict[str, Any] | Configuration":
+    fields = overrides(flags)
+    if file is None:
+        return dict(with_fields({}, fields))
+    text = text_of(file)
+    if launch := _launch_in(text, file, fields)[0]:
+        return launch
+    return dict(with_fields(with_paths_from(parse_mapping(text, name_of(file)), Path(file).parent), fields))
+
+
+def jobs_in(files: tuple[str, ...], fields: dict[str, Any] | None = None) -> Iterator[Document]:
+    """`fields` are for launch configurations, which cannot be read without them. The caller applies them to a job."""
     for file in files:
+        place = ""
         try:
-            documents = read_documents(file)
+            launch, documents = _launch_in(text_of(file), file, fields or {})
+            place = name_of(file)
+            documents = [Document(place, LaunchJob(launch))] if launch else documents
         except InputError as error:
-            documents = [Document("", error)]
-        yield from (Document(place, with_paths_from(job, Path(file).parent)) for place, job in documents)
+            documents = [Document(place, error)]
+        for place, job in documents:
+            yield Document(place, job if isinstance(job, LaunchJob) else with_paths_from(job, Path(file).parent))
+
+
+def under(job: Any, fields: Mapping[str, Any]) -> Any:
+    """A job of `jobs_in`, with the fields applied."""
+    return dict(job) if isinstance(job, LaunchJob) else with_fields(job, fields)
+
+
+def with_notes(result: Any, job: Any) -> Any:
+    """The result, with the defaults and warnings of the import that its job came from."""
+    if not isinstance(job, LaunchJob):
+        return result
+    own = {
+        name: [*getattr(job, name), *getattr(result, name)] for name in ("assumed", "warnings") if hasattr(result, name)
+    }
+    return structs.replace(result, **own)
+
+
+def text_of(file: str) -> str:
+    """FILE.py:NAME is one recipe of a file."""
+    recipe = None if existing_path(file) else re.fullmatch(r"(.+\.py):\w+", file)
+    return read_text(recipe[1] if recipe else file)
+
+
+def _launch_in(text: str, file: str, fields: dict[str, Any]) -> "tuple[Configuration | None, list[Document]]":
+    """The launch configuration, or else the documents. A plain job does not wait for the importer to load."""
+    name, documents, problem = name_of(file), list[Document](), None
+    try:
+        documents = parse_documents(text, name)
+    except InputError as error:
+        problem = error
+    tables = [each.content for each in documents if isinstance(each.content, Mapping)]
+    if not any(_JOB_KEYS & table.keys() for table in tables):
+        from flopcast.launch.formats import UnknownFormatError
+        from flopcast.launch.importing import Configuration
+
+        try:
+            return Configuration(text, fields, name, Path(file).parent), []
+        except UnknownFormatError:
+            pass
+        except InputError as error:
+            raise InputError(str(error) if str(error).startswith(name) else f"{name}: {error}") from None
+    if problem:
+        raise problem
+    return None, documents

@@ -6,10 +6,11 @@ from typing import Any
 import click
 
 import flopcast as api
-from flopcast.cli.jobs import job_from
+from flopcast.cli.jobs import job_from, job_or_launch
 from flopcast.cli.options import job_options, model_option, top_option
 from flopcast.cli.output import merged_warnings, output_options, show, warn
 from flopcast.cli.serve import show_fleet
+from flopcast.report.text import joined
 
 
 @click.command()
@@ -23,7 +24,7 @@ def train(top: Any, form: str, output: Path | None, **flags: Any) -> None:
     MODEL is a preset, a config.json or its folder, or a Hugging Face id. --gpu, --gpus, --seq-len and a batch are
     needed. Plan flags that you give, such as --tp 8, are fixed; the rest are searched.
     """
-    _search(job_from(None, flags), top, form, output)
+    _show(api.search(job_from(None, flags), top), form, output)
 
 
 @click.command()
@@ -33,23 +34,47 @@ def train(top: Any, form: str, output: Path | None, **flags: Any) -> None:
 @top_option
 @output_options
 def search(file: str, top: Any, form: str, output: Path | None, **flags: Any) -> None:
-    """As train or serve, from a job file.
+    """As train or serve, from a job file or a launch configuration.
 
-    Plan fields that the job leaves out are searched. Flags override the file; - is standard input.
+    Plan fields that a job leaves out are searched. A launch configuration's whole plan is searched, and shown beside the
+    best, with the settings to change. Flags override the file; - is standard input.
     """
-    _search(job_from(file, flags), top, form, output)
+    source = job_or_launch(file, flags)
+    if isinstance(source, dict):
+        _show(api.search(source, top), form, output)
+        return
+    from flopcast.launch.improving import improve
+
+    _show(improve(source, top), form, output)
 
 
-def _search(job: Any, top: Any, form: str, output: Path | None) -> None:
-    from flopcast.report.training import search_text
-
-    found = api.search(job, top)
-    if hasattr(found, "frontier"):
+def _show(found: Any, form: str, output: Path | None) -> None:
+    is_improved = hasattr(found, "present")
+    if hasattr(found, "frontier") and not is_improved:
         show_fleet(found, form, output)
         return
     fixes = found.fixes or []
     results = [found.closest, *fixes] if found.closest else found.plans
-    show(found, results, lambda: search_text(found), form, output)
+    show(found, results, lambda: _text(found), form, output)
     warn([*found.warnings, *results[0].warnings])
-    new = ([each for each in fix.warnings if each not in results[0].warnings] for fix in fixes)
-    warn(merged_warnings({f"fix {rank}": warnings for rank, warnings in enumerate(new, 1)}))
+    others = {f"fix {rank}": fix for rank, fix in enumerate(fixes, 1)} | (
+        {"present": found.present} if is_improved else {}
+    )
+    new = {label: [each for each in it.warnings if each not in results[0].warnings] for label, it in others.items()}
+    warn(merged_warnings(new))
+
+
+def _text(found: Any) -> str:
+    if hasattr(found, "frontier"):
+        from flopcast.report.serving import fleet_text
+
+        text = fleet_text(found)
+    else:
+        from flopcast.report.training import search_text
+
+        text = search_text(found)
+    if not hasattr(found, "present"):
+        return text
+    from flopcast.report.launch import improvement_text
+
+    return joined(text, improvement_text(found))

@@ -1,0 +1,100 @@
+"""The commands that read and write launch configurations."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import flopcast as api
+from flopcast.cli.jobs import LaunchJob, job_or_launch, text_of
+from flopcast.cli.options import job_options, model_option, overrides
+from flopcast.cli.output import emit, format_option, warn
+from flopcast.errors import InputError
+from flopcast.job.files import name_of
+from flopcast.report.machine import csv_text, json_line
+from flopcast.report.text import paragraph, printable
+
+TOOLS = ("megatron", "torchtitan", "deepspeed", "nanotron", "vllm", "sglang", "chakra")
+_force_option = click.option("--force", is_flag=True, help="Replace what -o names, if it exists.")
+
+
+@click.command("import")
+@click.argument("file")
+@model_option
+@job_options
+@format_option
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write the job to this file.")
+@_force_option
+def import_command(file: str, form: str, output: Path | None, force: bool, **flags: Any) -> None:
+    """The job in a launch configuration.
+
+    FILE is for Megatron-LM, NeMo, torchtitan, nanotron, DeepSpeed, Accelerate, vLLM or SGLang; - is standard input. A
+    script is parsed, and never run. Flags give what the file cannot say, such as --gpu, and override what it does;
+    --set env.NAME=VALUE sets a script's variable. run, search and whatif also take these files.
+    """
+    from flopcast.launch.text import yaml_text
+
+    _check_free(output, force)
+    imported = api.import_launch(text_of(file), overrides(flags), name=name_of(file), folder=Path(file).parent)
+    job = imported.complete()
+    if form == "table" and not (output and output.suffix.lower() == ".json"):
+        assumed = [f"#   {printable(each)}" for each in imported.assumed]
+        text = "\n".join(
+            [f"# Imported from {imported.format}.", *["# Assumed:"] * bool(assumed), *assumed, yaml_text(job)]
+        )
+    else:
+        text = csv_text([job]) if form == "csv" else json_line(job)
+    emit(text, output)
+    warn(imported.warnings)
+
+
+@click.command()
+@click.argument("file")
+@click.option("--to", required=True, type=click.Choice(TOOLS, case_sensitive=False), help="The tool to write for.")
+@click.option("--best", is_flag=True, help="Search for the best plan that the tool can run, and write that.")
+@click.option(
+    "--scope", type=click.Choice(["step", "block"]), help="For chakra: a whole step (the default) or one block."
+)
+@model_option
+@job_options
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="Write to this file; for chakra, this folder.")
+@_force_option
+def export(file: str, to: str, best: bool, scope: str | None, output: Path | None, force: bool, **flags: Any) -> None:
+    """A job's plan as a launch configuration, or as Chakra traces.
+
+    FILE is a job or a launch configuration. A plan that the tool cannot run is refused, with the reason.
+    """
+    if to == "chakra" and output is None:
+        raise InputError("-o: missing; Chakra traces are a file for each GPU, so name a folder.")
+    if scope and to != "chakra":
+        raise InputError("--scope: is for --to chakra; leave it out.")
+    _check_free(output, force)
+    source = job_or_launch(file, flags)
+    job: Any = source if isinstance(source, dict) else LaunchJob(source)
+    warn(getattr(job, "warnings", ()))
+    if best:
+        from flopcast.launch.exporting import best_for
+
+        # A launch configuration's own plan is what is being replaced.
+        fixed = {
+            field.removeprefix("plan."): each for field, each in overrides(flags).items() if field.startswith("plan.")
+        }
+        job = best_for(job if isinstance(source, dict) else {**job, "plan": fixed}, None if to == "chakra" else to)
+    if to == "chakra":
+        traces = api.export_chakra(job, output, scope=scope or "step")
+        wrote = f"Wrote {traces.ranks:,} traces ({traces.nodes:,} nodes) to {traces.directory}. To simulate them:"
+        emit(f"{paragraph(wrote)}\n{traces.command}", None)
+        warn(traces.warnings)
+        return
+    exported = api.export_launch(job, to)
+    emit(exported.text.removesuffix("\n"), output)
+    warn(exported.warnings)
+
+
+def _check_free(output: Path | None, force: bool) -> None:
+    try:
+        is_taken = output is not None and (output.is_file() or (output.is_dir() and any(output.iterdir())))
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}; choose another path.") from None
+    if is_taken and not force and str(output) != "-":
+        raise InputError(f"-o: {output} exists; choose another path, or add --force to replace it.")

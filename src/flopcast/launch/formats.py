@@ -1,0 +1,120 @@
+"""Telling which tool a text is for, and gathering its options."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flopcast.errors import InputError
+from flopcast.job.files import existing_path, parse_documents, read_text
+from flopcast.job.schema import Job
+from flopcast.launch.commands import count_gpus, engine_keys, engine_of, launch_in, options_of, script_of
+from flopcast.launch.draft import Draft
+from flopcast.launch.options import Options, flattened, key_of
+from flopcast.launch.read.nemo import resolved
+from flopcast.launch.read.recipes import recipe_options
+from flopcast.launch.shell.script import Script
+from flopcast.launch.shell.values import MARK, OPAQUE
+
+COVERED = "Megatron-LM, NeMo, torchtitan, nanotron, DeepSpeed, Accelerate, vLLM or SGLang"
+_DEEPSPEED = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
+_PYTHON = re.compile(r"^from torchtitan[\w.]* import", re.MULTILINE)
+_SHELL = re.compile(r"(?<![\w-])--[A-Za-z]|vllm serve|sglang|run_train\.sh")
+_TABLE_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+_LIKE_OPTIONS = re.compile(r"ARGS|OPT|FLAGS|PARAMS", re.IGNORECASE)
+
+
+class UnknownFormatError(InputError):
+    """The text may still be a job."""
+
+
+class Source(NamedTuple):
+    format: str
+    values: dict[str, Any]  # by option, as written
+
+
+def source_of(text: str, name: str, folder: Path | None, draft: Draft) -> Source:
+    if _PYTHON.search(text):
+        function = found[1] if (found := re.search(r"\.py:(\w+)$", name)) else None
+        keys = recipe_options(text, function, draft.notes)
+        if launcher := re.search(r"^.*torchrun.*$", text[:10_000], re.MULTILINE):  # as an exported recipe notes it
+            with suppress(InputError):
+                script = script_of(launcher[0].lstrip("# "), {}, lambda path: None)
+                if launch := launch_in(script, draft):
+                    count_gpus(launch, script, draft)
+        return Source("torchtitan-python", keys)
+    try:
+        documents = parse_documents(text, name or "the text")
+        table = documents[0].content if len(documents) == 1 else None
+    except InputError as error:
+        if name.lower().endswith(_TABLE_SUFFIXES) or not _SHELL.search(text):
+            raise UnknownFormatError(str(error)) from None
+        table = None
+    if isinstance(table, Mapping) and (form := table_format(table)):
+        tool = form.partition("-")[0]
+        table = table["training"] if tool == "nemo" and "model" not in table else table
+        keys = engine_keys(table) if tool in ("vllm", "sglang") else flattened(table)
+        return Source(form, resolved(keys) if tool == "nemo" else keys)
+    if _SHELL.search(text) and (source := _from_script(text, folder, draft)):
+        return source
+    raise UnknownFormatError(f"this is no launch configuration of {COVERED}; check the file.")
+
+
+def table_format(table: Mapping[Any, Any]) -> str | None:
+    keys = {key_of(str(key)) for key in table}
+    inner = table.get("training") if "model" not in table else table
+    model = inner.get("model") if isinstance(inner, Mapping) else None
+    of_model = set(model) if isinstance(model, Mapping) else set()
+    if keys & (set(Job.__struct_fields__) - {"model"}):
+        return None
+    if keys & _DEEPSPEED:
+        return "deepspeed-json"
+    if keys & {"distributed_type", "fsdp_config", "compute_environment"}:
+        return "accelerate-yaml"
+    if "model_config" in of_model or {"parallelism", "tokens"} <= keys:
+        return "nanotron-yaml"
+    if of_model & {"tensor_model_parallel_size", "encoder_seq_length", "mcore_gpt", "micro_batch_size"}:
+        return "nemo-yaml"
+    if "flavor" in of_model or {"training", "parallelism"} <= keys:
+        return "torchtitan-toml"
+    return f"{engine}-yaml" if (engine := engine_of(keys)) else None
+
+
+def launch_format(text: str, name: str = "") -> str | None:
+    """The format's name, such as `megatron-flags`, or None for a job or for text that cannot be read."""
+    try:
+        return source_of(text, name, None, Draft({})).format
+    except InputError:
+        return None
+
+
+def _from_script(text: str, folder: Path | None, draft: Draft) -> Source | None:
+    def read(name: str) -> str | None:
+        """Scripts name files from their own folder, or from the one that they are started in."""
+        name = MARK.sub(".", name) if MARK.match(name) else name  # $(dirname "$0")/flags.sh
+        paths = (existing_path(name, each) for each in (folder, Path())) if folder else ()
+        return next((read_text(str(path)) for path in paths if path and path.is_file()), None)
+
+    script = script_of(text, draft.environment, read)
+    if (launch := launch_in(script, draft)) is None:
+        return None
+    if launch.tool not in ("vllm", "sglang"):
+        count_gpus(launch, script, draft)
+    _note_unknowns(script, launch.arguments, Options(launch.tool, {}, draft.notes), draft)
+    return Source(f"{launch.tool}-flags", options_of(launch, script, read, draft))
+
+
+def _note_unknowns(script: Script, arguments: list[str], options: Options, draft: Draft) -> None:
+    if script.absent:
+        draft.notes.assume("not set", ", ".join(list(script.absent)[:20]), "--set env.NAME=VALUE sets a variable")
+    for path in script.unread[:5]:
+        draft.notes.warn(f"The script sources {path[:100]}, which is out of reach; what that sets is not read.")
+    marks = dict.fromkeys(mark.groups() for word in arguments for mark in MARK.finditer(word))
+    for kind, name, flags in list(marks)[:50]:
+        if at_stake := [each for each in flags.split(",") if each and not options.is_harmless(each)]:
+            left_out = f"Left out, since only running the script would show if they apply: {' '.join(at_stake[:12])}"
+            draft.notes.warn(f"{left_out}. They are in ${name}; give that with --set env.{name}=VALUE.")
+        elif _LIKE_OPTIONS.search(name) and not flags:
+            cause = "comes from a command" if kind == OPAQUE else "is not set"
+            draft.notes.warn(f"${name} {cause}, so it adds no options; give any with --set env.{name}=VALUE.")

@@ -1,0 +1,119 @@
+"""A search that starts from a launch configuration, and ends in the settings to change.
+
+Each winner's settings are applied to the file's options, which are then read again. So every plan that is shown is
+what the changed file would run.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any
+
+from msgspec import Meta, structs
+
+from flopcast.errors import InputError
+from flopcast.explore.fleet import FleetResult
+from flopcast.explore.search import SearchResult, search
+from flopcast.forecast.evidence import general_error
+from flopcast.forecast.predict import predict
+from flopcast.forecast.result import Prediction
+from flopcast.forecast.serving_result import ServingPrediction
+from flopcast.job.edit import with_fields
+from flopcast.job.validate import checked_value
+from flopcast.launch.changes import Change, changes_between
+from flopcast.launch.importing import Configuration, Imported
+
+LEAST_TRIED = 8  # a file may not be able to say all of a winner, and the next may then be faster
+# What a file can ask of its stack, where that is less than the stack can launch.
+_LAUNCHABLE: dict[str, dict[str, Any]] = {
+    "nemo": {"zero": [0, 1], "cp_styles": ["ring"], "uneven_stages": False, "ep_overlap_schedules": []},
+    "deepspeed": {"zero_with_shard_group": []},
+}
+_IN_THE_SCRIPT = ("tp", "pp", "cp", "ep")  # under DeepSpeed and Accelerate, these need other code for the model
+
+
+class ImprovedSearch(SearchResult, frozen=True, kw_only=True):
+    present: Prediction
+    speedup: float | None = None  # of the best plan over the present one, if both fit
+    changes: list[Change]
+
+
+class ImprovedFleet(FleetResult, frozen=True, kw_only=True):
+    present: ServingPrediction
+    speedup: float | None = None  # in tokens a second for each GPU
+    changes: list[Change]
+
+
+def improve(file: Configuration, top: Any = 5) -> ImprovedSearch | ImprovedFleet:
+    """Plan fields among the user's are fixed in the search, unless they are facts that the file cannot say."""
+    top = checked_value(top, Annotated[int, Meta(ge=1, le=1000)], "top")
+    unsaid = file.read().unsaid
+    facts = {name: each for name, each in file.fields.items() if not name.startswith("plan.")}
+    fixed = {name: each for name, each in file.fields.items() if name not in facts and name not in unsaid}
+    imported = file.imported(fields={name: each for name, each in file.fields.items() if name not in fixed})
+    present = _forecast(imported)
+    found = _searched(file, imported.job, present, fixed, max(top, LEAST_TRIED))
+    trials = [(present, list[Change]())] * (_meets(present) and not fixed)
+    for winner in found.plans:
+        with suppress(InputError):
+            changes = changes_between(file, present, winner)
+            own = facts | ({"system.gpus": winner.gpus} if present.job.serve else {})
+            result = _forecast(
+                file.imported({each.setting: each.best for each in changes if " " not in each.setting}, own)
+            )
+            if _meets(result) and all(result.job != other.job for other, _ in trials):
+                trials.append((result, changes))
+    trials.sort(key=lambda trial: -_speed(trial[0]))
+    if found.plans and not trials:
+        raise InputError("plan: the file cannot say any of the plans that fit; search the job from `flopcast import`.")
+    best, changes = trials[0] if trials else (None, [])
+    speedup = _speed(best) / _speed(present) if best and present.fits else None
+    more = {"plans": _ranked([each for each, _ in trials[:top]]), "present": present, "changes": changes}
+    more |= {"closest": None, "fixes": None} if trials else {}
+    record = ImprovedFleet if present.job.serve else ImprovedSearch
+    return record(**structs.asdict(found) | more | {"speedup": speedup})
+
+
+def _searched(file: Configuration, job: dict[str, Any], present: Any, fixed: Mapping[str, Any], top: int) -> Any:
+    plan, job = job["plan"], {name: part for name, part in job.items() if name != "plan"}
+    if serve := job.get("serve"):
+        if not any(serve.get(name) for name in ("concurrency", "rate", "trace")):
+            way_out = "give --set serve.concurrency=N or --set serve.rate=N"
+            raise InputError(f"serve.concurrency: missing; deployments are compared under a load, so {way_out}.")
+        # A rate may need fewer GPUs or more. Clients are served by the same ones.
+        keeps_gpus = serve.get("concurrency") or "system.gpus" in file.fields
+        return search(with_fields(job, {**({} if keeps_gpus else {"system.gpus": None}), **fixed}), top)
+    kept = _IN_THE_SCRIPT if file.tool in ("deepspeed", "accelerate") else ()
+    kept = (*kept, "zero", "dp_overlap") if file.tool == "megatron" and job["software"] == "deepspeed" else kept
+    usual = {"ep": present.job.plan.ep}
+    fields = {f"plan.{name}": plan.get(name, usual.get(name)) for name in kept}
+    fields |= {f"software.launch.{name}": each for name, each in _LAUNCHABLE.get(file.tool, {}).items()}
+    found = search(with_fields(job, {**fields, **fixed}), top)
+    offloads = {f"plan.{name}": plan[name] for name in ("offload", "offload_activations") if name in plan}
+    return search(with_fields(job, {**fields, **offloads, **fixed}), top) if offloads and not found.plans else found
+
+
+def _forecast(imported: Imported) -> Any:
+    result = predict(imported.complete())
+    assumed, warnings = [*imported.assumed, *result.assumed], [*imported.warnings, *result.warnings]
+    return structs.replace(result, assumed=assumed, warnings=warnings)
+
+
+def _speed(result: Any) -> float:
+    return float((result.tokens_per_s_per_gpu or 0) if result.job.serve else result.tokens_per_s)
+
+
+def _meets(result: Any) -> bool:
+    """It fits, keeps up with its load, and is within the job's limits."""
+    if not result.fits or (serve := result.job.serve) is None:
+        return bool(result.fits)
+    statistic = "" if serve.limits_on in (None, "mean") else f"_{serve.limits_on}"
+    limits = {"ttft": serve.max_ttft_s, "tpot": serve.max_tpot_s}
+    is_late = any(limit and getattr(result, f"{name}{statistic}_s") > limit for name, limit in limits.items())
+    return not result.overloaded and not is_late
+
+
+def _ranked(results: list[Any]) -> list[Any]:
+    if not results or results[0].job.serve:
+        return results
+    limit_s = results[0].step_time_s * (1 + general_error("layout_error"))
+    return [results[0], *(structs.replace(each, too_close_to_call=each.step_time_s <= limit_s) for each in results[1:])]

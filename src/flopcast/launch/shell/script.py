@@ -1,0 +1,207 @@
+"""Following a script to the commands that it would start, as if it were run with no arguments.
+
+Where a condition depends on files or on a command's output, both ways are followed, and what they disagree on becomes
+unknown.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import takewhile
+from os.path import commonprefix
+
+from flopcast.errors import InputError
+from flopcast.launch.shell.syntax import Assignment, Command, Compound, Statement, parse
+from flopcast.launch.shell.values import as_run, holds, is_known, matches, opaque, shown, whole_number
+from flopcast.launch.shell.variables import Values, Variables
+
+MAX_SCRIPT_CHARS = 2**18
+_SUM_ASSIGNMENT = re.compile(r"[\s(]*([A-Za-z_]\w*)\s*([-+*/]?)=(?!=)(.*)", re.DOTALL)
+_SILENT = ("echo", "printf", "export", "local", "declare", "readonly", "typeset", "set", "mkdir", "cd", ":")
+Outcome = bool | None
+
+
+class Script(Variables):
+    def __init__(self, text: str, environment: Mapping[str, str], read: Callable[[str], str | None]) -> None:
+        """`read` gives the text of a file that the script sources, or None."""
+        super().__init__(environment)
+        self.commands: list[list[str]] = []
+        self.files: dict[str, str] = {}  # that the script writes from here-documents
+        self.unread: list[str] = []
+        self._read, self._functions, self._has_left = read, dict[str, Statement](), False
+        self._follow(text)
+
+    def output_of(self, source: str) -> str:
+        try:
+            bodies = getattr(parse(source, self.depth), "bodies", [])
+        except InputError:
+            return opaque()
+        self.depth += 1
+        self.spend(len(source))
+        is_simple = len(bodies) == 1 and isinstance(bodies[0], Command)
+        words = self.fields(bodies[0].words) if is_simple else []
+        if words == ["cat"] and "<<" in bodies[0].redirects:
+            words = ["echo", self.text(bodies[0].redirects["<<"]).rstrip("\n")]
+        self.depth -= 1
+        if words[:1] == ["expr"]:
+            return self.arithmetic(" ".join(words[1:]))
+        return " ".join(words[1:]) if words[:1] == ["echo"] else opaque()
+
+    def _follow(self, text: str) -> Outcome:
+        if len(text) > MAX_SCRIPT_CHARS:
+            raise InputError(f"a script is limited to {MAX_SCRIPT_CHARS >> 10} KiB; give only its launch command.")
+        self.spend(len(text))
+        return self._run(parse(text, self.depth))
+
+    def _run(self, statement: Statement) -> Outcome:
+        self.depth += 1
+        self.spend(0)
+        outcome = self._command(statement) if isinstance(statement, Command) else self._compound(statement)
+        self.depth -= 1
+        return outcome
+
+    def _compound(self, node: Compound) -> Outcome:
+        match node.kind:
+            case "group" | "arm":
+                return [True, *map(self._run, node.bodies)][-1]
+            case "not":
+                return None if (outcome := self._run(node.bodies[0])) is None else not outcome
+            case "chain":
+                return self._chain(node)
+            case "arithmetic":
+                return self._sum(node.names[0][1:-1])
+            case "function":
+                self._functions[node.names[0]] = node.bodies[0]
+            case "if":
+                tests = [partial(self._run, each) for each in node.bodies[:-1:2]]
+                self._choose([*tests, lambda: True], [*node.bodies[1::2], *node.bodies[len(tests) * 2 :]])
+            case "case":
+                subject = self.text(node.words[0])
+                self.note_absent(subject)
+                self._choose([partial(self._selects, as_run(subject), arm) for arm in node.bodies], node.bodies)
+            case "while":
+                self._choose([partial(self._run, node.bodies[0])], node.bodies[1:])
+            case "for":
+                is_counted = not node.names[0].isidentifier()
+                for item in [opaque()] if is_counted else self.fields(node.words):
+                    self.assign(node.names[0], [item])
+                    self._run(node.bodies[0])
+        return None
+
+    def _selects(self, subject: str, arm: Statement) -> Outcome:
+        patterns = [self.text(each) for each in arm.words]
+        if "*" in patterns or is_known(subject):
+            return any(matches(subject, each) for each in patterns)
+        return None
+
+    def _chain(self, node: Compound) -> Outcome:
+        outcome = self._run(node.bodies[0])
+        for joint, statement in zip(node.names, node.bodies[1:], strict=True):
+            if joint not in ("&&", "||") or outcome == (joint == "&&"):
+                outcome = self._run(statement)
+            elif outcome is None:
+                self._choose([lambda: None], [statement])
+        return outcome
+
+    def _choose(self, tests: list[Callable[[], Outcome]], bodies: list[Statement]) -> None:
+        """Follow the first body whose test holds, and any before it whose test may."""
+        ends: list[Values] = []
+        had_left = self._has_left
+        for test, body in zip(tests, bodies, strict=False):
+            if (outcome := test()) is False:
+                continue
+            self.spend(len(self.values))
+            before, self._has_left = dict(self.values), False
+            self._run(body)
+            if not self._has_left:  # a way that only complains and exits is not the way to the launch
+                ends.append(self.values)
+            self.values = before
+            if outcome:
+                ends = ends or [before]
+                break
+        else:
+            ends.append(self.values)
+        self._has_left, self.values = had_left, ends[0]
+        for name in dict.fromkeys(name for each in ends[1:] for name in (*ends[0], *each)):
+            if len(ways := list(dict.fromkeys(each.get(name, ()) for each in ends))) > 1:
+                self.assign(name, self._agreed(name, ways))
+
+    def _agreed(self, name: str, ways: list[tuple[str, ...]]) -> list[str]:
+        """What all ways start with, and a mark for the rest that names the options in it."""
+        self.spend(sum(len(item) for way in ways for item in way))
+        is_array = any(len(way) > 1 for way in ways)
+        words = [list(way) if is_array else " ".join(way).split() for way in ways]
+        start = list(commonprefix(words))  # type: ignore[arg-type]
+        rest = " ".join(word for each in words for word in each[len(start) :])
+        mark = opaque(name, "".join(f",{each}" for each in dict.fromkeys(re.findall(r"--[\w.-]+", rest))))
+        return [*start, mark] if is_array else [" ".join([*start, mark])]
+
+    def _sum(self, source: str) -> Outcome:
+        if target := _SUM_ASSIGNMENT.fullmatch(source):
+            name, sign, rest = target.groups()
+            self.assign(name, [self.arithmetic(f"{name}{sign}({rest})" if sign else rest)])
+            return True
+        return None if (number := whole_number(self.arithmetic(source))) is None else bool(number)
+
+    def _set(self, assignment: Assignment) -> None:
+        old = list(self.values.get(assignment.name, ()))
+        if assignment.is_array:
+            items = old * assignment.appends + self.fields(assignment.words)
+        else:
+            index = whole_number(self.arithmetic(assignment.subscript)) if assignment.subscript else 0
+            index = len(old) if index is None or index < 0 else index
+            value = "".join(old[index : index + assignment.appends]) + self.text(assignment.words[0])
+            items = [*old[:index], value, *old[index + 1 :]]
+        self.assign(assignment.name, items)
+
+    def _command(self, command: Command) -> Outcome:
+        words = self.fields(command.words)
+        for assignment in command.assignments:
+            self._set(assignment)
+        if "<<" in command.redirects and ">" in command.redirects:
+            self.files[self.text(command.redirects[">"])] = self.text(command.redirects["<<"])
+        # An empty prefix, such as a launcher that is not set, leaves the next word to be the command.
+        match words[len(list(takewhile(lambda word: not as_run(word), words[:-1]))) :]:
+            case ["[" | "[[", *operands, _] | ["test", *operands]:
+                self.note_absent(" ".join(operands))
+                return holds(operands)
+            case ["false" | "getopts" | "read", *_]:
+                return False
+            case ["exit", *_]:
+                self._has_left = True
+            case ["let", *sums]:
+                self._sum(" ".join(sums))
+            case ["unset", *names]:
+                self.values = {name: items for name, items in self.values.items() if name not in names}
+            case ["shift", *_]:
+                self.arguments = self.arguments[1:]
+            case ["eval", *source]:
+                return self._follow(" ".join(source))
+            case ["source" | ".", path, *_]:
+                self._source(path)
+            case [name, *arguments] if name in self._functions:
+                outer, self.arguments = self.arguments, arguments
+                outcome = self._run(self._functions[name])
+                self.arguments = outer
+                return outcome
+            case [name, *_] if name not in (*_SILENT, "true"):
+                return self._start(words)
+        return True
+
+    def _source(self, path: str) -> None:
+        if (text := self._read(path)) is not None:
+            self._follow(text)
+        elif not re.search(r"activate|conda|bashrc|profile|modules", path):
+            self.unread.append(shown(path))
+
+    def _start(self, words: list[str]) -> Outcome:
+        """`srun ... bash -c "..."` starts what the string says, under its own first words."""
+        for index in range(1, len(words) - 1):
+            if re.fullmatch(r"-l?c", words[index]) and re.search(r"(^|/)(ba)?sh$", words[index - 1]):
+                first = len(self.commands)
+                self._follow(words[index + 1])
+                self.spend(index * (len(self.commands) - first))
+                self.commands[first:] = [[*words[: index - 1], *each] for each in self.commands[first:]]
+                return None
+        self.commands.append(words)
+        return None

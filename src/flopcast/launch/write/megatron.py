@@ -1,0 +1,196 @@
+"""Megatron-LM's flags, and the same layout as NeMo's keys."""
+
+from itertools import groupby
+
+from flopcast.launch.networks import Network, describes, network_of
+from flopcast.launch.read.megatron import CP_STYLES, FP8_RECIPES, SHARDING, SMALL_OPS
+from flopcast.launch.text import Settings, command_text, present
+from flopcast.launch.write.common import Planned, refusal, refuse_lora
+
+TOOL = "Megatron-LM"
+_POSITIONS = {"learned": "learned_absolute", "rotary": "rope"}
+_TRIAL = {"--mock-data": True, "--tokenizer-type": "NullTokenizer", "--train-iters": 20, "--lr": "1e-4"}
+_TRIAL |= {"--log-interval": 1, "--eval-iters": 0, "--eval-interval": 1000}
+# Other ways to say what `megatron_layout` says, which must go when it is applied to a script.
+RIVALS = """--num-layers-per-virtual-pipeline-stage --decoder-first-pipeline-num-layers
+    --decoder-last-pipeline-num-layers --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split
+    --recompute-activations --checkpoint-activations --use-torch-fsdp2 --torch-fsdp2-no-reshard-after-forward
+    --use-custom-fsdp --hierarchical-context-parallel-sizes"""
+
+
+def megatron_text(job: Planned) -> str:
+    refuse_lora(job, TOOL)
+    network = network_of(job.decoder)
+    if describes(job.decoder) and network.positions in _POSITIONS and network.activation in ("silu", "gelu", "relu2"):
+        shapes = _network_flags(network, job.train.seq_len)
+    else:
+        shapes = {}
+        job.notes.warn(f"{TOOL}'s flags cannot describe {job.result.model_name}; add your own for the network.")
+    flags = present(shapes | _train_flags(job) | megatron_layout(job) | _TRIAL | {"--vocab-size": network.vocab})
+    # Sequence parallelism relies on kernels starting in order; FSDP and overlapped experts need them not to.
+    in_order = job.plan.tp * job.plan.cp > 1 and job.plan.zero < 2 and not job.plan.ep_overlap
+    lines = ["#!/bin/bash", job.title(TOOL), "# Run it on every node. It takes 20 steps on mock data; add your own."]
+    lines += ["export CUDA_DEVICE_MAX_CONNECTIONS=1"] * in_order
+    return "\n".join([*lines, command_text(f"{job.torchrun()} \\\n    pretrain_gpt.py", flags)])
+
+
+def megatron_layout(job: Planned) -> Settings:
+    plan, chunks = job.plan, job.chunks()
+    is_even, is_fsdp, is_split = len(set(chunks)) == 1, plan.zero > 1, plan.sequence_parallel and plan.tp > 1
+    every = max(plan.stage_layers or chunks)
+    is_full, is_partial = plan.recompute == "full", (plan.recompute_layers or every) < every
+    has_experts = plan.ep is not None
+    small_ops = [each for each in SMALL_OPS if each != "mla_up_proj" or "kv_rank" in job.decoder.sizes]
+    if plan.ep_overlap and (plan.ep == 1 or job.decoder.extra_tokens > 1):
+        raise refusal(
+            TOOL, "plan.ep_overlap", "it needs ep above 1, and at most one extra predicted token; turn it off"
+        )
+    if plan.offload_activations and (plan.pp > 1 or plan.recompute != "none"):
+        raise refusal(TOOL, "plan.offload_activations", "it works with neither a pipeline nor recompute; turn it off")
+    if plan.offload and not plan.zero:
+        raise refusal(TOOL, "plan.offload", "it needs the distributed optimizer; set zero to 1")
+    return {
+        "--tensor-model-parallel-size": plan.tp,
+        "--pipeline-model-parallel-size": plan.pp,
+        "--context-parallel-size": plan.cp,
+        "--cp-comm-type": _key_for(CP_STYLES, plan.cp_style) if plan.cp > 1 else None,
+        "--expert-model-parallel-size": plan.ep,
+        "--expert-tensor-parallel-size": plan.expert_tp,
+        "--micro-batch-size": plan.micro_batch,
+        "--global-batch-size": job.train.global_batch,
+        "--num-virtual-stages-per-pipeline-rank": plan.virtual_stages if is_even and plan.virtual_stages > 1 else None,
+        "--pipeline-model-parallel-layout": None if is_even else _layout(chunks, job.decoder.extra_tokens),
+        "--sequence-parallel": is_split,
+        "--tp-comm-overlap": plan.tp_overlap and is_split,
+        "--use-distributed-optimizer": plan.zero > 0,
+        "--use-megatron-fsdp": is_fsdp,
+        "--data-parallel-sharding-strategy": _key_for(SHARDING, plan.zero) if is_fsdp else None,
+        **({"--ckpt-format": "fsdp_dtensor"} if is_fsdp else {}),
+        "--num-distributed-optimizer-instances": job.copies if job.copies > 1 else None,
+        "--overlap-grad-reduce": plan.dp_overlap,
+        "--overlap-param-gather": plan.dp_overlap and plan.zero > 0,
+        "--overlap-moe-expert-parallel-comm": plan.ep_overlap,
+        "--recompute-granularity": None if plan.recompute == "none" else plan.recompute,
+        "--recompute-method": ("block" if is_partial else "uniform") if is_full else None,
+        "--recompute-num-layers": (plan.recompute_layers // plan.virtual_stages if is_partial else 1)
+        if is_full
+        else None,
+        "--recompute-modules": small_ops if plan.recompute == "selective" and has_experts else None,
+        "--optimizer-cpu-offload": plan.offload == "optimizer",
+        "--cpu-offloading-num-layers": len(job.decoder.layers) - 1 if plan.offload_activations else None,
+    }
+
+
+def nemo_layout(job: Planned) -> Settings:
+    flags = megatron_layout(job)
+    if flags["--pipeline-model-parallel-layout"]:
+        raise refusal("NeMo", "plan.stage_layers", "its stages are all alike; choose a pp that divides the layers")
+    same = ("tensor-model-parallel-size", "pipeline-model-parallel-size", "context-parallel-size", "micro-batch-size")
+    keys = {name.replace("-", "_"): flags[f"--{name}"] for name in (*same, "expert-model-parallel-size")}
+    keys |= {f"activations_checkpoint_{each}": flags[f"--recompute-{each}"] for each in ("granularity", "method")}
+    keys |= {
+        "activations_checkpoint_num_layers": flags["--recompute-num-layers"],
+        "virtual_pipeline_model_parallel_size": flags["--num-virtual-stages-per-pipeline-rank"],
+        "sequence_parallel": flags["--sequence-parallel"],
+        "ub_tp_comm_overlap": flags["--tp-comm-overlap"],
+        "optim.name": "mcore_distributed_optim" if job.plan.zero else "fused_adam",
+        "optim.overlap_grad_sync": flags["--overlap-grad-reduce"],
+        "optim.overlap_param_sync": flags["--overlap-param-gather"],
+    }
+    return {f"model.{name}": value for name, value in keys.items()}
+
+
+def _key_for(table: dict[str, str] | dict[str, int], value: object) -> str:
+    return next(key for key, each in table.items() if each == value)
+
+
+def _layout(chunks: list[int], extra_tokens: int) -> str:
+    """E is the embedding, t a layer, m a layer of multi-token prediction and L the loss."""
+    stages = ["t" * count if count < 3 else f"t*{count}" for count in chunks]
+    stages[0], stages[-1] = f"E{stages[0]}", f"{stages[-1]}{',' * bool(extra_tokens)}{'m' * extra_tokens}L"
+    runs = ((stage, len(list(alike))) for stage, alike in groupby(stages[:-1]))
+    return "".join(f"({s}|)*{n}" if n > 2 and "*" not in s else f"{s}|" * n for s, n in runs) + stages[-1]
+
+
+def _train_flags(job: Planned) -> Settings:
+    train, is_fp16 = job.train, job.train.precision == "fp16"
+    is_fp8 = train.precision in FP8_RECIPES.values()
+    narrow = {"--main-params-dtype": train.master_dtype == "fp16" and "fp16"}
+    moments = train.optimizer_dtype in ("bf16", "fp16", "fp8") and train.optimizer_dtype
+    narrow |= {"--exp-avg-dtype": moments, "--exp-avg-sq-dtype": moments}
+    if not job.plan.zero and (any(narrow.values()) or train.weight_dtype == "fp8"):
+        raise refusal(TOOL, "plan.zero", "narrow weights and state need the distributed optimizer; set zero to 1")
+    if train.optimizer != "adam" and (any(narrow.values()) or job.plan.offload):
+        raise refusal(TOOL, "train.optimizer", "only Adam has narrow or offloaded state; change one of them")
+    if train.optimizer == "muon" and job.plan.zero > 1:
+        raise refusal(TOOL, "train.optimizer", "Megatron-FSDP has no Muon; set zero to 0 or 1")
+    has_experts, is_flex = job.plan.ep is not None, (job.plan.ep or 1) > 1 and not train.capacity_factor
+    return {
+        "--seq-length": train.seq_len,
+        "--fp16" if is_fp16 else "--bf16": True,
+        "--fp8-format": is_fp8 and ("hybrid" if train.precision == "fp8-tensorwise" else "e4m3"),
+        "--fp8-recipe": is_fp8 and train.precision.removeprefix("fp8-"),
+        "--fp8-param-gather": train.weight_dtype == "fp8",
+        "--fp4-format": train.precision == "nvfp4" and "e2m1",
+        "--grad-reduce-in-bf16": train.grad_dtype == "bf16" and not is_fp16,
+        "--accumulate-allreduce-grads-in-fp32": train.grad_dtype == "fp32" and is_fp16,
+        "--use-precision-aware-optimizer": any(narrow.values()) or bool(job.plan.offload),
+        **narrow,
+        "--optimizer": train.optimizer != "adam" and train.optimizer,
+        "--clip-grad": None if train.clip_gradients else "0",
+        "--attention-backend": train.attention == "unfused" and "unfused",
+        **dict.fromkeys(("--attention-dropout", "--hidden-dropout"), "0.1" if train.dropout else "0"),
+        "--cross-entropy-loss-fusion": train.fused_cross_entropy,
+        "--moe-grouped-gemm": has_experts,
+        "--moe-permute-fusion": has_experts,
+        "--moe-token-dispatcher-type": has_experts and ("flex" if is_flex else "alltoall"),
+        "--moe-router-dtype": is_flex and "fp32",
+        "--moe-expert-capacity-factor": has_experts and train.capacity_factor,
+        "--moe-pad-expert-input-to-capacity": has_experts and bool(train.capacity_factor),
+    }
+
+
+def _network_flags(net: Network, seq_len: int) -> Settings:
+    is_grouped, is_latent = net.kv_heads != net.heads, net.kv_rank > 0
+    flags = {
+        "--num-layers": net.layers,
+        "--hidden-size": net.width,
+        "--ffn-hidden-size": net.ffn or net.expert_ffn,
+        "--num-attention-heads": net.heads,
+        "--group-query-attention": is_grouped,
+        "--num-query-groups": is_grouped and net.kv_heads,
+        "--kv-channels": net.head_dim or net.value_dim,
+        "--max-position-embeddings": max(net.length or 0, seq_len),
+        "--position-embedding-type": _POSITIONS[net.positions],
+        "--normalization": "LayerNorm" if net.layer_norm else "RMSNorm",
+        "--swiglu": net.gated,
+        "--squared-relu": net.activation == "relu2",
+        "--disable-bias-linear": not net.biases,
+        "--add-qkv-bias": net.qkv_biases and not net.biases,
+        "--qk-layernorm": net.qk_norm or is_latent,
+        "--untie-embeddings-and-output-weights": not net.tied,
+        "--softmax-type": net.sinks and "learnable",
+        "--window-size": net.window and f"{net.window - 1},0",
+        "--window-attn-skip-freq": 0 < len(net.windowed_layers) < net.layers and _pattern(net.windowed_layers, net),
+        "--multi-latent-attention": is_latent,
+        "--q-lora-rank": net.q_rank,
+        "--kv-lora-rank": net.kv_rank,
+        "--qk-head-dim": net.content_dim,
+        "--qk-pos-emb-head-dim": net.rope_dim,
+        "--v-head-dim": is_latent and net.value_dim,
+        "--num-experts": net.experts,
+        "--moe-router-topk": net.top_k,
+        "--moe-router-pre-softmax": net.top_k == 1,
+        "--moe-ffn-hidden-size": net.expert_ffn,
+        "--moe-shared-expert-intermediate-size": net.shared_ffn,
+        "--moe-shared-expert-gate": net.shared_gate,
+        "--moe-layer-freq": net.dense_layers and _pattern(net.dense_layers, net, chosen=0),
+        "--mtp-num-layers": net.extra_tokens,
+    }
+    return {flag: value for flag, value in flags.items() if value}
+
+
+def _pattern(layers: tuple[int, ...], net: Network, chosen: int = 1) -> str:
+    marks = [chosen if each in layers else 1 - chosen for each in range(net.layers)]
+    runs = [f"[{mark}]*{len(list(alike))}" for mark, alike in groupby(marks)]
+    return f"({'+'.join(runs)})" if len(runs) < 4 else str(marks).replace(" ", "")

@@ -1,0 +1,81 @@
+"""A search from a launch configuration, for people: the present plan beside the best, and the settings to change."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from flopcast.report.text import WIDTH, duration, figure, joined, paragraph, printable, table
+
+_PLAN_FIELDS = ("dp", "tp", "pp", "cp", "ep", "expert_tp", "attention_dp", "micro_batch", "virtual_stages", "zero")
+_PLAN_FIELDS_IF_APART = ("schedule", "shard_group", "recompute", "recompute_layers", "sequence_parallel", "cp_style")
+_SWITCHES = ("tp_overlap", "dp_overlap", "ep_overlap", "offload", "offload_activations")
+_MOST_VALUE_CHARS = 18
+
+
+def improvement_text(found: Any) -> str:
+    """The sections that a search from a launch configuration adds."""
+    results = [found.present, *found.plans[:1]]
+    rows = [["", *("present", "best")[: len(results)]]]
+    for name in (*_PLAN_FIELDS, *_PLAN_FIELDS_IF_APART, *_SWITCHES):
+        values = [getattr(each.job.plan, name) for each in results]
+        is_apart = len({each or None for each in values}) > 1
+        if is_apart or (name in _PLAN_FIELDS and values[0] is not None):
+            rows.append([name, *(_shown(each, "-") for each in values)])
+    figures = [_figures(each) for each in results]
+    rows += [[name, *(each.get(name, "-") for each in figures)] for name in max(figures, key=len)]
+    return joined(
+        f"Your configuration\n{table(rows, '<' + '>' * len(results))}", _verdict(found), _changes(found.changes)
+    )
+
+
+def _figures(result: Any) -> dict[str, str]:
+    fits = {"fits": "yes" if result.fits else "no"}
+    if result.job.train:
+        speed = {"step": duration(result.step_time_s), "MFU": f"{result.mfu:.1%}"}
+        days = {} if result.days is None else {"days": figure(result.days)}
+        return speed | days | {"GiB reserved": f"{result.peak_reserved_gib:.1f}"} | fits
+    if not result.fits:
+        return {"GPUs": f"{result.gpus:,}"} | fits
+    times = {"TTFT": result.ttft_s, "TPOT": result.tpot_s}
+    speed = {name: "-" if time_s is None else duration(time_s) for name, time_s in times.items()}
+    return {"GPUs": f"{result.gpus:,}", **speed, "tokens/s a GPU": figure(result.tokens_per_s_per_gpu or 0)} | fits
+
+
+def _verdict(found: Any) -> str:
+    if not found.plans:
+        return ""
+    if not found.changes:
+        return "No plan that this file can say beats the present one."
+    if found.speedup is None:
+        return "The present plan does not fit in memory; the best one does."
+    what = "the tokens a second for each GPU" if found.present.job.serve else "the speed"
+    is_close = any(each.job == found.present.job and getattr(each, "too_close_to_call", 0) for each in found.plans)
+    doubt = " That is within the forecast's error." * is_close
+    return paragraph(f"The best plan has {found.speedup:.2f}x {what} ({found.speedup - 1:+.0%}).{doubt}")
+
+
+def _changes(changes: Sequence[Any]) -> str:
+    if not changes:
+        return ""
+    lines, width = ["Settings to change"], min(max(len(each.setting) for each in changes), WIDTH - 30)
+    for each in changes:
+        before, after = _shown(each.present, ""), _shown(each.best, "")
+        before = before if len(before) <= _MOST_VALUE_CHARS else before[: _MOST_VALUE_CHARS - 3] + "..."
+        is_switch = each.best is True and each.setting.startswith("-")
+        action = (
+            "remove"
+            if each.best is None
+            else "add"
+            if is_switch
+            else f"{before} -> {after}"
+            if before
+            else f"set {after}"
+        )
+        line = f"  {printable(each.setting):<{width}}  {action}"
+        lines.append(line if len(line) <= WIDTH else f"  {printable(each.setting)}\n{paragraph(action, indent=6)}")
+    return "\n".join(lines)
+
+
+def _shown(value: Any, absent: str) -> str:
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return printable(" ".join(value))
+    return absent if value is None else str(value).lower() if isinstance(value, bool) else printable(str(value))
