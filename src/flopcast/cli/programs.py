@@ -1,0 +1,176 @@
+"""From `FILE.py:NAME` and shapes as typed to a trace."""
+
+import contextlib
+import inspect
+import re
+import sys
+import traceback
+import types
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
+
+from flopcast.errors import InputError, quoted, unknown
+from flopcast.extras import optional
+from flopcast.forecast.traced import Trace, trace_jax, trace_torch
+from flopcast.job.files import existing_path
+from flopcast.job.validate import checked_value
+
+MOST_ELEMENTS = 2**48
+_MODULE = "flopcast_traced_file"
+_DTYPES = {
+    **dict.fromkeys(("bf16", "bfloat16"), "bfloat16"),
+    **dict.fromkeys(("fp16", "f16", "float16", "half"), "float16"),
+    **dict.fromkeys(("fp32", "f32", "float32", "float"), "float32"),
+    **dict.fromkeys(("int64", "i64", "long", "int"), "int64"),
+    **dict.fromkeys(("int32", "i32"), "int32"),
+    **dict.fromkeys(("int8", "i8"), "int8"),
+    "fp8": "float8_e4m3fn",
+    "uint8": "uint8",
+    "bool": "bool",
+}
+_BRACKETED = re.compile(r"(\w*)[\[(](.*)[\])]")  # bf16[8,4096], as JAX prints it
+
+
+class Argument(NamedTuple):
+    keyword: str
+    shape: tuple[int, ...]
+    dtype: str | None
+
+
+def traced(target: str, shapes: Sequence[str], flags: Mapping[str, Any]) -> Trace:
+    file, _, name = target.rpartition(":")
+    if not file or not name.isidentifier():
+        raise InputError(f"trace: {quoted(target)} is not FILE.py:NAME; write one like model.py:Net.")
+    if (path := existing_path(file)) is None or not path.is_file():
+        raise InputError(f"trace: there is no file {quoted(file)}; check the path.")
+    arguments, dtype = list(map(_argument, shapes)), flags["dtype"] and _dtype(flags["dtype"], "--dtype")
+    with _running(path):
+        source = path.read_bytes()
+        framework = flags["framework"] or _framework(source)
+        # Modules are built on the meta device, so that their weights take no memory.
+        with optional("torch").device("meta") if framework == "torch" else contextlib.nullcontext():
+            program, given = _program(_loaded(path, source), name)
+        framework = framework or next((each for each in ("torch", "jax") if each in sys.modules), None)
+        if framework is None:
+            raise InputError(f"{file}: imports neither torch nor jax; say which it uses with --framework.")
+        if not arguments and not given:
+            raise InputError(f"trace: {name} needs a shape for each argument; add some like 8x4k:bf16 or 8x4k:int64.")
+        trace = (_torch if framework == "torch" else _jax)(program, given, arguments, dtype, flags)
+    return replace(trace, name=name)
+
+
+def _argument(text: str) -> Argument:
+    keyword, _, rest = text.strip().rpartition("=")
+    bracketed = _BRACKETED.fullmatch(rest)
+    dtype, extents = bracketed.groups() if bracketed else rest.partition(":")[::-2]
+    field, elements, shape = f"shape {quoted(text)}", 1, []
+    for each in re.split(r"[x,]", extents.strip(" ,")) if extents.strip() else ():
+        shape.append(checked_value(each.strip(), Annotated[int, Meta(ge=1, le=2**31)], field))
+        if (elements := elements * shape[-1]) > MOST_ELEMENTS:
+            raise InputError(f"{field}: has more than {MOST_ELEMENTS:,} elements; give a smaller one.")
+    return Argument(keyword, tuple(shape), _dtype(dtype, field) if dtype else None)
+
+
+def _dtype(name: str, field: str) -> str:
+    if name.lower() not in _DTYPES:
+        raise unknown(field, "type", name, ("bf16", "fp16", "fp32", "fp8", "int64", "int32", "int8", "uint8", "bool"))
+    return _DTYPES[name.lower()]
+
+
+def _framework(source: bytes) -> str | None:
+    imported = {each.decode() for each in re.findall(rb"^\s*(?:import|from)\s+(\w+)", source, re.MULTILINE)}
+    uses_torch, uses_jax = bool(imported & {"torch", "transformers"}), bool(imported & {"jax", "flax", "equinox"})
+    if uses_torch and uses_jax:
+        return None
+    return "torch" if uses_torch else "jax" if uses_jax else None
+
+
+@contextlib.contextmanager
+def _running(path: Path) -> Iterator[None]:
+    """The user's prints go to standard error, and their errors become one line."""
+    sys.path.insert(0, folder := str(path.resolve().parent))
+    arguments, sys.argv = sys.argv, [str(path)]
+    try:
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=re.escape(__name__))  # the result repeats them
+            yield
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "jax"):
+            optional(error.name)
+        lines = [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename == str(path)]
+        cause = next(iter(str(error).strip().splitlines()), "")[:300].rstrip(".")
+        where = f"{path}:{lines[-1]}" if lines else path
+        raise InputError(f"{where}: {type(error).__name__}: {cause}. Check the code, and the shapes.") from None
+    finally:
+        sys.argv = arguments
+        sys.path.remove(folder)
+        sys.modules.pop(_MODULE, None)
+
+
+def _loaded(path: Path, source: bytes) -> dict[str, Any]:
+    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    module.__file__ = str(path)
+    exec(compile(source, str(path), "exec"), vars(module))
+    return vars(module)
+
+
+def _program(names: dict[str, Any], name: str) -> tuple[Any, list[Any]]:
+    """What to trace, and any arguments that the file gives for it."""
+    if not callable(program := names.get(name)):
+        own = [key for key, each in names.items() if callable(each) and getattr(each, "__module__", "") == _MODULE]
+        raise unknown("trace", "function or module", name, own or [key for key in names if key[0] != "_"] or ["none"])
+    if inspect.isclass(program) or (inspect.isfunction(program) and not inspect.signature(program).parameters):
+        program = program()
+    program, *given = program if isinstance(program, tuple | list) and program else (program,)
+    return program, given
+
+
+def _split(given: list[Any], arguments: list[Argument], arrays: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    pairs = list(zip(arguments, arrays, strict=True))
+    return [*given, *(x for each, x in pairs if not each.keyword)], {
+        each.keyword: x for each, x in pairs if each.keyword
+    }
+
+
+def _torch(program: Any, given: list[Any], arguments: list[Argument], dtype: str, flags: Mapping[str, Any]) -> Trace:
+    torch = optional("torch")
+    if flags["while_trips"]:
+        raise InputError("--while-trips: is for JAX; a PyTorch loop is counted as it runs, so leave it out.")
+    is_module = isinstance(program, torch.nn.Module)
+    if dtype and is_module:
+        program = program.to(getattr(torch, dtype))
+    weights = (each.dtype for each in (program.parameters() if is_module else ()) if each.is_floating_point())
+    usual = getattr(torch, dtype) if dtype else next(weights, torch.bfloat16)
+    tensors = [
+        torch.empty(each.shape, dtype=getattr(torch, each.dtype) if each.dtype else usual, device="meta")
+        for each in arguments
+    ]
+    for each in tensors:
+        each.requires_grad_(each.is_floating_point() and not is_module)
+    args, kwargs = _split(given, arguments, tensors)
+    trace = trace_torch(program, *args, backward=flags["backward"], autocast=flags["autocast"], **kwargs)
+    trace.assumed.extend([f"dtype: {str(usual).removeprefix('torch.')}"] * _needs_usual(arguments, dtype))
+    return trace
+
+
+def _jax(program: Any, given: list[Any], arguments: list[Argument], dtype: str, flags: Mapping[str, Any]) -> Trace:
+    jax = optional("jax")
+    if flags["autocast"]:
+        raise InputError("--autocast: is for PyTorch; give a JAX function's shapes their types, or use --dtype.")
+    dtypes = (jax.dtypes.canonicalize_dtype(each.dtype or dtype or "bfloat16") for each in arguments)
+    arrays = [jax.ShapeDtypeStruct(each.shape, own) for each, own in zip(arguments, dtypes, strict=True)]
+    args, kwargs = _split(given, arguments, arrays)
+    trace = trace_jax(program, *args, backward=flags["backward"], while_trips=flags["while_trips"], **kwargs)
+    trace.assumed.extend(["dtype: bfloat16"] * _needs_usual(arguments, dtype))
+    return trace
+
+
+def _needs_usual(arguments: list[Argument], dtype: str | None) -> bool:
+    return not dtype and any(each.dtype is None for each in arguments)

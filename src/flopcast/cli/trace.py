@@ -1,0 +1,54 @@
+"""The `trace` command: the only one that runs the user's code."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from flopcast.cli.options import set_option, settings_of
+from flopcast.cli.output import output_options, show, warn
+from flopcast.errors import InputError
+
+
+@click.command()
+@click.argument("target", metavar="FILE.py:NAME")
+@click.argument("shapes", nargs=-1)
+@click.option("--gpu", metavar="NAME|FILE", help="h100-sxm by default.")
+@click.option("--backward", is_flag=True, help="Count both passes.")
+@click.option("--compiled/--eager", default=None, help="Which of the two the tables show; compiled by default.")
+@click.option("--dtype", metavar="TYPE", help="Of shapes that name none, and of a module's weights.")
+@click.option("--autocast", metavar="TYPE", help="PyTorch: run under autocast to bf16 or fp16.")
+@click.option("--recipe", metavar="NAME", help="A number format for the linear layers; see `flopcast list recipes`.")
+@click.option("--keep", multiple=True, metavar="WORD", help="Leave scopes with this word out of the recipe.")
+@click.option("--while-trips", metavar="N", help="JAX: how often each while loop runs.")
+@click.option("--framework", type=click.Choice(["jax", "torch"]), help="If the file imports both.")
+@click.option("--depth", metavar="N", help="Shorten scopes to this many levels.")
+@click.option("--top", type=click.IntRange(1), default=12, show_default=True, metavar="N", help="Rows of each table.")
+@click.option("--software", metavar="NAME", help="Whose kernels; torch or xla by default.")
+@click.option("--calibration", metavar="FILE", help="Constants from `flopcast calibrate`.")
+@set_option
+@output_options
+def trace(target: str, shapes: tuple[str, ...], top: int, form: str, output: Path | None, **flags: Any) -> None:
+    """The cost of a JAX function or a PyTorch module. This runs FILE.py.
+
+    NAME is a function, a module, or a class or function without arguments that makes one. Give a shape for each
+    argument: 8x4k, 8x4k:int64, or labels=8x4k:int64 for a keyword. A function without arguments may instead return
+    the program followed by its arguments.
+
+    \b
+    Try:
+      flopcast trace examples/tracing/torch_model.py:Model 8x2k:int64 --backward
+    """
+    from flopcast.cli.programs import traced
+    from flopcast.job.edit import with_fields
+    from flopcast.report.traced import trace_text
+
+    settings = settings_of(flags["settings"])
+    if others := [each for each in settings if not each.startswith("system.") and each != "sustained"]:
+        raise InputError(f"--set: {others[0]} has no bearing on a trace; set only system.KEY or sustained.")
+    options = {name: flags[name] for name in ("compiled", "recipe", "software", "depth", "calibration", "keep")}
+    options = with_fields(options | {"system": {"gpu": flags["gpu"] or "h100-sxm"}}, settings)
+    result = traced(target, shapes, flags).predict(**options)
+    result.assumed.extend(["system.gpu: h100-sxm"] * (not flags["gpu"] and "system.gpu" not in settings))
+    show(result, result.by_scope, lambda: trace_text(result, top), form, output)
+    warn(result.warnings)

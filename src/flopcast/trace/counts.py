@@ -1,0 +1,46 @@
+"""Totals over calls, which need no hardware."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+from flopcast.trace.links import link_load
+from flopcast.trace.record import Buffer, Call, Operand, Transfer
+
+
+def total_flops(calls: Iterable[Call]) -> float:
+    return sum(call.repeats * call.flops for call in calls)
+
+
+def total_bytes(calls: Iterable[Call]) -> float:
+    return sum(call.repeats * call.moved_bytes for call in calls if not call.in_place)
+
+
+def link_totals(calls: Iterable[Call]) -> tuple[dict[str, float], dict[str, float]]:
+    """Bytes and hops, for each mesh axis."""
+    link_bytes: dict[str, float] = defaultdict(float)
+    link_hops: dict[str, float] = defaultdict(float)
+    for call in calls:
+        if isinstance(call.work, Transfer):
+            size_bytes, hops = link_load(call.work)
+            for axis in call.work.axes:
+                link_bytes[axis.name] += call.repeats * size_bytes
+                link_hops[axis.name] += call.repeats * hops
+    return dict(link_bytes), dict(link_hops)
+
+
+def peak_bytes(calls: Sequence[Call], arguments: Iterable[Operand], results: Iterable[Operand]) -> float:
+    """A buffer lives from the first call that touches it to the last. So a call holds its operands and its results."""
+    end = len(calls) + 1
+    first: dict[Buffer, int] = {each.array.buffer: 0 for each in arguments}
+    last = dict(first)
+    for index, call in enumerate(calls, 1):
+        for each in (*call.inputs, *call.outputs):
+            first.setdefault(each.array.buffer, index)
+            last[each.array.buffer] = index
+    last |= {each.array.buffer: end for each in results}
+    changes = [0.0] * (end + 2)
+    for buffer, index in last.items():
+        changes[first.get(buffer, end)] += buffer.size_bytes
+        changes[(end if buffer.stays else index) + 1] -= buffer.size_bytes
+    return max(accumulate(changes))

@@ -1,0 +1,135 @@
+"""What a compiler makes of pointwise ops and reductions: chains become one kernel, and cheap values are made again."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from flopcast.trace.record import FUSIBLE, Array, Call, Operand, makers_of, readers_of
+
+# A kernel can reuse its own reduction only if a row stays on one SM: 128 KiB of fp32.
+MOST_ROW_ELEMENTS = 32_768
+# A value is made again by its readers if that reads no more than the value itself, and some statistics.
+REMAKE_RATIO = 1.25
+RANDOM = ("native_dropout", "bernoulli", "rand", "randn", "rand_like", "randn_like", "uniform", "normal", "random_bits")
+Reads = dict[Array, Operand]
+
+
+def fuse(calls: Sequence[Call], results: Iterable[Operand]) -> list[Call]:
+    """A fused call stands where its last member stood."""
+    kept = {each.array for each in results}
+    group_of = chains(calls)
+    written, remade = written_arrays(calls, group_of, kept)
+    fused: list[Call] = []
+    for call in calls:
+        if call.kind not in FUSIBLE:
+            fused.append(call)
+        elif call is (group := group_of[call])[-1] and (kernel := _kernel(group, written, remade)).outputs:
+            fused.append(kernel)
+    return _with_epilogues(fused, kept)
+
+
+def chains(calls: Sequence[Call]) -> dict[Call, list[Call]]:
+    """Neighbours join if as many other kernels lie before each. Then no kernel can lie between them."""
+    level: dict[Call, int] = {}
+    parent: dict[Call, Call] = {}
+    makers: dict[Array, Call] = {}
+
+    def root(call: Call) -> Call:
+        while parent[call] is not call:
+            parent[call] = call = parent[parent[call]]
+        return call
+
+    for call in calls:
+        before = [makers[each.array] for each in call.inputs if each.array in makers]
+        level[call] = max((level[each] + (not _can_join(each, call)) for each in before), default=0)
+        parent[call] = call
+        for each in before:
+            if level[each] == level[call]:
+                parent[root(each)] = call
+        makers |= {each.array: call for each in call.outputs}
+    groups: dict[Call, list[Call]] = defaultdict(list)
+    for call in calls:
+        groups[root(call)].append(call)
+    return {call: group for group in groups.values() for call in group}
+
+
+def _can_join(first: Call, second: Call) -> bool:
+    if first.kind == "reduce" and first.inputs[0].elements > MOST_ROW_ELEMENTS * max(1, first.outputs[0].elements):
+        return False
+    alike = first.loops == second.loops and (first.phase == "forward") == (second.phase == "forward")
+    return alike and first.kind in FUSIBLE and second.kind in FUSIBLE
+
+
+def written_arrays(
+    calls: Sequence[Call], group_of: dict[Call, list[Call]], kept: set[Array]
+) -> tuple[set[Array], dict[Array, Reads]]:
+    """The arrays that reach memory, and what is read in place of each of the others."""
+    readers = readers_of(list(calls))
+    written: set[Array] = set()
+    remade: dict[Array, Reads] = {}
+    for call in (each for each in calls if each.kind in FUSIBLE):
+        sources = _reads(call.inputs, remade)
+        is_cheap = call.kind == "pointwise" and call.name not in RANDOM
+        for result in call.outputs:
+            outside = [each for each in readers.get(result.array, ()) if group_of[each] is not group_of[call]]
+            if result.array in kept or any(each.kind not in FUSIBLE for each in outside):
+                written.add(result.array)
+            elif not outside:
+                remade |= {result.array: sources} if is_cheap else {}
+            elif is_cheap and sum(each.size_bytes for each in sources.values()) <= REMAKE_RATIO * result.size_bytes:
+                remade[result.array] = sources
+                written.update(sources)
+            else:
+                written.add(result.array)
+    return written, remade
+
+
+def _reads(inputs: Iterable[Operand], remade: dict[Array, Reads]) -> Reads:
+    """Slices of one array add up, but no array is read more than once."""
+    reads: Reads = {}
+    derived: Reads = {}
+    for each in inputs:
+        if each.array in remade:
+            derived |= remade[each.array]
+        else:
+            earlier = reads.get(each.array)
+            size_bytes = each.size_bytes + (earlier.size_bytes if earlier and each.shape == earlier.shape else 0.0)
+            size_bytes = max(size_bytes, earlier.size_bytes if earlier else 0.0)
+            reads[each.array] = replace(each, size_bytes=min(size_bytes, each.array.buffer.size_bytes))
+    return derived | reads
+
+
+def _kernel(group: list[Call], written: set[Array], remade: dict[Array, Reads]) -> Call:
+    made = {each.array: each for call in group for each in call.outputs}
+    reads = _reads((each for call in group for each in call.inputs if each.array not in made), remade)
+    names = list(dict.fromkeys(call.name for call in sorted(group, key=lambda each: -each.flops)))
+    return replace(
+        group[-1],
+        name=" + ".join(names[:3] + ["..."] * (len(names) > 3)),
+        kind="reduce" if any(call.kind == "reduce" for call in group) else "pointwise",
+        inputs=tuple(each for each in reads.values() if each.array not in made),
+        outputs=tuple(each for each in made.values() if each.array in written),
+        flops=sum(call.flops for call in group),
+        extra_bytes=0.0,
+        in_place=all(call.in_place for call in group),
+        scope=Counter(call.scope for call in group).most_common(1)[0][0],
+    )
+
+
+def _with_epilogues(calls: list[Call], kept: set[Array]) -> list[Call]:
+    """A product's kernel also applies a bias and an activation, if nothing else needs its own result."""
+    readers, makers = readers_of(calls), makers_of(calls)
+    replaced: dict[Call, Call | None] = {}
+    for call in calls:
+        if call.kind != "pointwise" or len(call.outputs) != 1 or not call.inputs:
+            continue
+        (result,), (main, *others) = call.outputs, sorted(call.inputs, key=lambda each: -each.size_bytes)
+        product = makers.get(main.array)
+        if product is None or product.kind != "product" or product.loops != call.loops or main.array in kept:
+            continue
+        are_vectors = all(each.size_bytes <= 4 * max(result.shape, default=1) for each in others)
+        if are_vectors and readers[main.array] == [call] and product.outputs[0].elements == result.elements:
+            replaced[call] = replace(product, inputs=(*product.inputs, *others), outputs=call.outputs)
+            replaced[product] = None
+    return [new for call in calls if (new := replaced.get(call, call))]

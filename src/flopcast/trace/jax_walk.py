@@ -1,0 +1,222 @@
+"""The walk through a jaxpr, into every program nested in it."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from flopcast.notes import Notes
+from flopcast.trace import calls, rules
+from flopcast.trace.calls import Site
+from flopcast.trace.counts import total_bytes, total_flops
+from flopcast.trace.jax_rules import COLLECTIVES, RULES, VIEWS
+from flopcast.trace.known import MOST_ELEMENTS, Known, Knowns
+from flopcast.trace.record import Array, Axis, Buffer, Call, Operand, Phase, Role, Transfer
+
+RIDGE_FLOPS_PER_BYTE = 300  # to compare branches: on an H100 a byte takes as long as this many FLOPs
+_NESTED = {
+    **dict.fromkeys(("jit", "pjit", "remat", "remat2", "checkpoint"), "jaxpr"),
+    **dict.fromkeys(("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    "custom_vmap_call": "call",
+    "custom_vjp_call_jaxpr": "fun_jaxpr",
+}
+
+
+class Place(NamedTuple):
+    """Where in the program an equation stands."""
+
+    scope: tuple[str, ...] = ()
+    phase: Phase = "forward"
+    loops: tuple[tuple[int, float], ...] = ()
+    mesh: Mapping[str, int] = {}
+
+
+def operand(aval: Any, role: Role = "activation", known: Known | None = None) -> Operand:
+    shape = tuple(map(int, getattr(aval, "shape", (0,))))  # a token has none
+    dtype = getattr(aval, "dtype", np.dtype(bool))
+    size_bytes = prod(shape) * (0.5 if "int4" in str(dtype) or "float4" in str(dtype) else float(dtype.itemsize))
+    return Operand(Array(Buffer(size_bytes, role, prod(shape))), shape, str(dtype), size_bytes, known)
+
+
+def _seen_as(source: Operand, aval: Any, known: Known | None = None) -> Operand:
+    return replace(operand(aval, known=known), array=source.array)
+
+
+class Walk:
+    def __init__(self, trips: int | Mapping[str, int] | None, pins: tuple[bool, bool], notes: Notes) -> None:
+        self.calls: list[Call] = []
+        self.unpriced: list[str] = []
+        self._trips, self._pins, self._notes = trips, pins, notes
+        self._knowns, self._loop_numbers = Knowns(), count()
+
+    def run(self, closed: Any, arguments: Sequence[Operand], place: Place) -> list[Operand]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        env = {var: _seen_as(each, var.aval, each.known) for var, each in zip(jaxpr.invars, arguments, strict=True)}
+        for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            env[var] = _constant(var.aval, value)
+
+        def read(var: Any) -> Operand:
+            return _constant(var.aval, var.val) if hasattr(var, "val") else env[var]
+
+        for eqn in jaxpr.eqns:
+            results = self._equation(eqn, tuple(map(read, eqn.invars)), _inside(place, eqn))
+            env |= {var: _seen_as(each, var.aval, each.known) for var, each in zip(eqn.outvars, results, strict=True)}
+        return [read(var) for var in jaxpr.outvars]
+
+    def _equation(self, eqn: Any, inputs: tuple[Operand, ...], place: Place) -> Sequence[Operand]:
+        name, params = eqn.primitive.name, eqn.params
+        if name not in rules.RULES:
+            if name in _NESTED:
+                return self.run(params[_NESTED[name]], inputs, place)
+            if name in ("scan", "while", "cond", "shard_map"):
+                results: list[Operand] = getattr(self, f"_{name}")(eqn, inputs, place)
+                return results
+            if name in VIEWS or (name == "convert_element_type" and eqn.invars[0].aval.dtype == params["new_dtype"]):
+                sources = inputs if len(inputs) == len(eqn.outvars) else inputs[:1] * len(eqn.outvars)
+                pairs = zip(sources, eqn.outvars, strict=True)
+                return [_seen_as(each, var.aval, self._known(eqn, inputs)) for each, var in pairs]
+        known = self._known(eqn, inputs) if name in RULES else None
+        site = Site(name, inputs, tuple(operand(var.aval, known=known) for var in eqn.outvars))
+        for call in self._calls(site, params, place):
+            self._add(self._pinned(call) if call.name == "dot_general" else call, place)
+        return site.outputs
+
+    def _calls(self, site: Site, params: Mapping[str, Any], place: Place) -> list[Call]:
+        if site.name in rules.RULES:
+            return rules.by_rule(site)
+        if site.name in RULES:
+            return [RULES[site.name](site, params)]
+        if site.name in COLLECTIVES:
+            return [calls.collective(site, _transfer(site, params, place.mesh))]
+        if estimate := params.get("cost_estimate"):  # of a Pallas kernel
+            self._notes.assume(site.name, "by its cost_estimate", "whose FLOPs are taken to be matrix products")
+            return rules.by_counts(site, estimate.transcendentals, estimate.flops, estimate.bytes_accessed)
+        self.unpriced.append(site.name)
+        return [site.call("kernel")]
+
+    def _add(self, call: Call, place: Place) -> None:
+        self.calls.append(replace(call, scope="/".join(place.scope), phase=place.phase, loops=place.loops))
+
+    def _pinned(self, call: Call) -> Call:
+        left, right, result = (
+            replace(each, size_bytes=0.0) if is_pinned else each
+            for each, is_pinned in zip((*call.inputs, *call.outputs), (*self._pins, self._pins[0]), strict=True)
+        )
+        return replace(call, inputs=(left, right), outputs=(result,))
+
+    def _known(self, eqn: Any, inputs: tuple[Operand, ...]) -> Known | None:
+        knowns = tuple(each.known for each in inputs if each.known)
+        if len(knowns) < len(inputs) or eqn.primitive.multiple_results or eqn.primitive.name == "axis_index":
+            return None
+        name, shape, params = eqn.primitive.name, eqn.outvars[0].aval.shape, eqn.params
+        if name in ("pvary", "pbroadcast", "stop_gradient"):
+            return knowns[0]
+        if name == "broadcast_in_dim":  # as a view, since a mask is often spread over the batch and the heads
+            new_axes = [axis for axis in range(len(shape)) if axis not in params["broadcast_dimensions"]]
+            key = (name, shape, *new_axes)
+            return self._knowns.of(
+                key, lambda x: np.broadcast_to(np.expand_dims(np.asarray(x), new_axes), shape), knowns
+            )
+        if prod(shape) > MOST_ELEMENTS or name.startswith("random"):
+            return None
+        return self._knowns.of((name, repr(params)), lambda *x: _evaluated(eqn, x), knowns)
+
+    def _scan(self, eqn: Any, inputs: tuple[Operand, ...], place: Place) -> list[Operand]:
+        """Each step sees a slice of the scanned inputs, and writes one of the stacked results."""
+        fixed, carried = eqn.params["num_consts"], eqn.params["num_carry"]
+        stacks = tuple(operand(var.aval) for var in eqn.outvars[carried:])
+        self._add(Site("scan", (), stacks).call("hold"), place)
+        varying = [replace(each, known=None) for each in inputs[fixed:]]
+        inner = self._loop(place, eqn.params["length"])
+        results = self.run(eqn.params["jaxpr"], [*inputs[:fixed], *varying], inner)
+        filled = [replace(each, array=Array(each.array.buffer)) for each in stacks]
+        for result, stack in zip(results[carried:], filled, strict=True):
+            self._add(Site("scan", (result,), (stack,)).call("hold"), inner)
+        self._hold((*inputs[:fixed], *inputs[fixed + carried :], *results[:carried]), inner)
+        return [*(replace(each, known=None) for each in results[:carried]), *filled]
+
+    def _while(self, eqn: Any, inputs: tuple[Operand, ...], place: Place) -> list[Operand]:
+        scope, tested = "/".join(place.scope), eqn.params["cond_nconsts"]
+        fixed = tested + eqn.params["body_nconsts"]
+        trips = self._trips
+        if isinstance(trips, Mapping):
+            trips = next((trips[name] for name in (scope, *place.scope[::-1]) if name in trips), None)
+        if trips is None:
+            self.unpriced.append("while")
+            where = f" in {scope}" if scope else ""
+            self._notes.warn(f"A while loop{where} is counted once; state its trips with while_trips (--while-trips).")
+        trips, state = 1 if trips is None else trips, [replace(each, known=None) for each in inputs[fixed:]]
+        self.run(eqn.params["cond_jaxpr"], [*inputs[:tested], *state], self._loop(place, trips + 1))
+        inner = self._loop(place, trips)
+        results = self.run(eqn.params["body_jaxpr"], [*inputs[tested:fixed], *state], inner)
+        self._hold((*inputs[:fixed], *results), inner)
+        return [replace(each, known=None) for each in results]
+
+    def _cond(self, eqn: Any, inputs: tuple[Operand, ...], place: Place) -> list[Operand]:
+        earlier, tried = self.calls, []
+        for branch in eqn.params["branches"]:
+            self.calls = []
+            tried.append((self.run(branch, inputs[1:], place), self.calls))
+        results, chosen = max(
+            tried, key=lambda each: total_flops(each[1]) + RIDGE_FLOPS_PER_BYTE * total_bytes(each[1])
+        )
+        self.calls = earlier + chosen
+        self._notes.assume("cond", "its dearer branch")
+        return [replace(each, known=None) for each in results]
+
+    def _shard_map(self, eqn: Any, inputs: tuple[Operand, ...], place: Place) -> list[Operand]:
+        """An argument of the function is taken to arrive already split."""
+        body = eqn.params["jaxpr"]
+        for each, var in zip(inputs, getattr(body, "jaxpr", body).invars, strict=True):
+            buffer, local = each.array.buffer, operand(var.aval)
+            if buffer.role != "activation" and buffer.elements == each.elements:
+                buffer.size_bytes, buffer.elements = local.size_bytes, local.elements
+        local_inputs = [replace(each, known=None) if each.shape else each for each in inputs]
+        results = self.run(body, local_inputs, place._replace(mesh=dict(eqn.params["mesh"].shape)))
+        return [replace(each, known=None) for each in results]
+
+    def _loop(self, place: Place, trips: int) -> Place:
+        return place._replace(loops=(*place.loops, (next(self._loop_numbers), float(trips))))
+
+    def _hold(self, operands: tuple[Operand, ...], place: Place) -> None:
+        """The next trip needs these too."""
+        self._add(Site("loop", operands, ()).call("hold"), place)
+
+
+def _constant(aval: Any, value: Any) -> Operand:
+    """A scalar is part of the program's text, and takes no room."""
+    constant = operand(aval, "constant", Known(lambda: value))
+    constant.array.buffer.size_bytes *= bool(constant.shape)
+    return constant
+
+
+def _evaluated(eqn: Any, values: Sequence[Any]) -> Any:
+    params = {key: None if "sharding" in key else value for key, value in eqn.params.items()}
+    typed = (np.asarray(each, var.aval.dtype) for each, var in zip(values, eqn.invars, strict=True))
+    return np.asarray(eqn.primitive.bind(*typed, **params))
+
+
+def _inside(place: Place, eqn: Any) -> Place:
+    """JAX marks the backward pass and recomputation in the names that it gives to equations."""
+    scope, phase = list(place.scope), place.phase
+    for entry in eqn.source_info.name_stack.stack:
+        if type(entry).__name__ != "Scope":
+            phase = "backward" if entry.name == "transpose" else phase
+        elif entry.name == "rematted_computation":
+            phase = "recompute"
+        elif entry.name != "checkpoint" and "->" not in entry.name and entry.name not in scope[: len(place.scope)]:
+            scope.append(entry.name)
+    return place._replace(scope=tuple(scope), phase=phase)
+
+
+def _transfer(site: Site, params: Mapping[str, Any], mesh: Mapping[str, int]) -> Transfer:
+    names = params.get("axes", params.get("axis_name"))
+    sizes, order = list(mesh.values()), list(mesh)
+    named = (name for name in (names if isinstance(names, tuple) else (names,)) if name in mesh)
+    axes = tuple(Axis(str(name), mesh[name], prod(sizes[order.index(name) + 1 :])) for name in named)
+    moved = site.inputs[:1] if site.name == "ragged_all_to_all" else site.inputs
+    pairs = tuple((int(source), int(target)) for source, target in params.get("perm", ()))
+    return Transfer(COLLECTIVES[site.name], axes, sum(each.size_bytes for each in moved), pairs)

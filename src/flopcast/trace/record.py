@@ -1,0 +1,155 @@
+"""What a tracer records: calls in running order, and the arrays that pass between them."""
+
+from math import prod
+from typing import Literal
+
+from msgspec import Struct
+
+from flopcast.graph.core import Mask
+from flopcast.job.kernels import CollectiveKind
+from flopcast.trace.known import Known
+
+Role = Literal["weight", "input", "constant", "activation"]
+Phase = Literal["forward", "recompute", "backward"]
+# "pointwise" and "reduce" may be fused. "kernel" always runs alone. "hold" does no work: it keeps arrays alive.
+Kind = Literal["product", "attention", "pointwise", "reduce", "kernel", "collective", "hold"]
+FUSIBLE = ("pointwise", "reduce")
+
+
+class Buffer(Struct, eq=False):
+    """One allocation."""
+
+    size_bytes: float
+    role: Role = "activation"
+    elements: int = 0  # of a weight
+    stays: bool = False  # its owner keeps it to the end, as a module does its weights
+    frozen: bool = False
+
+
+class Array(Struct, eq=False):
+    """What a buffer holds, until a call writes to it again."""
+
+    buffer: Buffer
+    source: Buffer | None = None  # the argument of which it is a copy or a cast
+
+
+class Operand(Struct, frozen=True):
+    """An array as one call sees it. Reshapes, slices and broadcasts change only this."""
+
+    array: Array
+    shape: tuple[int, ...]
+    dtype: str  # as NumPy spells it
+    size_bytes: float  # what the call reads or writes of it
+    known: Known | None = None
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def origin(self) -> Buffer:
+        return self.array.source or self.array.buffer
+
+    @property
+    def is_weight(self) -> bool:
+        return self.origin.role == "weight"
+
+
+class Product(Struct, frozen=True):
+    """`batch` products of an m x k and a k x n matrix, which are the call's first two inputs."""
+
+    batch: int
+    m: int
+    k: int
+    n: int
+    form: Literal["plain", "convolution", "grouped"] = "plain"
+
+
+class Attention(Struct, frozen=True):
+    """Queries, keys and values are the call's first three inputs."""
+
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    head_dim: int
+    value_dim: int
+    mask: Mask
+    reads_mask: bool = False  # the mask is an array, so an eager kernel skips nothing
+
+    @property
+    def flops(self) -> float:
+        """Of the forward pass, over the keys that the mask leaves."""
+        visible = float(self.mask.visible_to_last(self.queries, self.keys))
+        return 2.0 * self.batch * self.heads * self.queries * visible * (self.head_dim + self.value_dim)
+
+
+class Axis(Struct, frozen=True):
+    name: str
+    size: int
+    stride: int  # between the ranks of neighbours along it
+
+
+class Transfer(Struct, frozen=True):
+    kind: CollectiveKind
+    axes: tuple[Axis, ...]
+    local_bytes: float  # of the operand on one device
+    pairs: tuple[tuple[int, int], ...] = ()  # of a permutation
+
+
+class Call(Struct, frozen=True, eq=False, kw_only=True):
+    name: str
+    kind: Kind
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    flops: float = 0.0
+    work: Product | Attention | Transfer | None = None
+    extra_bytes: float = 0.0  # traffic beyond one pass over each operand
+    in_place: bool = False  # a compiler has its producers write the result, so its traffic is not counted
+    is_cheap: bool = False  # `flops` are a product's, but too thin for the matrix units
+    scope: str = ""
+    phase: Phase = "forward"
+    loops: tuple[tuple[int, float], ...] = ()  # the loops around it, outermost first: a number, and the trips
+
+    @property
+    def repeats(self) -> float:
+        return prod((trips for _, trips in self.loops), start=1.0)
+
+    @property
+    def is_matmul(self) -> bool:
+        return self.is_cheap or self.kind in ("product", "attention")
+
+    @property
+    def moved_bytes(self) -> float:
+        if self.kind in ("collective", "hold"):
+            return 0.0
+        return sum(each.size_bytes for each in (*self.inputs, *self.outputs)) + self.extra_bytes
+
+
+class Recording(Struct, frozen=True, eq=False):
+    name: str
+    framework: Literal["jax", "torch"]
+    calls: tuple[Call, ...]
+    inputs: tuple[Operand, ...]  # weights too
+    outputs: tuple[Operand, ...]
+    gradients: tuple[Operand, ...] = ()
+    unpriced: tuple[str, ...] = ()
+    assumed: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def results(self) -> tuple[Operand, ...]:
+        return self.outputs + self.gradients
+
+
+def readers_of(calls: list[Call] | tuple[Call, ...]) -> dict[Array, list[Call]]:
+    readers: dict[Array, list[Call]] = {}
+    for call in calls:
+        for each in call.inputs:
+            readers.setdefault(each.array, []).append(call)
+    return readers
+
+
+def makers_of(calls: list[Call] | tuple[Call, ...]) -> dict[Array, Call]:
+    return {each.array: call for call in calls for each in call.outputs}

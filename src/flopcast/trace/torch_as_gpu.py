@@ -1,0 +1,91 @@
+"""Making meta tensors behave as a GPU's do: its fused operators, its autocast, and moves between devices."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from flopcast.trace.torch_fused import FUSED
+from flopcast.trace.torch_recorder import Recorder
+from flopcast.trace.torch_tensors import Tensors, mapped
+
+# As PyTorch's documentation lists them for CUDA, by the names that reach a function mode.
+_TO_HALF = ["linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv", "einsum", "tensordot", "prelu", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "scaled_dot_product_attention", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"]
+_TO_FLOAT = ["softmax", "log_softmax", "layer_norm", "group_norm", "rms_norm", "cross_entropy", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss", "kl_div", "binary_cross_entropy_with_logits", "exp", "expm1", "log", "log1p", "log2", "log10", "pow", "__pow__", "rsqrt", "reciprocal", "softplus", "sum", "prod", "cumsum", "cumprod", "norm", "normalize", "cosine_similarity"]
+_READS = ("tolist", "numpy", "__array__")
+
+
+class AsGpu(TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, recorder: Recorder, tensors: Tensors) -> None:
+        super().__init__()
+        self._recorder, self._tensors = recorder, tensors
+        self._casts: dict[tuple[Any, ...], Any] = {}  # of weights, which autocast makes once
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        args, kwargs = mapped(self._own, args), {key: mapped(self._own, each) for key, each in kwargs.items()}
+        if kwargs.get("device") is not None and name not in ("tensor", "as_tensor"):
+            kwargs["device"] = "meta"
+        elif "device" in kwargs:  # these keep their values, if they start on the CPU
+            kwargs["device"] = None
+        if name in ("cuda", "cpu", "pin_memory") and args[0].is_meta:
+            return args[0]
+        if name == "to":
+            args = tuple("meta" if isinstance(each, str | torch.device) else each for each in args)
+        if name in _READS and args[0].is_meta:
+            with _disable_current_modes():
+                return func(self._recorder.value_of(args[0], f"{name.strip('_')}() of a tensor"), *args[1:], **kwargs)
+        if func is torch.Tensor.backward:  # recomputation must see this mode too
+            with self:
+                return backward([args[0]], [kwargs.get("gradient")], retain_graph=kwargs.get("retain_graph"))
+        if torch.is_autocast_enabled("cpu") and (name in _TO_HALF or name in _TO_FLOAT):
+            dtype = torch.get_autocast_dtype("cpu") if name in _TO_HALF else torch.float32
+            args, values = mapped(lambda each: self._cast(each, dtype), (args, list(kwargs.values())))
+            kwargs = dict(zip(kwargs, values, strict=True))
+        return func(*args, **kwargs)
+
+    def _own(self, tensor: Any) -> Any:
+        """A function may reach parameters that were not passed to it."""
+        return self._tensors.stand_in(tensor, "weight") if isinstance(tensor, torch.nn.Parameter) else tensor
+
+    def _cast(self, tensor: Any, dtype: Any) -> Any:
+        if not tensor.is_floating_point() or tensor.dtype in (dtype, torch.float64):
+            return tensor
+        if not (tensor.is_leaf and tensor.requires_grad) or torch._C._current_autograd_node() is not None:
+            return tensor.to(dtype)
+        key = (id(tensor), dtype, torch.is_grad_enabled())
+        if key not in self._casts:
+            self._casts[key] = (tensor, tensor.to(dtype))
+        return self._casts[key][1]
+
+
+def backward(outputs: list[Any], seeds: list[Any], retain_graph: bool | None = None) -> None:
+    """`torch.autograd.backward` would hand itself to the function mode, which would then miss what runs inside."""
+    seeds = [torch.ones_like(output) if seed is None else seed for output, seed in zip(outputs, seeds, strict=True)]
+    torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(seeds), bool(retain_graph), False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+@contextmanager
+def gpu_operators() -> Iterator[None]:
+    """For as long as it lasts, and for meta tensors only. Every autocast becomes the CPU's, which `AsGpu` reads."""
+    library, start = torch.library.Library("aten", "IMPL"), torch.autocast.__init__
+
+    def on_cpu(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        start(self, "cpu", dtype or (torch.float16 if device_type == "cuda" else None), *args, **kwargs)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a kernel is overridden
+            for name, fused in FUSED.items():
+                library.impl(name, fused, "AutogradMeta")
+        with patch.object(torch.autocast, "__init__", on_cpu):
+            yield
+    finally:
+        library._destroy()

@@ -1,0 +1,177 @@
+"""The dispatch mode that sees every operator, runs it on meta tensors, and records its call."""
+
+import traceback
+from bisect import bisect_right
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from flopcast.errors import InputError
+from flopcast.notes import Notes
+from flopcast.trace import calls, rules, torch_groups
+from flopcast.trace.calls import Site
+from flopcast.trace.record import Call, Operand, Phase
+from flopcast.trace.torch_fused import FUSED
+from flopcast.trace.torch_rules import ALLOCATIONS, RULES
+from flopcast.trace.torch_tensors import Tensors, mapped, on_cpu, tensors_in
+
+_NEED_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+_WAYS_ROUND = {
+    "_local_scalar_dense": (
+        "item() or bool() of a tensor",
+        "use torch.where or a Python number, or pass integer inputs and masks as real tensors",
+    ),
+    "index": ("indexing by a boolean mask", "keep the shape with torch.where or masked_fill, or index by integers"),
+    "repeat_interleave": ("repeat_interleave", "give it output_size"),
+    "nonzero": ("nonzero", "keep the shape with torch.where(mask, x, 0), or use nonzero_static or topk"),
+}
+_FIXED_SHAPE = "keep a fixed shape with torch.where, a mask or topk"
+
+
+class Scopes:
+    """The modules that are running. A backward op gets the scope in which its autograd node was made."""
+
+    def __init__(self) -> None:
+        self.stack = [""]
+        self._numbers, self._scopes = [0], [""]
+
+    def changed(self) -> None:
+        self._numbers.append(torch.autograd._get_sequence_nr())
+        self._scopes.append(self.stack[-1])
+
+    def now(self) -> tuple[str, Phase]:
+        if (node := torch._C._current_autograd_node()) is None:
+            return self.stack[-1], "forward"
+        is_repeated = len(self.stack) > 1 or torch.is_grad_enabled()
+        if len(self.stack) > 1:
+            return self.stack[-1], "recompute"
+        scope = self._scopes[bisect_right(self._numbers, node._sequence_nr()) - 1]
+        return scope, "recompute" if is_repeated else "backward"
+
+
+class Recorder(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, tensors: Tensors, notes: Notes) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.unpriced: list[str] = []
+        self.scopes, self._tensors, self._notes = Scopes(), tensors, notes
+        self._names: dict[Any, str] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor is working out placements
+            return op(*args, **kwargs)
+        if any(hasattr(each, "__tensor_flatten__") for each in types):  # it will come back as ops on plain tensors
+            return NotImplemented
+        if op not in self._names:
+            self._names[op] = rules.name_of(op)
+        name = self._names[op]
+        name = name if name in rules.RULES else name.removesuffix("_") if not name.endswith("__") else name
+        if not self._has_rule(op, name) and (parts := self._in_parts(op, args, kwargs)) is not NotImplemented:
+            return parts
+        args, kwargs = mapped(self._as_meta, args), {key: mapped(self._as_meta, each) for key, each in kwargs.items()}
+        given = tensors_in((args, kwargs))
+        operands = {id(each): self._tensors.operand(each) for each in given}
+        inputs = tuple(operands[id(each)] for each in given)
+        try:
+            result = _on_meta(op, args, kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        except (RuntimeError, NotImplementedError) as error:
+            return self._from_values(op, name, args, kwargs, inputs, error)
+        arguments = _by_name(op, args, kwargs)
+        changed = tensors_in([arguments[each.name] for each in op._schema.arguments if _is_written(each)])
+        if op.namespace == "c10d":  # its schemas do not say that it writes its first argument
+            changed = tensors_in(args[0])
+        new = [each for each in tensors_in(result) if not self._tensors.has(each)]
+        made = [] if torch.Tag.inplace_view in op.tags else changed + new
+        for each in made:
+            self._tensors.write(each)
+        if name not in ALLOCATIONS:
+            self._tensors.derive(op, args, kwargs, inputs, tensors_in(result))
+        if made and name not in ALLOCATIONS:
+            site = Site(name, inputs, tuple(map(self._tensors.operand, made)))
+            named = {key: mapped(lambda tensor: operands[id(tensor)], each) for key, each in arguments.items()}
+            scope, phase = self.scopes.now()
+            self.calls += (replace(each, scope=scope, phase=phase) for each in self._calls(op, site, named))
+        return result
+
+    def value_of(self, tensor: Any, what: str) -> Any:
+        """For Python to read."""
+        known = self._tensors.operand(tensor).known
+        if known is None or known.is_data:
+            raise _needs_data(what, "keep it a tensor, or pass a Python number")
+        return known.value()
+
+    def _has_rule(self, op: Any, name: str) -> bool:
+        is_tagged = any(each in op.tags for each in (torch.Tag.pointwise, torch.Tag.inplace_view, *_NEED_DATA))
+        is_listed = name in rules.RULES or name in RULES or name in ALLOCATIONS or name == "_unsafe_view"
+        return bool(is_tagged or is_listed or op.is_view or op.namespace in torch_groups.NAMESPACES)
+
+    def _in_parts(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """PyTorch can write most of its operators in terms of simpler ones."""
+        with self:
+            if self._names[op] in FUSED:  # under inference mode
+                return FUSED[self._names[op]](*args, **kwargs)
+            if op in decomposition_table and op.namespace == "aten":
+                return decomposition_table[op](*args, **kwargs)
+            return op.decompose(*args, **kwargs)
+
+    def _as_meta(self, tensor: Any) -> Any:
+        if type(tensor) is torch.Tensor and tensor.is_meta:
+            return tensor
+        return self._tensors.stand_in(tensor, "weight" if isinstance(tensor, torch.nn.Parameter) else "constant")
+
+    def _calls(self, op: Any, site: Site, arguments: dict[str, Any]) -> list[Call]:
+        if site.name in rules.RULES:
+            return rules.by_rule(site)
+        if site.name in RULES:
+            made = RULES[site.name](site, arguments)
+            return made if isinstance(made, list) else [made]
+        if op.namespace in torch_groups.NAMESPACES and (sent := torch_groups.collective(site, arguments)):
+            return sent
+        if torch.Tag.pointwise in op.tags:
+            return [calls.pointwise(site)]
+        self.unpriced.append(site.name)
+        return [site.call("kernel")]
+
+    def _from_values(
+        self, op: Any, name: str, args: Any, kwargs: Any, inputs: tuple[Operand, ...], error: Exception
+    ) -> Any:
+        """An op that meta tensors cannot run may still have inputs whose values are known."""
+        has_mask = any(each.dtype in ("bool", "uint8") for each in inputs[1:])
+        if not any(each in op.tags for each in _NEED_DATA) or (name == "index" and not has_mask):
+            if not isinstance(error, NotImplementedError) and "no fake impl" not in str(error):
+                raise error
+            way_out = "give it one with torch.library.register_fake"
+            raise InputError(f"{name} has no rule for the shapes of its results on meta tensors; {way_out}.") from None
+        if not all(each.known and not each.known.is_data for each in inputs):
+            raise _needs_data(*_WAYS_ROUND.get(name, (name, _FIXED_SHAPE))) from None
+        self._notes.assume("shapes and branches", "those of the given integers and masks")
+        result = on_cpu(op, args, kwargs)(*(each.known.value() for each in inputs if each.known))
+        return mapped(self._as_meta, result)
+
+
+def _on_meta(op: Any, args: Any, kwargs: Any) -> Any:
+    if op.overloadpacket is getattr(torch.ops.aten, "_grouped_mm", None):  # its own meta kernel takes only bf16
+        left, right, offsets, *_ = (*args, kwargs.get("offs"))
+        groups = {(2, 2): offsets is not None and offsets.shape[:1], (3, 3): left.shape[:1]}
+        return left.new_empty((*(groups.get((left.dim(), right.dim())) or ()), left.shape[-2], right.shape[-1]))
+    return op(*args, **kwargs)
+
+
+def _is_written(argument: Any) -> bool:
+    return bool(argument.alias_info and argument.alias_info.is_write)
+
+
+def _by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    schema = op._schema.arguments
+    defaults = {each.name: each.default_value for each in schema}
+    return defaults | {each.name: value for each, value in zip(schema, args, strict=False)} | dict(kwargs)
+
+
+def _needs_data(what: str, way_round: str) -> InputError:
+    frames = [(each.filename.replace("\\", "/"), each.lineno) for each in traceback.extract_stack()]
+    file, line = [each for each in frames if "/torch/" not in each[0] and "/flopcast/trace/" not in each[0]][-1]
+    return InputError(f"{what} at {file}:{line} needs the data, which a trace does not have; {way_round}.")

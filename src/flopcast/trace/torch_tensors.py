@@ -1,0 +1,117 @@
+"""Meta tensors in place of the user's, and the operand that each stands for."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from flopcast.trace.known import MOST_ELEMENTS, Known, Knowns
+from flopcast.trace.record import Array, Buffer, Operand, Role
+
+
+def is_split(tensor: Any) -> bool:
+    """A DTensor."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def tensors_in(tree: Any) -> list[Any]:
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    inner = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list | tuple) else ()
+    return [tensor for each in inner for tensor in tensors_in(each)]
+
+
+def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+    """For an operator's arguments, which nest only in lists."""
+    if type(tree) in (list, tuple):
+        return type(tree)(mapped(change, each) for each in tree)
+    return change(tree) if isinstance(tree, torch.Tensor) else tree
+
+
+class Tensors:
+    """Every tensor stays referenced until the trace ends, so that no address is used twice."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[int, Array] = {}  # by storage
+        self._knowns: dict[tuple[Any, ...], Known] = {}  # by what a storage holds, and the view of it
+        self._stand_ins: dict[int, Any] = {}
+        self.weights: list[Any] = []  # the stand-ins for parameters
+        self._alive: list[Any] = []
+        self._expressions = Knowns()
+
+    def stand_in(self, tensor: Any, role: Role) -> Any:
+        """A meta tensor like it. Tied weights get the same one."""
+        if id(tensor) not in self._stand_ins:
+            self._alive.append(tensor)
+            local = tensor._local_tensor if is_split(tensor) else tensor
+            meta = torch.empty_strided(local.shape, local.stride(), dtype=local.dtype, device="meta")
+            size_bytes, is_frozen = meta.untyped_storage().nbytes(), not tensor.requires_grad
+            self._hold(meta, Array(Buffer(size_bytes, role, meta.numel(), stays=role != "input", frozen=is_frozen)))
+            if type(tensor) is torch.Tensor and not tensor.is_meta and role != "weight":
+                is_data = role == "input" and tensor.is_floating_point()
+                self._knowns[self._view(meta)] = Known(lambda: tensor.detach().cpu(), is_data=is_data)
+            if is_split(tensor):
+                meta = type(tensor)(meta, tensor._spec, requires_grad=False)
+            self._stand_ins[id(tensor)] = meta.requires_grad_(tensor.requires_grad)
+            self.weights += [meta] * (role == "weight")
+        return self._stand_ins[id(tensor)]
+
+    def has(self, tensor: Any) -> bool:
+        return tensor.untyped_storage()._cdata in self._arrays
+
+    def operand(self, tensor: Any) -> Operand:
+        tensor = tensor._local_tensor if is_split(tensor) else getattr(tensor, "elem", tensor)
+        if not self.has(tensor):
+            self.write(tensor, "constant")
+        shape = tuple(tensor.shape)
+        # A broadcast reads each element once.
+        stored = prod(size for size, stride in zip(shape, tensor.stride(), strict=True) if stride or not size)
+        view = self._view(tensor)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return Operand(view[0], shape, dtype, stored * tensor.element_size(), self._knowns.get(view))
+
+    def write(self, tensor: Any, role: Role = "activation") -> None:
+        """Its storage is new, or has new contents."""
+        storage = tensor.untyped_storage()
+        before = self._arrays.get(storage._cdata)
+        self._hold(tensor, Array(before.buffer if before else Buffer(storage.nbytes(), role)))
+
+    def derive(self, op: Any, args: Any, kwargs: Any, inputs: tuple[Operand, ...], results: list[Any]) -> None:
+        """Note how to compute the results, if the inputs can be computed."""
+        knowns = tuple(each.known for each in inputs if each.known)
+        if len(knowns) < len(inputs) or torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten":
+            return
+        compute = on_cpu(op, args, kwargs)
+        plain = repr(mapped(lambda _: None, (args, tuple(kwargs.items()))))
+        for index, each in enumerate(results):
+            if each.untyped_storage().nbytes() <= MOST_ELEMENTS * each.element_size():
+                known = self._expressions.of(
+                    (op, plain, index), lambda *values, index=index: tensors_in(compute(*values))[index], knowns
+                )
+                self._knowns |= {self._view(each): known} if known else {}
+
+    def _hold(self, tensor: Any, array: Array) -> None:
+        self._alive.append(tensor.untyped_storage())
+        self._arrays[tensor.untyped_storage()._cdata] = array
+
+    def _view(self, tensor: Any) -> tuple[Any, ...]:
+        array = self._arrays[tensor.untyped_storage()._cdata]
+        return array, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def on_cpu(op: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
+    """The op as a function of its tensors' values. It changes none of them."""
+    leaves, tree = tree_flatten((args, kwargs | {"device": "cpu"} if "device" in kwargs else kwargs))
+    slots = [index for index, each in enumerate(leaves) if isinstance(each, torch.Tensor)]
+    leaves = [None if index in slots else each for index, each in enumerate(leaves)]
+
+    def compute(*values: Any) -> Any:
+        given = dict(zip(slots, (each.clone() if op._schema.is_mutable else each for each in values), strict=True))
+        positional, named = tree_unflatten([given.get(index, each) for index, each in enumerate(leaves)], tree)
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return op(*positional, **named)
+
+    return compute
