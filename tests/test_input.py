@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from flopcast import InputError, predict
 from flopcast.job.edit import with_fields
-from flopcast.job.files import read_documents, read_mapping, write_whole
+from flopcast.job.files import parse_mapping, read_documents, read_mapping, write_whole
 from flopcast.job.schema import Plan, System, Train
 from flopcast.job.validate import checked_job
+from flopcast.software.stacks import load_stack
 
 CLEAN = {"model": "gpt2", "system": {"gpu": "h100"}, "train": {"seq_len": 1024, "global_batch": 8}}
 TEXTS = {
@@ -22,7 +23,9 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("text", [8192, 8192.0, "8192", "8k", "8K", " 8 k", "8,192", "8_192", "8.192e3", "0.0078125M"])
+@pytest.mark.parametrize(
+    "text", [8192, 8192.0, "8192", "8k", "8K", " 8 k", "8,192", "8_192", "8.192e3", "8 192", "8'192", "0.0078125M"]
+)
 def test_lengths_count_in_powers_of_1024(text):
     assert checked_job(job(train={"seq_len": text})).train.seq_len == 8192
 
@@ -40,6 +43,51 @@ def test_token_budgets_count_in_powers_of_1000(text, tokens):
 def test_bad_lengths_are_refused_by_name(text):
     with pytest.raises(InputError, match=r"^train\.seq_len: "):
         checked_job(job(train={"seq_len": text}))
+
+
+@pytest.mark.parametrize(
+    ("field", "text", "number"),
+    [
+        ("usd_per_gpu_hour", "2,5", 2.5),
+        ("usd_per_gpu_hour", "0,125", 0.125),
+        ("usd_per_gpu_hour", "$2.50", 2.5),
+        ("storage_gb_s", "1,250", 1250),
+        ("storage_gb_s", "40 GB/s", 40),
+        ("scale_out_gbps_per_gpu", "400Gbps", 400),
+        ("restart_s", "10min", 600),
+    ],
+)
+def test_decimal_commas_and_units(field, text, number):
+    assert getattr(checked_job(job(system={field: text})).system, field) == number
+
+
+@pytest.mark.parametrize("text", ["40 Gb/s", "40 TB/s", "40s", "1,00", "1,234,5", "1234,567", "50%"])
+def test_another_unit_or_a_stray_comma_is_refused(text):
+    with pytest.raises(InputError, match=r"^system\.storage_gb_s: "):
+        checked_job(job(system={"storage_gb_s": text}))
+
+
+@pytest.mark.parametrize(
+    ("text", "content"),
+    [
+        ("{a: 4,096, b: 1,048,576, c: 2,5, d: [8,192]}", {"a": "4,096", "b": "1,048,576", "c": "2,5", "d": [8, 192]}),
+        ("a: 8\n192:\n", {"a": 8, 192: None}),
+        (
+            "{a: no, b: 010, c: 1e3, d: '1', e: ~, f: True}",
+            {"a": "no", "b": 10, "c": 1e3, "d": "1", "e": None, "f": True},
+        ),
+        ("a: &x {p: 1, q: 2}\nb: {q: 3, <<: *x}", {"a": {"p": 1, "q": 2}, "b": {"p": 1, "q": 3}}),
+        ("```yaml\na: 2025-13-01\n```\n", {"a": "2025-13-01"}),
+    ],
+)
+def test_yaml_is_read_as_its_author_meant(text, content):
+    assert parse_mapping(text, "a.yaml") == content
+
+
+def test_a_profile_is_read_like_a_job():
+    loose = {"Base": "Megatron", "Overlap": {"DP": "0,5"}, "kernels": {"Launch-s": "20us", "library": "Torch"}}
+    plain = {"base": "megatron", "overlap": {"dp": 0.5}, "kernels": {"launch_s": 2e-5, "library": "torch"}}
+    assert load_stack(loose) == load_stack(plain) != load_stack("megatron")
 
 
 def test_letter_case_hyphens_and_words_for_switches():
@@ -66,7 +114,11 @@ def test_files_as_people_save_them(tmp_path, form, encoding, suffix_tells):
         ("a.yaml", b"model: a\nmodel: b\n", "line 2: found duplicate key"),
         ("a.json", b'{"model": 1, "model": 2}', "'model' is given twice"),
         ("a.json", b'{\n "model": gpt2\n}', "line 2, column 11"),
-        ("a.toml", b"model = gpt2", "not valid TOML"),
+        ("a.toml", b"model = gpt2", "not valid TOML.*need straight quotes"),
+        ("a.toml", b"a = 1\na = 2\n", "'a' is given twice"),
+        ("a.yaml", b"a:\n\tb: 1\n", "line 2: the line is indented with a tab"),
+        ("a.yaml", b"a: {b: 1\nc: 2\n", "opens on line 1"),
+        ("a.yaml", b"a: *b", "the alias 'b'"),
         ("a.yaml", b"model: !!python/name:os.getcwd", "not valid YAML"),
         ("a.yaml", b"just words", "expected keys and values"),
         ("a.json", b"[" * 100_000, "nested too deeply"),

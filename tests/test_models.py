@@ -174,21 +174,16 @@ def test_family_defaults_are_disclosed():
     assert any("intermediate_size is missing" in each for each in facts["warnings"])
 
 
-def test_a_folder_and_a_hub_id(tmp_path, monkeypatch):
+def test_a_folder_and_a_presets_hub_id(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(llama())[:-1] + ', "time_step_limit": [0, Infinity]}')
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name: str(tmp_path / name))
-    expected = describe_model(llama())["parameters"]
-    assert describe_model(tmp_path)["parameters"] == describe_model("someone/some-model")["parameters"] == expected
-
-
-def test_an_unreachable_hub_is_bad_input(monkeypatch):
-    def fail(repo, name):
-        raise ConnectionError
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
-    with pytest.raises(InputError, match="could not be reached"):
-        describe_model("someone/some-model")
+    assert describe_model(tmp_path)["parameters"] == describe_model(llama())["parameters"]
     assert describe_model("meta-llama/Llama-3.1-70B")["name"] == "llama-3.1-70b"
+
+
+def test_the_letter_case_of_a_configs_keys_does_not_matter(tmp_path):
+    loud = {key.title() if "heads" in key else key: value for key, value in llama().items()}
+    (tmp_path / "config.json").write_text(json.dumps(loud))
+    assert {describe_model(each)["parameters"] for each in (tmp_path, loud)} == {describe_model(llama())["parameters"]}
 
 
 def test_a_preset_can_be_changed():

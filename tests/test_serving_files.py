@@ -18,6 +18,11 @@ FORMS = {
     "milliseconds": "arrival_ms\tprompt_tokens\tcompletion_tokens\n0\t1200\t30\n500\t80\t7",
     "azure": "TIMESTAMP,ContextTokens,GeneratedTokens\n"
     "2023-11-16 18:15:46.6805900,1200,30\n2023-11-16 18:15:47.1805900,80,7\n",
+    "day first": "time;input_len;output_len\n14.03.2025 23:59:59.5;1200;30\n15.03.2025 00:00:00;80;7\n",
+    "either first": "time,input_len,output_len\n3/1/2025 14:05:09,1200,30\n3/1/2025 14:05:09.5,80,7\n",
+    "units": HEADER + "(s),,\n0 s,1200,30\n0.5s,80,7\n",
+    "fenced": '```json\n{"time": 0, "input_len": 1200, "output_len": 30}\n'
+    '{"time": 0.5, "input_len": 80, "output_len": 7}\n```\n',
     "mooncake": '{"timestamp": 0, "input_length": 1200, "output_length": 30, "hash_ids": [1]}\n'
     '{"timestamp": 500, "input_length": 80, "output_length": 7, "hash_ids": []}\n',
     "list": '[{"time": 0, "input_len": 1200, "output_len": 30},\n {"time": 0.5, "input_len": 80, "output_len": 7}]',
@@ -57,6 +62,11 @@ def test_a_trace_reads_the_same_in_every_form(tmp_path, form):
         (HEADER + "0,10,0\n", "line 2: output_len: '0' is not a whole number from 1"),
         (HEADER + "0,10\n", "line 2: output_len: is empty"),
         (HEADER + "01/02/2025 10:00,10,5\n", "line 2: arrival_s: .* is not a time"),
+        (HEADER + "01/02/2025 10:00:00,10,5\n02/02/2025 10:00:00,10,5\n", "the day or the month first"),
+        ("time,input_len,output_len\n45730.58691,10,5\n45730.58692,10,5\n", "a spreadsheet's count of days"),
+        (HEADER + "2025-03-01 10:00,10,5\n3,10,5\n", "line 3: .*dates and plain numbers are mixed"),
+        (HEADER + "-1,10,5\n", "line 2: arrival_s: '-1' is negative"),
+        (HEADER + "5 ms,10,5\n", "line 2: arrival_s: '5 ms' is not a number"),
         (HEADER + "nan,10,5\n", "line 2: arrival_s"),
         (HEADER + "0,10,5\n#VALUE!,10,5\n", "line 3: arrival_s"),
         (HEADER, "no rows"),

@@ -76,13 +76,19 @@ def _documents(source: str, fields: Mapping[str, Any], unusable: list[str], note
     if not text.strip():
         raise InputError(f"{name}: the file is empty.")
     if not text.lstrip("[ \t\n").startswith("{"):
-        if is_nccl_log(text):
-            return nccl_runs(text, name, fields, unusable, notes)
-        if table := read_table(text, name, lambda columns: is_gemm_header(columns) or is_runs_header(columns)):
+        if table := read_table(text, name, _is_header, MAX_DOCUMENTS):
             return gemm_runs(table, fields, notes) if is_gemm_header([*table.headings]) else table_runs(table, notes)
+        if is_nccl_log(text):
+            if text.count("\n") - text.count("NCCL INFO") - text.count("Rank") > MAX_DOCUMENTS:
+                raise InputError(f"{name}: past the limit of {MAX_DOCUMENTS:,} rows; give fewer tests at a time.")
+            return nccl_runs(text, name, fields, unusable, notes)
         if "measured" not in text.lower():
             raise InputError(f"{name}: holds no measurements that flopcast knows; give {_KINDS}.")
     return parse(text, name)
+
+
+def _is_header(columns: list[str]) -> bool:
+    return is_gemm_header(columns) or is_runs_header(columns)
 
 
 def _runs(document: Document) -> Iterator[Document]:

@@ -10,6 +10,7 @@ from msgspec import Struct, structs, to_builtins
 from flopcast.cost.device import LEVELS, Device
 from flopcast.cost.groups import group_of
 from flopcast.cost.pricing import Runtime
+from flopcast.cost.support import runnable
 from flopcast.errors import InputError, unknown
 from flopcast.forecast.result import KernelCollective, KernelPart, KernelPrediction, KernelStage
 from flopcast.hardware.catalogue import load_chip
@@ -25,6 +26,7 @@ from flopcast.operations import attention, exchange, linear, lstm, moe, sharded
 from flopcast.operations.grid import Degrees, Grid, with_degrees
 from flopcast.operations.spread import Spread, Transfer
 from flopcast.operations.timing import Item, Timing
+from flopcast.precision.recipe import load_recipe
 from flopcast.software.library import Library, libraries, load_library
 from flopcast.software.stacks import load_stack, resolve_stack, stack_names
 
@@ -92,6 +94,9 @@ def _set_up(job: Job, notes: Notes) -> KernelSetup:
             load_cluster(system, 1, Notes())  # one GPU uses no network, but a slip in it is still a slip
         system, repeats = structs.replace(system, gpu=gpu_field), _repeats(section, notes)
     half = "fp16" if "fp16" in (getattr(section, "dtype", None), getattr(section, "recipe", None)) else chip.half_unit
+    if getattr(section, "recipe", None) and half not in chip.peak_flops_s:
+        field = "kernel.dtype" if getattr(section, "dtype", None) == half else "kernel.recipe"
+        runnable(load_recipe(half), chip, library, field, notes, training=False)  # says what the chip lacks
     runtime = Runtime(device=Device(chip, repeats), library=library, half_unit=half)
     if cluster is None:
         section = OPS[section.op][0](section, runtime, notes)

@@ -6,6 +6,7 @@ from msgspec import structs
 
 from flopcast.errors import InputError
 from flopcast.job.schema import Serve
+from flopcast.job.traces import MOST_TOKENS, read_trace
 from flopcast.notes import Notes
 from flopcast.serving.loads import Lengths, Load
 
@@ -20,6 +21,9 @@ def resolved_load(serve: Serve, model_limit: int | None, notes: Notes) -> tuple[
         raise InputError(f"serve.{given[1]}: {' and '.join(given)} each set the load; give one of them.")
     serve, load = _from_trace(serve, serve.trace, notes) if serve.trace is not None else _drawn(serve, notes)
     longest = load.longest[1]
+    if serve.max_model_len is None and longest > MOST_TOKENS:
+        problem = f"a prompt and its answer reach {longest:,} tokens, past the limit of {MOST_TOKENS:,}"
+        raise InputError(f"serve.input_len: {problem}; shorten them, or give serve.max_model_len.")
     limit = notes.default("serve.max_model_len", serve.max_model_len, longest, "the longest request")
     if longest > limit:
         needed = longest if load.trace else round(load.lengths.prompt + load.lengths.output)
@@ -32,8 +36,6 @@ def resolved_load(serve: Serve, model_limit: int | None, notes: Notes) -> tuple[
 
 
 def _from_trace(serve: Serve, path: str, notes: Notes) -> tuple[Serve, Load]:
-    from flopcast.job.traces import read_trace
-
     for name in ("input_len", "output_len", "length_spread", "length_distribution", "requests"):
         if getattr(serve, name) is not None:
             raise InputError(f"serve.{name}: the trace already gives the requests; leave it out.")

@@ -3,8 +3,10 @@
 MAX_FILE_BYTES = 64 * 2**20
 MAX_HANDWRITTEN_BYTES = 2**20  # YAML and TOML, which are read at about a megabyte a second
 MAX_NESTING = 64
-MAX_YAML_VALUES = 200_000  # with each alias counted as all that it stands for
-MAX_JSON_BRACKETS = 4_000_000  # lists and objects; an empty one takes 64 bytes of memory for 3 of text
+MAX_YAML_VALUES = 100_000  # with each alias counted as all that it stands for
+MAX_JSON_BRACKETS = 4_000_000  # lists and objects in a file; an empty one takes 64 bytes of memory for 3 of text
+MAX_JSON_VALUES = 1_000_000  # in one document; each line of JSON Lines is one
+MAX_NAME_LENGTH = 10_000
 MAX_LIST_ITEMS = 100_000  # in one field
 MAX_DOCUMENTS = 100_000  # jobs or measured runs
 MAX_ROWS = 2_000_000  # of a table, or of JSON Lines

@@ -8,7 +8,14 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from flopcast.errors import InputError, quoted
-from flopcast.job.limits import MAX_DOCUMENTS, MAX_HANDWRITTEN_BYTES, MAX_JSON_BRACKETS, MAX_NESTING, TOO_DEEP
+from flopcast.job.limits import (
+    MAX_DOCUMENTS,
+    MAX_HANDWRITTEN_BYTES,
+    MAX_JSON_BRACKETS,
+    MAX_JSON_VALUES,
+    MAX_NESTING,
+    TOO_DEEP,
+)
 
 _JSON_SLIPS = {
     **dict.fromkeys("/#", "; JSON allows no comments"),
@@ -60,7 +67,7 @@ def json_documents(text: str, name: str, most_lines: int) -> Iterator[Document]:
     if not isinstance(whole, InputError):
         yield Document(name, whole)
         return
-    if not re.search(r"^\{.*\}[ \t]*$", text, re.MULTILINE):
+    if text.lstrip().startswith("[") or not re.search(r"^\{.*\}[ \t]*$", text[:MAX_HANDWRITTEN_BYTES], re.MULTILINE):
         raise InputError(f"{name}: {whole}")
     if text.count("\n") - text.count("\n\n") > most_lines:
         raise InputError(f"{name}: past the limit of {most_lines:,} lines; split the file.")
@@ -70,6 +77,8 @@ def json_documents(text: str, name: str, most_lines: int) -> Iterator[Document]:
 
 
 def _json_value(text: str) -> Any:
+    if text.count(",") >= MAX_JSON_VALUES:
+        return InputError(f"past the limit of {MAX_JSON_VALUES:,} values in one JSON document; use JSON Lines.")
     try:
         value = _JSON.decode(text)
     except InputError as error:
@@ -109,7 +118,7 @@ def _toml(text: str, name: str) -> list[Document]:
     _check_handwritten(text, name, "TOML")
     try:
         # The parser's time and memory grow with the square of the parts in a dotted key.
-        if any(line.partition("=")[0].partition("#")[0].count(".") > 16 * MAX_NESTING for line in text.split("\n")):
+        if any(piece.count(".") > 16 * MAX_NESTING for piece in re.split("[=,\n]", text)):
             raise RecursionError
         if _is_too_deep(table := tomllib.loads(text)):
             raise RecursionError

@@ -79,20 +79,22 @@ def column_name(heading: str) -> str:
     return re.sub(r"[^\w.]+", "_", text).strip("_")
 
 
-def read_table(text: str, name: str, is_header: Callable[[list[str]], bool]) -> Table | None:
+def read_table(text: str, name: str, is_header: Callable[[list[str]], bool], most_rows: int = MAX_ROWS) -> Table | None:
     """The table under the first line whose column names pass `is_header`, or None if there is no such line."""
     lines = text.split("\n", MAX_TITLE_LINES)
     for above, line in enumerate(lines[:MAX_TITLE_LINES]):
         for separator in _SEPARATORS:
             cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
             if is_header([column_name(cell) for cell in cells]):
-                _check_size(text.count("\n") - above, line.count(separator) + 1, name)
-                return _table(_records("\n".join(lines[above:]), separator, name, above), separator, name)
+                _check_size(body := "\n".join(lines[above:]), line.count(separator) + 1, separator, name, most_rows)
+                return _table(_records(body, separator, name, above), separator, name)
     return None
 
 
-def _check_size(rows: int, columns: int, name: str) -> None:
-    sizes = {"rows": (rows - 1, MAX_ROWS), "columns": (columns, MAX_COLUMNS), "cells": (rows * columns, MAX_CELLS)}
+def _check_size(body: str, columns: int, separator: str, name: str, most_rows: int) -> None:
+    rows = body.rstrip().count("\n")
+    cells = max(rows * columns, body.count(separator))
+    sizes = {"rows": (rows, most_rows), "columns": (columns, MAX_COLUMNS), "cells": (cells, MAX_CELLS)}
     for what, (count, most) in sizes.items():
         if count > most:
             raise InputError(f"{name}: past the limit of {most:,} {what}; keep only what is needed.")

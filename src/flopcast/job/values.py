@@ -7,6 +7,7 @@ from os import PathLike, fspath
 from typing import Any, cast
 
 from flopcast.errors import InputError, quoted
+from flopcast.job.limits import MAX_NAME_LENGTH
 from flopcast.job.quantities import BINARY, BYTES, DECIMAL, PLAIN, SECONDS, parse_quantity
 
 Check = Callable[[Any, str], Any]  # from a value as written, and its field's name, to the plain value
@@ -88,6 +89,8 @@ def switch(raw: Any, field: str) -> bool:
 
 def name(raw: Any, field: str) -> str:
     if isinstance(raw, str | PathLike) and isinstance(text := fspath(raw), str):
+        if len(text) > MAX_NAME_LENGTH:
+            raise InputError(f"{field}: past the limit of {MAX_NAME_LENGTH:,} characters; shorten it.")
         # A name is echoed in results, where half of a surrogate pair cannot be written.
         if text.isascii() or not re.search("[\ud800-\udfff]", text):
             return cast(str, text.strip())

@@ -6,12 +6,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from flopcast.bundled import Table, bundled, entry
+from flopcast.bundled import Table, bundled, derived, entry
 from flopcast.errors import InputError, quoted, unknown
 from flopcast.job.files import existing_path, read_mapping
-from flopcast.job.validate import checked_value
+from flopcast.job.validate import checked_value, with_plain_keys
 from flopcast.models.decoder import Decoder
 from flopcast.models.families import FAMILIES, TEXT_PARTS
+from flopcast.models.hub import download_config
 from flopcast.models.keys import Keys
 from flopcast.notes import Notes
 
@@ -39,26 +40,34 @@ def presets() -> Table:
 
 def load_model(source: str | dict[str, Any], notes: Notes) -> LoadedModel:
     if isinstance(source, str) and (preset := _preset_named(source, notes)):
-        # A preset is complete as it stands: its family's defaults are no assumption.
-        model_type, decoder, _ = _read(_preset_config(preset), Notes())
-        return LoadedModel(preset, model_type, decoder, preset)
+        return _preset(preset)
     if isinstance(source, dict) and source.get("model_type") == "traced":
         from flopcast.models.traced import read_traced
 
         traced = read_traced(source)
         return LoadedModel(traced.name, "traced", traced, source)
-    changes = {"base": source} if isinstance(source, str) else dict(source)
+    changes = {"base": source} if isinstance(source, str) else with_plain_keys(source, "model", levels=0)
     base = checked_value(changes.pop("base", None), str | None, "model.base")
-    config = _text_part(changes, notes) if base is None else _text_part(_config_of(base, notes), notes) | changes
+    if base is None:
+        config = _text_part(changes, notes)
+    else:
+        config = _text_part(with_plain_keys(_config_of(base, notes), "model", levels=0), notes) | changes
     model_type, decoder, keys = _read(config, notes)
     if base is not None:
         for key in sorted(changes.keys() - keys.seen - {"model_type", _NAME}, key=str):
             raise unknown("model", f"key for a {model_type} model:", key, sorted(keys.seen))
         name = f"{base} (changed)" if changes else base
     else:
-        name = source[_NAME] if isinstance(source, dict) and isinstance(source.get(_NAME), str) else ""
+        name = checked_value(changes[_NAME], str, f"model.{_NAME}") if isinstance(changes.get(_NAME), str) else ""
     name = name or f"{model_type} model"
     return LoadedModel(name, model_type, decoder, {_NAME: name, "model_type": model_type, **keys.used})
+
+
+@derived
+def _preset(name: str) -> LoadedModel:
+    """A preset is complete as it stands: its family's defaults are no assumption."""
+    model_type, decoder, _ = _read(_preset_config(name), Notes())
+    return LoadedModel(name, model_type, decoder, name)
 
 
 def _read(config: Table, notes: Notes) -> tuple[str, Decoder, Keys]:
@@ -99,7 +108,8 @@ def _text_part(config: Table, notes: Notes) -> Table:
     if "text_config" in config:
         notes.warn("This is a multimodal config: only its text model is counted.")
         tying = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
-        config = checked_value(config["text_config"], dict[str, Any], "model.text_config") | tying
+        text = checked_value(config["text_config"], dict[str, Any], "model.text_config")
+        config = with_plain_keys(text, "model.text_config", levels=0) | tying
     return config | {"model_type": TEXT_PARTS[model_type]}
 
 
@@ -110,7 +120,7 @@ def _config_of(name: str, notes: Notes) -> Table:
         return read_mapping(str(path / "config.json" if path.is_dir() else path))
     is_file_name = Path(name).suffix.lower() in (".json", ".yaml", ".yml", ".toml")
     if _HUB_ID.fullmatch(name) and not is_file_name:
-        return _download(name)
+        return download_config(name, presets())
     if is_file_name or "/" in name:
         raise InputError(f"model: there is no file or folder {quoted(name)}; check the path.")
     raise unknown("model", "model", name, presets(), "A config.json or a hub id (owner/name) also works.")
@@ -135,23 +145,3 @@ def _squeezed(name: str) -> str:
 
 def _preset_config(name: str) -> Table:
     return {key: value for key, value in entry(presets(), name).items() if key != "hub_id"}
-
-
-def _download(hub_id: str) -> Table:
-    from difflib import get_close_matches
-
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        path = hf_hub_download(hub_id, "config.json")
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        if isinstance(error, errors.GatedRepoError):
-            cause = "it is gated: accept its licence and set HF_TOKEN"
-        elif isinstance(error, errors.RepositoryNotFoundError):
-            cause = "it does not exist, or is private and needs HF_TOKEN"
-        else:
-            cause = f"the hub could not be reached or did not serve it ({type(error).__name__})"
-        nearest = ", ".join(get_close_matches(hub_id.split("/")[1].lower(), presets(), cutoff=0))
-        problem = f"{quoted(hub_id)} is no folder, and its config.json did not download: {cause}"
-        raise InputError(f"model: {problem}. Give the path of a copy, or a preset; nearest: {nearest}.") from None
-    return read_mapping(path)

@@ -1,0 +1,103 @@
+"""Input past a stated limit, and numbers that mean nothing, are refused by name. benchmarks/limits.py times that."""
+
+import json
+import math
+
+import pytest
+from helpers import job, kernel_job
+from msgspec import structs
+from serving_jobs import serving
+
+from flopcast import InputError, predict, validate
+from flopcast.hardware.chip import Figures
+from flopcast.job.edit import with_fields
+from flopcast.job.files import parse_mapping, read_documents
+from flopcast.job.kernels import Gemm
+from flopcast.job.schema import Plan, Serve, System, Train
+from flopcast.job.traces import read_trace
+from flopcast.software.profile import Kernels, Memory, Overlap
+
+TRACE = "arrival_s,input_len,output_len"
+DOUBLING = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(70))
+PAST = {
+    "aliases.yaml": (read_documents, lambda: DOUBLING, "100,000 values"),
+    "chain.yaml": (read_documents, lambda: CHAIN, "nested too deeply"),
+    "itself.yaml": (read_documents, lambda: "a: &a [*a]", "the alias 'a'"),
+    "long.toml": (read_documents, lambda: "#" * (2**20 + 1), "TOML is limited to 1 MiB"),
+    "dots.toml": (read_documents, lambda: "x = {" + "a." * 50_000 + "a = 1}", "nested too deeply"),
+    "values.json": (read_documents, lambda: "[" + "1," * 1_000_000 + "1]", "1,000,000 values"),
+    "items.json": (read_documents, lambda: "[" + "1," * 100_000 + "1]", "100,000 items"),
+    "lines.jsonl": (read_documents, lambda: "{}\n" * 100_001, "100,000 lines"),
+    "brackets.jsonl": (read_documents, lambda: "[" * 4_000_001, "4,000,000 lists and objects"),
+    "rows.csv": (read_trace, lambda: TRACE + "\n0,1,1" * 2_000_001, "2,000,000 rows"),
+    "columns.csv": (read_trace, lambda: TRACE + ",x" * 1000 + "\n0,1,1", "1,000 columns"),
+    "cells.csv": (read_trace, lambda: TRACE + "," * 900 + "\n0,1,1" * 20_000, "12,000,000 cells"),
+    "timings.csv": (validate, lambda: "m,k,n,time_s" + "\n1,1,1,1" * 100_001, "100,000 rows"),
+}
+
+
+@pytest.mark.parametrize("name", PAST)
+def test_a_file_past_a_limit(tmp_path, name):
+    read, text, message = PAST[name]
+    (tmp_path / name).write_text(text())
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read(str(tmp_path / name))
+
+
+def test_a_file_past_the_limit_on_size(tmp_path):
+    with (tmp_path / "big.json").open("wb") as file:
+        file.truncate(64 * 2**20 + 1)
+    with pytest.raises(InputError, match="limit of 64 MiB"):
+        read_documents(file.name)
+
+
+@pytest.mark.parametrize("form", ["yaml", "json", "toml"])
+def test_nesting_up_to_the_limit_is_read(form):
+    def nested(levels):
+        lists = "[" * (levels - 1) + "1" + "]" * (levels - 1)
+        return parse_mapping(f"a = {lists}" if form == "toml" else f'{{"a": {lists}}}', f"a.{form}")
+
+    assert json.dumps(nested(64)).count("[") == 63
+    with pytest.raises(InputError, match="the limit is 64 levels"):
+        nested(65)
+
+
+@pytest.mark.parametrize(
+    ("raw", "message"),
+    [
+        (job(system={"gpus": 2**22 + 1}), "system.gpus: .* to 4,194,304"),
+        (job({"base": "gpt2", "n_layer": 2049}), "model.n_layer: .* to 2,048"),
+        (job("g" * 10_001), "model: past the limit of 10,000 characters"),
+        (job(stage_layers=[0] * 100_001), "plan.stage_layers: has 100,001 items"),
+        (job(tp=10**5000), "plan.tp: a number too long"),
+        (serving(input_len=2**26), "serve.input_len: .* past the limit"),
+        (kernel_job("gemm", "tpu-v5e", m=8, k=8, n=8, dtype="fp16", recipe="bf16"), "kernel.dtype: .*no fp16 rate"),
+    ],
+    ids=lambda each: each[:20] if isinstance(each, str) else "",
+)
+def test_a_job_past_a_limit(raw, message):
+    with pytest.raises(InputError, match=f"^{message}"):
+        predict(raw)
+
+
+@pytest.mark.parametrize(
+    ("section", "record"),
+    [
+        *{"system": System, "train": Train, "serve": Serve, "plan": Plan, "kernel": Gemm}.items(),
+        *{"system.gpu": Figures, "software.kernels": Kernels, "software.overlap": Overlap}.items(),
+        ("software.memory", Memory),
+    ],
+)
+def test_every_field_refuses_nan_infinity_and_negatives_by_name(section, record):
+    raw = {"serve": serving(), "kernel": kernel_job("gemm", m=8, k=8, n=8)}.get(section, job())
+    for field in (f"{section}.{each.encode_name}" for each in structs.fields(record)):
+        for value in (math.nan, math.inf, -math.inf, -1):
+            with pytest.raises(InputError, match=f"^{field}: "):
+                predict(with_fields(raw, {field: value}))
+
+
+@pytest.mark.parametrize("raw", [job(tp=2, TP=4), job({"base": "gpt2", "n_layer": 2, "N_Layer": 4})])
+def test_two_spellings_of_one_key_are_refused(raw):
+    with pytest.raises(InputError, match=r"^(plan\.tp|model\.n_layer): given twice"):
+        predict(raw)
