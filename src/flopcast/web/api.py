@@ -1,0 +1,87 @@
+"""The JSON API: each route calls the function behind a command, on a job of bounded size."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from flopcast.errors import InputError
+from flopcast.explore.compare import GpuComparison, compare_gpus
+from flopcast.explore.search import search
+from flopcast.forecast.describe import list_builtins
+from flopcast.forecast.predict import predict
+from flopcast.job.schema import Job
+from flopcast.job.validate import checked_job
+from flopcast.launch.exporting import export_launch
+from flopcast.launch.importing import import_launch
+
+MOST_GPUS = 2**17
+MOST_KINDS = 8  # of GPU, in one comparison
+MOST_PLANS = 20
+MOST_REQUESTS = 2**17  # of a serving load
+
+
+class Nothing(Struct, frozen=True):
+    pass
+
+
+class Run(Struct, frozen=True):
+    job: dict[str, Any]
+
+
+class Search(Run, frozen=True):
+    top: Annotated[int, Meta(ge=1, le=MOST_PLANS)] = 5
+
+
+class Compare(Run, frozen=True):
+    gpus: list[Any]
+
+
+class Export(Run, frozen=True):
+    to: str
+
+
+class Import(Struct, frozen=True):
+    text: Any  # checked below: a `str` field would lose the indentation of its first line
+    fields: dict[str, Any] | None = None
+
+
+def bounded(raw: object) -> Job:
+    """The checked job, if it is one that a shared server should take on."""
+    job = checked_job(raw)
+    plan = job.plan
+    _at_most("system.gpus", job.system.gpus or 1, MOST_GPUS)
+    _at_most("plan", (plan.dp or 1) * (plan.tp or 1) * (plan.pp or 1) * (plan.cp or 1), MOST_GPUS, " GPUs")
+    if job.serve:
+        _at_most("serve.requests", job.serve.requests or 1, MOST_REQUESTS)
+        _at_most("serve.other_gpus", len(job.serve.other_gpus or ()), MOST_KINDS - 1)
+    return job
+
+
+def compared(job: object, gpus: Sequence[Any]) -> GpuComparison:
+    _at_most("gpus", len(gpus), MOST_KINDS, " kinds")
+    return compare_gpus(bounded(job), gpus)
+
+
+def _at_most(field: str, size: int, limit: int, unit: str = "") -> None:
+    if size > limit:
+        raise InputError(f"{field}: {size:,}{unit} is over this server's limit of {limit:,}; use the command line.")
+
+
+def _imported(asked: Import) -> object:
+    if not isinstance(asked.text, str):
+        raise InputError("text: expected the content of a launch configuration, as one string.")
+    return import_launch(asked.text, asked.fields)
+
+
+builtins = cache(list_builtins)
+
+ROUTES: dict[str, tuple[type[Struct], Callable[[Any], object]]] = {
+    "/api/list": (Nothing, lambda _: builtins()),
+    "/api/run": (Run, lambda asked: predict(bounded(asked.job))),
+    "/api/search": (Search, lambda asked: search(bounded(asked.job), asked.top)),
+    "/api/compare": (Compare, lambda asked: compared(asked.job, asked.gpus)),
+    "/api/import": (Import, _imported),
+    "/api/export": (Export, lambda asked: export_launch(bounded(asked.job), asked.to)),
+}

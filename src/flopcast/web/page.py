@@ -1,0 +1,112 @@
+"""What the page asks for. The words and charts are the reports' own; these routes are not a public interface."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, get_args
+
+import msgspec
+from msgspec import Struct
+
+from flopcast.explore.compare import GpuComparison
+from flopcast.explore.search import search
+from flopcast.forecast.predict import predict
+from flopcast.job.schema import Recompute, Schedule, Statistic
+from flopcast.launch.exporting import SERVING_TARGETS, TRAINING_TARGETS, export_launch
+from flopcast.launch.text import yaml_text
+from flopcast.precision.recipe import load_recipe, recipe_names
+from flopcast.report.charts import charts
+from flopcast.report.text import short
+from flopcast.report.visual.kinds import page_of, plots_of
+from flopcast.software.engine import engine_names
+from flopcast.software.stacks import stack_names
+from flopcast.web.api import Export, Nothing, Run, bounded, builtins, compared
+from flopcast.web.facts import facts_of
+from flopcast.web.form import Form
+from flopcast.web.opening import Upload, opened
+from flopcast.web.worker import Flags
+
+_ONE_SIMULATION = ("schedule", "memory_over_step", "kv_use", "requests")  # other slow charts wait to be asked for
+
+
+class Values(Struct, frozen=True):
+    values: dict[str, Any]
+
+
+class Charts(Run, frozen=True):
+    names: list[str]
+
+
+def _start(_: Nothing, flags: Flags) -> dict[str, Any]:
+    listed = builtins()
+    models = [(each["name"], f"{each['name']}  ({short(each['parameters'])})") for each in listed["models"]]
+    gpus = [(each["name"], each["name"]) for each in listed["gpus"]]
+    choices = {
+        "model": [("Built in", models)],
+        "gpu": _grouped(gpus, (each["architecture"] for each in listed["gpus"])),
+        "scale-out": _choices("usual", ("infiniband", "roce", "efa", "slingshot", "ethernet")),
+        "train software": _choices("megatron", stack_names()),
+        "serve software": _choices("vllm", engine_names()),
+        "precision": _choices("16-bit", (name for name in recipe_names() if load_recipe(name).trains)),
+        "schedule": _choices("search", get_args(Schedule)),
+        "recompute": _choices("search", get_args(Recompute)),
+        "limits-on": _choices("mean", get_args(Statistic)),
+        "weights": _choices("16-bit", ("fp8", "int8", "int4", "nvfp4", "mxfp4")),
+        "kv-cache": _choices("default", ("bf16", "fp16", "fp8", "int8")),
+    }
+    return {"choices": choices, "flags": flags, "targets": {"train": TRAINING_TARGETS, "serve": SERVING_TARGETS}}
+
+
+def _choices(default: str, names: Iterable[str]) -> list[tuple[str, str]]:
+    """The first leaves the field out, so that the result lists it as assumed."""
+    return [("", default), *((name, name) for name in names if name != default)]
+
+
+def _grouped(options: list[tuple[str, str]], groups: Iterable[str]) -> list[tuple[str, list[tuple[str, str]]]]:
+    grouped: dict[str, list[tuple[str, str]]] = {}
+    for option, group in zip(options, groups, strict=True):
+        grouped.setdefault(group, []).append(option)
+    return list(grouped.items())
+
+
+def _view(asked: Values, flags: Flags) -> dict[str, Any]:
+    form = Form(asked.values, flags)
+    plain = form.job()
+    job = bounded(plain)
+    found = compared(job, form.offers) if form.is_comparison else predict(job) if form.is_exact else search(job)
+    return view_of(found) | {"command": form.command(), "job_file": yaml_text(plain)}
+
+
+def view_of(found: Any) -> dict[str, Any]:
+    """`choices` are the forecasts that a user can pick: one for each row of the first table."""
+    if isinstance(found, GpuComparison):
+        results = [row.result for row in found.gpus]
+    else:
+        results = (found.fixes or found.plans) if hasattr(found, "plans") else [found]
+    closest = getattr(found, "closest", None)
+    return {
+        "page": page_of(found),
+        "charts": charts(found, quick=True),
+        "choices": [each and _choice(each) for each in results],
+        "closest": closest and _choice(closest),
+    }
+
+
+def _choice(result: Any) -> dict[str, Any]:
+    job, page, plots = msgspec.to_builtins(result.job), page_of(result), plots_of(result)
+    return {
+        "page": page,
+        "facts": facts_of(result, page.plan),
+        "chart_names": [each.name for each in plots],
+        "on_request": [each.name for each in plots if each.is_slow and each.name not in _ONE_SIMULATION],
+        "paired_chart": ["busy_time" if result.job.serve else "step_time"] * result.fits,
+        "job": job,
+        "job_file": yaml_text(job),
+    }
+
+
+ROUTES: dict[str, tuple[type[Struct], Callable[[Any, Flags], object]]] = {
+    "/page/start": (Nothing, _start),
+    "/page/view": (Values, _view),
+    "/page/charts": (Charts, lambda asked, _: charts(predict(bounded(asked.job)), only=asked.names)),
+    "/page/open": (Upload, lambda upload, _: opened(upload)),
+    "/page/export": (Export, lambda asked, _: export_launch(bounded(asked.job), asked.to)),
+}

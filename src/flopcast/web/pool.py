@@ -1,0 +1,97 @@
+"""Worker processes, one request each at a time. A search cannot be interrupted, but its process can be killed."""
+
+import asyncio
+import multiprocessing
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from flopcast.web.worker import Flags, Reply, work
+
+MOST_WAITING = 64
+LINGER_S = 1.0  # a search whose client has left may run this much longer, which spares most workers and their caches
+
+
+class _Worker:
+    def __init__(self, context: Any, flags: Flags, limit_s: float) -> None:
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=work, args=(theirs, flags, limit_s), daemon=True)
+        self._process.start()
+        theirs.close()
+        self._pipe.recv()  # it is ready
+
+    def ask(self, question: str, body: bytes) -> Reply | None:
+        """Blocks. None if the process has ended."""
+        with suppress(EOFError, OSError):
+            self._pipe.send((question, body))
+            reply: Reply = self._pipe.recv()
+            return reply
+        return None
+
+    def is_alive(self) -> bool:
+        return bool(self._process.is_alive())
+
+    def kill(self) -> None:
+        self._process.kill()
+
+
+class Pool:
+    def __init__(self, size: int, limit_s: float, flags: Flags) -> None:
+        # Forked from a process that has imported and tried everything, a new worker is warm in milliseconds.
+        can_fork = "forkserver" in multiprocessing.get_all_start_methods()
+        self._context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+        if can_fork:
+            self._context.set_forkserver_preload(["flopcast.web.warm"])
+        self._size, self._limit_s, self._flags = size, limit_s, flags
+        self._slots, self._threads = asyncio.Semaphore(size), ThreadPoolExecutor(2 * size)
+        self._requests, self._is_closed = 0, False
+        self._idle = [self._new_worker()]
+        self._busy: set[_Worker] = set()
+
+    async def ask(self, question: str, body: bytes, client_left: Callable[[], Awaitable[object]]) -> Reply:
+        if self._requests >= self._size + MOST_WAITING:
+            raise HTTPException(503, f"{MOST_WAITING} requests are waiting already; try again.", {"Retry-After": "5"})
+        self._requests += 1
+        left = asyncio.ensure_future(client_left())
+        try:
+            async with self._slots:
+                if left.done() or self._is_closed:
+                    raise HTTPException(503, "The server is stopping, or the client has left.")
+                return await self._answer(question, body, left)
+        finally:
+            self._requests -= 1
+            left.cancel()
+
+    async def _answer(self, question: str, body: bytes, left: "asyncio.Future[Any]") -> Reply:
+        loop = asyncio.get_running_loop()
+        self._idle = [each for each in self._idle if each.is_alive()]
+        worker = self._idle.pop() if self._idle else await loop.run_in_executor(self._threads, self._new_worker)
+        self._busy.add(worker)
+        asked, reply = loop.run_in_executor(self._threads, worker.ask, question, body), None
+        try:
+            async with asyncio.timeout(self._limit_s):
+                await asyncio.wait([asked, left], return_when=asyncio.FIRST_COMPLETED)
+                reply = await asyncio.wait_for(asked, LINGER_S)
+        except TimeoutError:
+            way_out = "fix some of the plan, such as plan.tp, or use the command line, which has no limit"
+            raise HTTPException(504, f"Stopped at this server's limit of {self._limit_s:g} s; {way_out}.") from None
+        finally:
+            self._busy.remove(worker)
+            if reply:
+                self._idle.append(worker)
+            else:
+                worker.kill()
+        if reply is None:
+            raise HTTPException(500, "The worker process ended without an answer; try again.")
+        return reply
+
+    def close(self) -> None:
+        self._is_closed = True
+        for worker in (*self._idle, *self._busy):
+            worker.kill()
+
+    def _new_worker(self) -> _Worker:
+        return _Worker(self._context, self._flags, self._limit_s)

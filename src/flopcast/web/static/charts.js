@@ -1,0 +1,79 @@
+// Cards of charts. A chart is drawn when it comes near the screen, and again when its data or its width changes.
+import { h } from "./dom.js";
+
+const WIDE_PX = 900; // a chart that asks for this much gets a row to itself
+const LEAST_PX = 430; // on a narrower screen a chart is drawn this wide and shrunk, or its labels would not fit
+const RESIZE_PAUSE_MS = 120;
+
+async function draw(element) {
+  if (!element.isNear || !element.clientWidth) return;
+  const key = `${element.clientWidth} ${JSON.stringify(element.spec)}`;
+  if (key === element.drawnAs) return;
+  element.drawnAs = key;
+  await (element.drawing = Promise.resolve(element.drawing).then(async () => {
+    if (element.drawnAs !== key) return;
+    element.style.minHeight = `${element.offsetHeight || element.spec.height}px`; // the page must not jump meanwhile
+    element.style.minWidth = `${LEAST_PX}px`;
+    const drawn = flopcastDraw(element, { ...element.spec, background: "transparent" }); // which reads the width at once
+    element.style.minWidth = "";
+    await drawn;
+    element.style.minHeight = "";
+    element.classList.remove("stale");
+  }).catch(console.error));
+}
+
+const nearness = new IntersectionObserver((entries) => {
+  for (const { target, isIntersecting } of entries) target.isNear = isIntersecting, draw(target);
+}, { rootMargin: "300px" });
+
+const sizes = new ResizeObserver((entries) => {
+  for (const { target } of entries) {
+    clearTimeout(target.pause);
+    target.pause = setTimeout(() => draw(target), RESIZE_PAUSE_MS);
+  }
+});
+
+addEventListener("beforeprint", () => document.querySelectorAll(".chart").forEach((each) => draw(Object.assign(each, { isNear: true }))));
+
+/** Shows these charts, by name, followed by `last`. A card that is there already stays, so nothing flickers. */
+export function showCharts(holder, charts, last = []) {
+  const old = new Map([...holder.querySelectorAll("figure")].map((card) => [card.dataset.name, card]));
+  const cards = Object.entries(charts).map(([name, { title, note, spec }]) => {
+    const card = old.get(name) ?? newCard(name), element = card.lastChild;
+    old.delete(name);
+    card.classList.toggle("full", spec.width >= WIDE_PX);
+    card.firstChild.replaceChildren(h("h3", {}, title), h("p", { class: "hint" }, note));
+    if (JSON.stringify(spec) !== JSON.stringify(element.spec)) element.classList.add("stale");
+    element.spec = spec;
+    return card;
+  });
+  for (const { lastChild: element } of old.values()) {
+    nearness.unobserve(element);
+    sizes.unobserve(element);
+    element.flopcastChart?.finalize();
+  }
+  const narrow = cards.filter((card) => !card.classList.contains("full"));
+  if (narrow.length % 2) narrow.at(-1).classList.add("full");
+  holder.replaceChildren(...cards, ...last);
+  cards.forEach((card) => draw(card.lastChild));
+}
+
+/** Bar charts on one scale, so that their lengths can be compared. */
+export function onOneScale(charts) {
+  const copies = structuredClone(charts), domains = [];
+  const collect = (part) => {
+    if (part?.x?.scale?.domain) domains.push(part.x.scale.domain);
+    if (part && typeof part === "object") Object.values(part).forEach(collect);
+  };
+  collect(copies);
+  const end = Math.max(...domains.map(([, high]) => high));
+  domains.forEach((domain) => (domain[1] = end));
+  return copies;
+}
+
+function newCard(name) {
+  const element = h("div", { class: "chart" });
+  nearness.observe(element);
+  sizes.observe(element);
+  return h("figure", { class: "card", "data-name": name }, h("figcaption", {}), element);
+}

@@ -1,0 +1,53 @@
+// What to take away: the command, the job file, the chosen plan, or that plan as a tool's launch configuration.
+import { byId, copy, fill, h, save, warnings } from "./dom.js";
+import { latestOnly } from "./server.js";
+
+const askExport = latestOnly(), target = byId("target");
+let targets, view, choice, row, shown;
+
+export function setUp(start) {
+  ({ targets } = start);
+  byId("take").onchange = refresh;
+  byId("to-take").onclick = () => {
+    byId("take").scrollIntoView();
+    byId("take").querySelector(":checked").focus({ preventScroll: true });
+  };
+  byId("copy").onclick = (event) => copy(shown.text, event.target);
+  byId("save").onclick = () => save(shown.text.trimEnd() + "\n", shown.file_name);
+}
+
+export function showTake(newView, newChoice, rowName) {
+  [view, choice, row] = [newView, newChoice, rowName];
+  const names = targets[choice?.job.serve ? "serve" : "train"];
+  const software = String(choice?.job.software).split("-")[0];
+  if (target.dataset.software !== software) { // the tool that was forecast, until the user picks another
+    target.dataset.software = software;
+    fill(target, names.map((name) => h("option", { selected: name === software }, name)));
+  }
+  refresh();
+}
+
+async function refresh() {
+  const kind = document.querySelector("[name=take]:checked").value;
+  target.hidden = kind !== "launch";
+  askExport.withdraw();
+  if (kind === "command") {
+    const note = view.command.includes("job.yaml") ? " Save the job file beside it first." : "";
+    return show({ text: view.command, file_name: "flopcast.sh" }, `The same question on the command line.${note}`);
+  }
+  if (kind === "job") return show({ text: view.job_file, file_name: "job.yaml" }, "The question, as you put it.");
+  if (!choice) return show({ error: "There is no plan to show." }, "");
+  if (kind === "plan") return show({ text: choice.job_file, file_name: "plan.yaml" }, `${row} in full, for flopcast run plan.yaml.`);
+  show({}, "Writing it…");
+  const exported = await askExport("page/export", { job: choice.job, to: target.value });
+  if (exported) show(exported, `${row}, for ${target.value}.`);
+}
+
+function show(content, note) {
+  shown = content;
+  byId("take-note").textContent = note;
+  fill(byId("take-text"), content.text);
+  byId("take-text").hidden = Boolean(content.error);
+  byId("copy").disabled = byId("save").disabled = !content.text;
+  fill(byId("take-warnings"), content.error && h("p", { class: "notice bad" }, content.error), warnings(content.warnings ?? []));
+}

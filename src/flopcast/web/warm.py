@@ -1,0 +1,30 @@
+"""Everything that a worker needs. Importing this also tries it, so that a forked worker starts warm."""
+
+from flopcast.errors import InputError
+from flopcast.job.files import decode, parse_mapping
+from flopcast.job.validate import checked
+from flopcast.web import api, page
+from flopcast.web.worker import Flags
+
+_SMALL_JOBS = (
+    {"train": {"seq_len": 2048, "global_batch": 8}},
+    {"serve": {"input_len": 128, "output_len": 8, "concurrency": 1}, "plan": {"tp": 2}},
+)
+
+
+def answer(path: str, body: bytes, flags: Flags) -> object:
+    try:
+        fields = parse_mapping(decode(body, "request.json"), "request.json")
+    except InputError as error:
+        raise InputError(str(error).replace("request.json", "request", 1)) from None
+    if path in api.ROUTES:
+        record, function = api.ROUTES[path]
+        return function(checked(fields, record, ""))
+    record, page_function = page.ROUTES[path]
+    return page_function(checked(fields, record, ""), flags)
+
+
+api.builtins()
+for _job in _SMALL_JOBS:
+    _whole = {"model": "llama-3.2-1b", "system": {"gpu": "h100", "gpus": 2}, **_job}
+    page.view_of(api.ROUTES["/api/search"][1](api.Search(_whole, 1)))
