@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from os import PathLike
 from typing import Annotated, Any, NamedTuple
 
@@ -13,7 +12,7 @@ from msgspec import Meta, Struct
 from flopcast.errors import InputError
 from flopcast.explore.chip_scores import Objective, Score, job_for, score_of, unit_of
 from flopcast.explore.chip_splits import Splits
-from flopcast.extras import optional
+from flopcast.explore.minimizing import minimize
 from flopcast.forecast.result import Result
 from flopcast.hardware.chip import Figures
 from flopcast.hardware.silicon.design import ChipDesign, derive_chip
@@ -25,6 +24,7 @@ from flopcast.num import Array
 USUAL_TRIALS, MOST_TRIALS, MOST_JOBS = 300, 100_000, 64
 FAILED = 100.0  # a loss above the logarithm of any figure
 LATENCY_WEIGHT = 1e-3  # of two fleets of one size, the quicker is nearer to needing fewer GPUs
+_COSTLY = {"time": (), "energy": ("power",), "cost": ("power", "area")}
 # Figures that a derived part would otherwise set. Given at the top of a file, they cut it loose from its budgets.
 _FREE_FIGURES = {"name", "architecture", "dataflow", "host_link_gb_s", "domain_size", "power_w", "vector_fp32_flops"}
 
@@ -84,7 +84,7 @@ def optimize_chip(
         raise InputError(f"{loose[0]}: overrides what the budgets give; to optimise, give it inside its part instead.")
     studied = [job_for(each, start, objective, notes) for each in raw_jobs]
     held = [*([hold] if isinstance(hold, str) else hold), *_overridden_links(studied, start, notes)]
-    search = _Search(Splits(start, held, may_leave_unspent=objective != "time"), studied, shares, objective)
+    search = _Search(Splits(start, held, _COSTLY[objective]), studied, shares, objective)
     first = search.best
     if refused := next((each for each in first.scores if each.result is None), None):
         raise InputError(str(refused.reason))
@@ -110,34 +110,33 @@ def checked_trials(trials: object) -> int:
     return int(checked_value(trials, Annotated[int, Meta(ge=1, le=MOST_TRIALS)], "trials"))
 
 
-class _Spent(Exception):
-    """The trials have run out."""
-
-
 class _Search:
     def __init__(self, splits: Splits, jobs: list[Job], shares: list[float], objective: Objective) -> None:
         self.splits, self._jobs, self._shares, self._objective = splits, jobs, shares, objective
         self.tried, self.best = 0, self._trial(splits.start)
 
     def run(self, trials: int, seed: int, progress: Callable[[int], object] | None) -> None:
+        losses: dict[str, float] = {}
+
         def loss(point: Array) -> float:
-            try:
-                design = derive_chip(self.splits.chip_at(np.clip(point, -1, 1)))
-            except InputError:  # a budget too small for one bank, stack or wire
-                design = None
-            if self.tried >= trials:
-                raise _Spent
             self.tried += 1
             if progress:
                 progress(1)
-            if design is None or self.splits.overspends(design):
-                return 10 * FAILED
-            trial = self._trial(design)
-            self.best = min(self.best, trial, key=lambda each: each.loss)
-            return trial.loss
+            try:
+                design = derive_chip(self.splits.chip_at(point))
+            except InputError:  # a budget too small for one bank, stack or wire
+                return 2 * FAILED
+            if self.splits.overspends(design):
+                return 2 * FAILED
+            # Budgets that differ only in what they leave unused give the same chip.
+            if (
+                key := repr([(each.count, each.flops_s, each.bytes_s) for each in design.parts.values()])
+            ) not in losses:
+                trial = self._trial(design)
+                losses[key], self.best = trial.loss, min(self.best, trial, key=lambda each: each.loss)
+            return losses[key]
 
-        with suppress(_Spent):
-            _minimize(loss, self.splits.dimensions, trials, seed)
+        minimize(loss, len(self.splits.axes), trials, seed)
 
     def _trial(self, design: ChipDesign) -> Trial:
         """In logarithms, a weight counts a job's relative gain, whatever its unit."""
@@ -146,11 +145,6 @@ class _Search:
             return Trial(FAILED + math.log(sum(missed)), design, scores)
         logs = [math.log(each.value or 1) + LATENCY_WEIGHT * math.log(_rate_latency_s(each)) for each in scores]
         return Trial(float(np.dot(self._shares, logs)), design, scores)
-
-
-def _minimize(loss: Callable[[Array], float], dimensions: int, trials: int, seed: int) -> None:
-    optimize = optional("scipy.optimize")
-    optimize.minimize(loss, np.zeros(dimensions), method="COBYQA", bounds=[(-1, 1)] * dimensions)
 
 
 def _rate_latency_s(score: Score) -> float:

@@ -1,6 +1,6 @@
 """The ways to share out a chip's area, power and edge, as the points of a cube that an optimiser can roam."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ from flopcast.hardware.silicon.records import Part
 from flopcast.job.validate import plain_key
 from flopcast.num import Array
 
-REACH = 3.0  # at a face of the cube, a budget's weight is e^3 = 20 times the start's, or a twentieth of it
-LEAST_SPARE = 0.02  # of a pool: the weight that its unspent share starts to grow from
+REACH = 3.0  # at a face of the cube, a budget is e^3 = 20 times the start's, or a twentieth of it
+LEAST_REST = 0.02  # of a pool: what the other budgets leave to the largest, however much they ask for
 DIGITS = 5  # of a budget, as the chip file gives it
 
 
@@ -25,30 +25,48 @@ class Pool(NamedTuple):
     amount: float
     budgets: dict[str, float]  # at the start, by part
 
+    @property
+    def largest(self) -> str:
+        return max(self.budgets, key=self.budgets.__getitem__)
+
 
 class Splits:
-    """Each coordinate scales one budget. The origin is the chip as it stands, with what it left unspent shared out."""
+    """Each coordinate scales one budget, and the largest of each pool takes the rest.
 
-    def __init__(self, start: ChipDesign, hold: Iterable[str], *, may_leave_unspent: bool) -> None:
+    So one coordinate can move while whole banks, stacks and wires elsewhere stay as they are. Of a `costly`
+    resource it may pay to leave some unspent, so there the largest has a coordinate too.
+    """
+
+    def __init__(self, start: ChipDesign, hold: Iterable[str], costly: Collection[str] = ()) -> None:
         self.start, self.held = start, _held(start, hold)
-        pools = (self._pool(resource) for resource in RESOURCES)
-        # Only area and power cost anything, so only they can be worth leaving unspent.
-        self._spare = {resource: may_leave_unspent and resource != "edge" for resource in RESOURCES}
-        self.pools = [pool for pool in pools if len(pool.budgets) + self._spare[pool.resource] > 1 and pool.budgets]
-        self.dimensions = sum(len(pool.budgets) + self._spare[pool.resource] for pool in self.pools)
-        if not self.pools:
+        self.pools = [pool for pool in map(self._pool, RESOURCES) if pool.budgets]
+        self.axes = [
+            (part, pool.resource)
+            for pool in self.pools
+            for part in pool.budgets
+            if part != pool.largest or pool.resource in costly
+        ]
+        if not self.axes:
             raise InputError("hold: no two budgets of one kind are free to trade; hold fewer, or give fewer figures.")
 
     def chip_at(self, point: Array) -> Table:
         """The budgets are rounded down, so that they never pass the whole."""
+        factors = dict(zip(self.axes, np.exp(REACH * point).tolist(), strict=True))
+        # More wires need both edge and area, so a link's area grows with its edge.
+        for part, resource in self.axes:
+            if resource == "area" and part != "hbm":
+                factors[part, resource] *= factors.get((part, "edge"), 1.0)
         amounts = {key: each for key, each in _budgets(self.start).items() if self._asks_for_rest(*key)}
         for pool in self.pools:
-            spare = [LEAST_SPARE * pool.amount] * self._spare[pool.resource]
-            weights = np.array([*pool.budgets.values(), *spare])
-            own, point = point[: len(weights)], point[len(weights) :]
-            weights = weights * np.exp(REACH * own)
-            shares = zip(pool.budgets, (weights / weights.sum()).tolist(), strict=False)
-            amounts |= {(part, pool.resource): share * pool.amount for part, share in shares}
+            keys = {part: (part, pool.resource) for part in pool.budgets}
+            largest = keys.pop(pool.largest)
+            asked = {key: pool.budgets[part] * factors[key] for part, key in keys.items()}
+            scale = min(1.0, (1 - LEAST_REST) * pool.amount / (sum(asked.values()) or 1.0))
+            amounts |= {key: each * scale for key, each in asked.items()}
+            rest = pool.amount - scale * sum(asked.values())
+            # Area that others free is best filled, but power that they free is best saved.
+            basis = pool.budgets[pool.largest] if pool.resource == "power" else rest
+            amounts[largest] = min(rest, basis * factors.get(largest, np.inf))
         changes: Table = {}
         for (part, resource), amount in amounts.items():
             changes.setdefault(part, {})[resource] = f"{_rounded_down(amount):.{DIGITS}g} {UNITS[resource]}"

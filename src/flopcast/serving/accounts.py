@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from flopcast.cost import energy
 from flopcast.num import Array
 from flopcast.serving.caches import footprint
 from flopcast.serving.deployment import Deployment, Outcome
@@ -37,6 +38,7 @@ class Activity(NamedTuple):
     products: float  # the share of that time for which the matrix units are busy, and the next the memory
     memory: float
     waiting: float  # for kernels to start and end, and for routing
+    links: float
 
 
 class Accounts:
@@ -51,16 +53,26 @@ class Accounts:
             for each in runs:
                 self._add(pool.server, each, each.copies * pool.server.replica.degrees.gpus / tokens)
         self.phase_s["idle"] = max(0.0, deployment.gpus / outcome.tokens_per_s - sum(self.phase_s.values()))
-        self._limit_w, self._power = deployment.cluster.chip.power_w, deployment.pool.server.replica.engine.power
+        self._chip, self._power = deployment.cluster.chip, deployment.pool.server.replica.engine.power
 
     @property
     def phase_j(self) -> dict[str, float] | None:
-        if self._limit_w is None:
+        if (limit_w := self._chip.power_w) is None:
             return None
+        if self._chip.has_own_power:
+            return self._own_j()
         at_limit_s = dict.fromkeys(self.phase_s, 0.0) | {"idle": self._power.resting_share * self.phase_s["idle"]}
         for each in self.activities:
             at_limit_s[each.phase] += each.time_s * self._power.share(each.products, each.memory, each.waiting)
-        return {phase: time_s * self._limit_w for phase, time_s in at_limit_s.items()}
+        return {phase: time_s * limit_w for phase, time_s in at_limit_s.items()}
+
+    def _own_j(self) -> dict[str, float]:
+        """A chip that is derived from technology draws what its own parts do, and not what the engine was fitted to."""
+        joules = dict.fromkeys(self.phase_s, 0.0)
+        for each in (*self.activities, Activity("idle", self.phase_s["idle"], 0.0, 0.0, 0.0, 0.0)):
+            busy = energy.Activity(*(share * each.time_s for share in (each.products, each.memory, each.links)))
+            joules[each.phase] += sum((energy.energy_j(self._chip, each.time_s, busy) or {}).values())
+        return joules
 
     def _add(self, server: Server, served: Served, scale: float) -> None:
         steps = served.run.steps
@@ -70,8 +82,9 @@ class Accounts:
             self.phase_s[phase] += time_s
             if time_s:
                 products, memory = (_total(busy_s, names) / time_s for names in (_MULTIPLYING, _READING))
+                links = _total(busy_s, ("link_transfer",)) / time_s
                 waiting = min(1.0, _total(server.timer.weights * busy_s, _WAITING) / time_s)
-                self.activities.append(Activity(phase, time_s, products, memory, waiting))
+                self.activities.append(Activity(phase, time_s, products, memory, waiting, links))
         spent_s = server.timer.weights * (parts @ repeats)
         for cause, names in CAUSES.items():
             self.cause_s[cause] += _total(spent_s, names)

@@ -25,8 +25,10 @@ def completed(chip: Chip, derived: Derived, notes: Notes) -> Chip:
     for name in ("core", "hbm", "scale_up", "scale_out"):
         if name in allowances and (given := allowances[name].given).get("utilization", 1) < 1:
             notes.warn(f"{given.prefix}utilization lowers the peak, and measured efficiencies apply on top of that.")
-    own = {"matrix_unit": tuple(allowances["core"].given.get("array", chip.architecture.matrix_unit))}
-    chip = _with_architecture(chip, own)
+    if (array := allowances["core"].given.get("array")) and "registers" in parts:
+        chip = _with_architecture(chip, {"matrix_unit": tuple(array)})
+    elif array:  # the usual registers keep pace with the usual array only
+        notes.warn(f"{allowances['core'].given.prefix}array has no effect: the chip has no `registers` part.")
     if links := allowances.get("scale_up"):
         grid, field = links.given.get("grid"), f"{links.given.prefix}link"
         link = notes.default(field, links.given.get("link"), GRID_LINK if grid else chip.architecture.link).lower()

@@ -42,7 +42,7 @@ class Count(NamedTuple):
 
 
 class Running(NamedTuple):
-    count: Count | None
+    elements: Count | None
     voltage_v: float | None
     clock_hz: float | None
     power_w: float | None  # without leakage

@@ -29,8 +29,8 @@ def core(part: Allowance) -> Part:
         running = Running(if_known(units), None, given.get("clock"), power_w, "given")
     else:
         running = run(part, "unit", units(), lambda: size * need("unit_power", "clock"))
-        flops_s = _number(running.count) * need("flops_per_cycle", "flops") * size * running.clock_hz
-    count = _number(running.count)
+        flops_s = _number(running.elements) * need("flops_per_cycle", "flops") * size * running.clock_hz
+    count = _number(running.elements)
     sms = given.get("sms") or (count // need("units_per_sm", "sms") if count else need("sms"))
     if not sms:
         raise InputError(f"{given.prefix}units_per_sm: the core has only {count} units; lower it, or enlarge the core.")
@@ -38,7 +38,7 @@ def core(part: Allowance) -> Part:
         area_mm2=part.use("area", if_known(lambda: count * need("unit_area")) or None),
         sms=sms,
         flops_s=flops_s * given.get("utilization", 1),
-        **_counted(running.count),
+        **_counted(running.elements),
         **_driven(part, running),
     )
 
@@ -88,8 +88,8 @@ def hbm(part: Allowance, whole: Given) -> Part:
         area_mm2=part.use("area", if_known(lambda: stacks.number * need("controller_area")) if stacks else None),
         count=_number(stacks) or None,
         count_bound=stacks.bound if stacks else "given",
-        wires=_number(running.count) or None,
-        wires_bound=running.count.bound if running.count else None,
+        wires=_number(running.elements) or None,
+        wires_bound=running.elements.bound if running.elements else None,
         size_bytes=size_bytes,
         **fields,
     )
@@ -123,8 +123,8 @@ def link(part: Allowance) -> Part:
         return fitting(part, "wire", {"area": in_area, "edge": on_edge})
 
     running, fields = _wired(part, if_known(wires) if given.get("bandwidth") else wires(), 0.0)
-    area_mm2 = if_known(lambda: _number(running.count) * need("area_per_wire")) or None
-    return Part(area_mm2=part.use("area", area_mm2), **_counted(running.count), **fields)
+    area_mm2 = if_known(lambda: _number(running.elements) * need("area_per_wire")) or None
+    return Part(area_mm2=part.use("area", area_mm2), **_counted(running.elements), **fields)
 
 
 def other(part: Allowance) -> Part:
@@ -143,8 +143,8 @@ def _wired(part: Allowance, wires: Count | None, leakage_w: float) -> tuple[Runn
         running = run(
             part, "wire", wires, lambda: need("energy_per_bit", "bandwidth") * need("nominal_clock"), leakage_w
         )
-        bytes_s = _number(running.count) * (running.clock_hz or 0) / 8
-    edge_mm = if_known(lambda: _number(running.count) / need("wires_per_mm")) or None
+        bytes_s = _number(running.elements) * (running.clock_hz or 0) / 8
+    edge_mm = if_known(lambda: _number(running.elements) / need("wires_per_mm")) or None
     fields = {"edge_mm": part.use("edge", edge_mm), "bytes_s": bytes_s * given.get("utilization", 1)}
     return running, fields | _driven(part, running, leakage_w)
 

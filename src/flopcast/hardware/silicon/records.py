@@ -5,8 +5,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from flopcast.displayed import Displayed
 
-class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+
+class Record(Struct, Displayed, frozen=True, kw_only=True, omit_defaults=True):
     def to_dict(self) -> dict[str, Any]:
         """The same plain data that `--format json` prints."""
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))

@@ -36,7 +36,7 @@ def _large(unit: str) -> dict[str, float]:
 _BYTES = {"B": 1.0} | {prefix + unit: size for prefix, size in _BINARY.items() for unit in ("B", "iB")}
 _BYTE_RATES = _large("B/s") | {f"{prefix}iB/s": size for prefix, size in _BINARY.items()}
 _BIT_RATES = {prefix + unit: size / 8 for prefix, size in _LARGE.items() for unit in ("b/s", "bps", "bit/s")}
-_YEAR_S = 365.25 * 86_400
+YEAR_HOURS = 365.25 * 24
 
 AREA = Quantity({"mm2": 1.0, "um2": 1e-6, "nm2": 1e-12, "cm2": 100.0}, "0.38 mm2", 1e-15, 1e6)
 LENGTH = Quantity({"mm": 1.0, "um": 1e-3, "cm": 10.0}, "57 mm", 1e-6, 1e6)
@@ -48,13 +48,12 @@ SIZE = Quantity(_BYTES, "40 MB", 1, 1e15)
 BANDWIDTH = Quantity(_BYTE_RATES | _BIT_RATES, "900 GB/s", 1e6, 1e18)
 FLOP_RATE = Quantity(_large("FLOP/s") | _large("FLOPS"), "125 TFLOP/s", 1e9, 1e24)
 DELAY = Quantity(_small("s"), "1.5 us", 0, 1)
-LIFETIME = Quantity({"years": 1.0, "year": 1.0, "months": 1 / 12, "h": 3600 / _YEAR_S}, "4 years", 0.01, 100)
+LIFETIME = Quantity({"years": 1.0, "year": 1.0, "months": 1 / 12, "h": 1 / YEAR_HOURS}, "4 years", 0.01, 100)
 SHARE = Quantity({"%": 0.01}, "85%", 0, 1)
 MONEY = Quantity({"USD": 1.0}, "5000 USD", 0, 1e9)
 AREA_PRICE = Quantity({"USD/mm2": 1.0, "USD/cm2": 0.01}, "2 USD/mm2", 0, 1e6)
 MEMORY_PRICE = Quantity({"USD/GB": 1.0, "USD/GiB": 1.0}, "15 USD/GB", 0, 1e6)
 ENERGY_PRICE = Quantity({"USD/kWh": 1.0, "USD/MWh": 1e-3}, "0.1 USD/kWh", 0, 1e3)
-YEAR_HOURS = _YEAR_S / 3600
 
 
 def measured(raw: object, quantity: Quantity, field: str, or_else: str = "") -> float:
@@ -81,9 +80,8 @@ def _size_of(written: str, quantity: Quantity) -> float | None:
     if unit in quantity.units:
         return quantity.units[unit]
     # Case is forgiven only where it cannot matter: Gb is not GB, and MW is not mW.
-    if quantity in (SIZE, BANDWIDTH):
-        unit = unit[:1].upper() + unit[1:] if quantity is SIZE else unit[:1].lower() + unit[1:]
-        return quantity.units.get(unit) if unit[:1] in "kK" else None
-    if unit.startswith("M") and quantity in (POWER, ENERGY, VOLTAGE, DELAY):
+    if "B" in quantity.example:
+        return quantity.units.get(unit[0].swapcase() + unit[1:]) if unit[:1].lower() == "k" else None
+    if unit.startswith("M") and f"m{next(iter(quantity.units))}" in quantity.units:
         return None
     return next((size for name, size in quantity.units.items() if name.lower() == unit.lower()), None)
