@@ -1,9 +1,8 @@
 """Where results, warnings and errors go."""
 
-import re
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from flopcast.cli.options import F
 from flopcast.errors import InputError
 from flopcast.job.files import check_writable, write_whole
 from flopcast.report.machine import csv_text, json_line
+from flopcast.report.text import merged_warnings as merged_warnings
 from flopcast.report.text import paragraph, printable
 
 BAD_INPUT = 2
@@ -119,19 +119,6 @@ def emit(text: str, output: Path | None) -> None:
 def warn(warnings: Iterable[str]) -> None:
     for warning in dict.fromkeys(warnings):
         click.echo(paragraph(warning, "warning:", 9), err=True)
-
-
-def merged_warnings(by_label: Mapping[str, Iterable[str]]) -> list[str]:
-    """The warnings of several results. One that recurs with other figures is given once, with where it recurs."""
-    alike: dict[str, dict[str, str]] = {}
-    for label, warnings in by_label.items():
-        for warning in warnings:
-            alike.setdefault(re.sub(r"\d+\.\d+", "", warning), {})[label] = warning
-    texts = []
-    for (label, warning), *others in (list(each.items()) for each in alike.values()):
-        likewise = f" Likewise for {', '.join(other for other, _ in others)}." if others else ""
-        texts.append(f"{label}: {warning}{likewise}")
-    return texts
 
 
 def complain(error: object) -> None:

@@ -1,7 +1,8 @@
 """Plain text that fits 80 columns and survives being pasted."""
 
+import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 WIDTH = 80
@@ -35,6 +36,19 @@ def software_name(software: str | Mapping[str, Any] | None) -> str:
 
 def assumed_text(assumed: Sequence[str]) -> str:
     return f"Assumed (--set FIELD=VALUE changes a field)\n{listing(assumed, '; ', indent=2)}" if assumed else ""
+
+
+def merged_warnings(by_label: Mapping[str, Iterable[str]]) -> list[str]:
+    """The warnings of several results. One that recurs with other figures is given once, with where it recurs."""
+    alike: dict[str, dict[str, str]] = {}
+    for label, warnings in by_label.items():
+        for warning in warnings:
+            alike.setdefault(re.sub(r"\d+\.\d+", "", warning), {})[label] = warning
+    texts = []
+    for (label, warning), *others in (list(each.items()) for each in alike.values()):
+        likewise = f" Likewise for {', '.join(other for other, _ in others)}." if others else ""
+        texts.append(f"{label}: {warning}{likewise}")
+    return texts
 
 
 def table(rows: Sequence[Sequence[str]], align: str) -> str:

@@ -148,7 +148,7 @@ def heat_map(
     if any(each.is_marked for each in cells):
         frame = tile | {"filled": False, "stroke": LIGHT["ink"], "strokeWidth": 2, "aria": False}
         layers.append({"transform": [{"filter": "datum.marked"}], "mark": frame})
-    height = len(rows) * (30 if len(rows) <= 8 else 22 if len(rows) <= 16 else 17)
+    height = len(rows) * min(max(18, 200 // len(rows)), 52)
     return whole_spec([{"data": {"values": values}, "encoding": encoding, "layer": layers}], width, height)
 
 

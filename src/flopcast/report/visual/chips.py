@@ -139,12 +139,10 @@ def _shift(found: ChipOptimum, resource: str) -> Chart | None:
     rows = []
     for name, part in found.best.parts.items():
         before, after = found.start.parts[name].use_of(resource), part.use_of(resource)
-        if before and after and before.budget and after.budget is not None:
+        if before and after and before.budget and after.budget and figure(before.budget) != figure(after.budget):
             text, change = f"{figure(before.budget)} → {figure(after.budget)}", after.budget - before.budget
             rows.append(Bar(name, change, text, "more" if change >= 0 else "less"))
-    if not any(row.value for row in rows):
+    if not rows:
         return None
     spec = bars(rows, {"more": "blue", "less": "amber"}, limit=(0, "the start"))
-    return Chart(
-        f"Where the {resource} moves", f"Each part's budget in {_unit(resource)}, from the start to the best.", spec
-    )
+    return Chart(f"Where the {resource} moves", f"The budgets that change, in {_unit(resource)}.", spec)

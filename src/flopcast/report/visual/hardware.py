@@ -14,7 +14,7 @@ from flopcast.report.training import scaled
 from flopcast.report.visual.bars import Bar, bars
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.kinds import page_of, plots_of
-from flopcast.report.visual.page import Figure, Page, counted, tables_of, times
+from flopcast.report.visual.page import Figure, Page, counted, likely, tables_of, times
 from flopcast.report.visual.serving_page import fleet_name
 from flopcast.report.visual.training_charts import split_text
 
@@ -103,7 +103,13 @@ def comparison_page(found: GpuComparison) -> Page:
     for (label, name), options in zip(leaders.items(), keys, strict=True):
         row = next((each for each in found.gpus if each.gpu == name), None)
         if key := next((each for each in options if getattr(row, each, None) is not None), None):
-            figures.append(Figure(f"{label}: {name}", _COMPARED[key][1](getattr(row, key)), _COMPARED[key][0].lower()))
+            result = row.result if row else None
+            note = (
+                f"a step, {likely(*result.step_time_range_s)}"
+                if key == "step_time_s" and isinstance(result, Prediction)
+                else _COMPARED[key][0].lower()
+            )
+            figures.append(Figure(f"{label}: {name}", _COMPARED[key][1](getattr(row, key)), note))
     rows = [
         {"GPU": each.gpu, "GPUs": f"{each.gpus:,}" if each.gpus else "", "layout": _layout(each.result)}
         | {"speed-up": times(each.speedup) if each.speedup else each.outcome}
@@ -114,7 +120,7 @@ def comparison_page(found: GpuComparison) -> Page:
     said = [f"{name} is the {label.lower()}" for label, name in list(leaders.items())[:2] if name]
     return Page(
         kind="GPU comparison",
-        title=base.title,
+        title=base.title.replace(" × each GPU", " of each GPU"),
         subtitle=base.subtitle,
         verdict=f"Of {counted(len(rows), 'GPU')}, {' and '.join(said)}."
         if said

@@ -36,7 +36,7 @@ class Axis(NamedTuple):
         axis: Spec = {"title": self.title, "labelOverlap": "greedy", "labelSeparation": 6, "labelFlush": False}
         axis |= {"format": self.format} if self.format else {"labelExpr": _NUMBER}
         axis |= {"tickCount": count} if self.ticks is None else {"values": list(self.ticks)}
-        return {"field": field, "type": "quantitative", "scale": scale, "axis": axis}
+        return {"field": field, "type": "quantitative", "scale": scale, "axis": axis, "stack": None}
 
 
 def linear(title: str, values: Iterable[float], *, zero: bool = True, format: str | None = None) -> Axis:

@@ -72,13 +72,14 @@ def _colours(groups: Sequence[str]) -> dict[str, str]:
     return {name: SERIES[index % len(SERIES)] for index, name in enumerate(dict.fromkeys(groups))}
 
 
-def _frontier_spec(dots: Sequence[Dot]) -> Spec:
+def _frontier_spec(dots: Sequence[Dot], lines: Sequence[str]) -> Spec:
+    """`lines` names the line that each dot lies on."""
     x, y = (
         linear("tokens a second for each user", (d.x for d in dots)),
         linear("tokens a second for each GPU", (d.y for d in dots)),
     )
     plane = Plane(x, y, _colours([dot.group for dot in dots]))
-    plane.line([dot._replace(group="") for dot in dots], color="grey", strokeWidth=1.5)
+    plane.line([dot._replace(group=line) for dot, line in zip(dots, lines, strict=True)], color="grey", strokeWidth=1.5)
     plane.dots(dots)
     return plane.spec()
 
@@ -92,8 +93,8 @@ def _frontier(found: FleetResult) -> Chart:
         tip += f"{figure(each.tokens_per_s_per_gpu)} a GPU"
         tip += optional_figure(each.usd_per_million_tokens, ", ${} a million")
         dots.append(Dot(each.tokens_per_s_per_user, each.tokens_per_s_per_gpu, tip, name, f"{each.concurrency:,}", 80))
-    note = "The deployments that no other beats on both speed and cost, each with its requests in flight."
-    return Chart("Speed against throughput", note, _frontier_spec(dots))
+    note = "No other deployment is both faster and cheaper. Labels are requests in flight."
+    return Chart("Speed against throughput", note, _frontier_spec(dots, [each.gpu_name for each in points]))
 
 
 def _load_name(result: ServingPrediction) -> str:
@@ -111,8 +112,8 @@ def _own_frontier(curve: Sequence[Loaded], own: ServingPrediction) -> Chart | No
             )
     if len(dots) < 2:
         return None
-    note = f"This deployment as its load rises, with the {_load_name(own)} at each point."
-    return Chart("Speed against throughput", note, _frontier_spec(dots))
+    note = f"This deployment as its load rises. Labels are {_load_name(own)}."
+    return Chart("Speed against throughput", note, _frontier_spec(dots, [""] * len(dots)))
 
 
 def _against_load(curve: Sequence[Loaded], own: ServingPrediction, metric: str) -> Chart | None:
@@ -138,8 +139,8 @@ def _against_load(curve: Sequence[Loaded], own: ServingPrediction, metric: str) 
         plane.rule(f"limit on the {statistic}", y=limit_ms)
     plane.line(dots)
     plane.dots(dots)
-    most = optional_figure(own.max_requests_per_s, " It can serve at most {} a second.")
-    return Chart(f"{_TIMES[metric]}, against load", f"The same deployment, simulated at each load.{most}", plane.spec())
+    most = optional_figure(own.max_requests_per_s, " It serves at most {} a second.")
+    return Chart(f"{_TIMES[metric]}, against load", f"This deployment, simulated at each load.{most}", plane.spec())
 
 
 def _limit_ms(result: ServingPrediction, metric: str) -> tuple[float, str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from flopcast.report.text import byte_size, duration, figure, short
+from flopcast.report.text import byte_size, duration, figure, merged_warnings, short
 from flopcast.report.visual.bars import MOST_BARS, Bar, bars
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.kinds import page_of, plots_of
@@ -55,7 +55,7 @@ def jobs_page(results: Sequence[Any]) -> Page:
             *tables_of("What else each job assumes", [row for row in own if row["assumed"]]),
         ],
         assumed=common,
-        warnings=[f"Job {number}: {text}" for number, page in pages.items() for text in page.warnings],
+        warnings=merged_warnings({f"job {number}": page.warnings for number, page in pages.items()}),
     )
 
 

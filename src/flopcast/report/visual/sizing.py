@@ -6,7 +6,7 @@ from flopcast.explore.scaling import Scaling
 from flopcast.explore.sizing import Sizing
 from flopcast.forecast.result import Prediction
 from flopcast.report.sizing import sizing_verdict
-from flopcast.report.text import duration, figure, short
+from flopcast.report.text import duration, figure, merged_warnings, short
 from flopcast.report.training import heading_lines, limit_text
 from flopcast.report.visual.bars import Bar, bars, thinned
 from flopcast.report.visual.chart import Chart, Plot
@@ -101,7 +101,7 @@ def scaling_page(scaling: Scaling) -> Page:
     plans = [result for _, result in points]
     return Page(
         kind="Strong scaling",
-        title=title,
+        title=title.replace(" x ", " × "),
         subtitle=subtitle,
         verdict=f"{last.gpus:,} GPUs are {gain} as fast as {first.gpus:,}: an efficiency of {efficiency}.",
         figures=[
@@ -116,10 +116,7 @@ def scaling_page(scaling: Scaling) -> Page:
         tables=layouts_table("The best layout at each count", "GPUs", [f"{p.gpus:,}" for p, _ in points], plans)
         + failed,
         assumed=[*scaling.assumed, *(note for each in plans for note in each.assumed if not note.startswith("plan."))],
-        warnings=[
-            *scaling.warnings,
-            *(f"{point.gpus:,} GPUs: {text}" for point, each in points for text in each.warnings),
-        ],
+        warnings=[*scaling.warnings, *merged_warnings({f"{p.gpus:,} GPUs": each.warnings for p, each in points})],
     )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from flopcast.errors import InputError
 from flopcast.extras import optional
 from flopcast.report.text import duration, figure
+from flopcast.report.training import TIME_PARTS
 from flopcast.report.visual.bars import MOST_BARS, MOST_CELLS_ACROSS, Bands, Bar, Cell, bars, heat_map, thinned
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.page import Figure, Page, counted, tables_of
@@ -24,6 +25,7 @@ Best = dict[tuple[str, ...], float | None]  # by the values of some fields; None
 
 MOST_FIELDS, MOST_MAPS, MOST_DOTS = 6, 6, 800
 _SHOWN = ("mfu", "days", "cost_usd", "latency_s", "usd_per_million_tokens", "limited_by", "bound")
+_MEASURES = {"step_time_s": "Step time", "tokens_per_s_per_gpu": "Tokens a second a GPU", "time_s": "Time"}
 _PLAN = tuple(f"plan.{axis}" for axis in ("dp", "tp", "pp", "cp", "ep"))
 
 
@@ -39,6 +41,10 @@ def _amount(key: str, value: Any) -> str:
     )
 
 
+def _name(found: Sweep) -> str:
+    return _MEASURES.get(found.measure, found.measure)
+
+
 def _is_more_better(found: Sweep) -> bool:
     return not found.measure.endswith("time_s")
 
@@ -52,15 +58,15 @@ def sweep_page(found: Sweep) -> Page:
             _amount(found.measure, best[found.measure]),
             ", ".join(f"{name} {_given(best[name])}" for name in found.fields),
         )
-        verdict = f"The best {found.measure} of the Pareto set is {value}, at {at}."
+        verdict = f"In the Pareto set, the best {_name(found)[0].lower()}{_name(found)[1:]} is {value}, at {at}."
         aims = ", ".join([*(f"most {name}" for name in found.maximize), *(f"least {name}" for name in found.minimize)])
         figures = [
-            Figure(found.measure, value, "at best"),
+            Figure(_name(found), value, "at best"),
             *figures,
             Figure("Pareto set", f"{found.pareto_points:,}", aims),
         ]
         if cause := best.get("limited_by") or best.get("bound"):
-            limit = f"At that point: {cause.replace('_', ' ')}."
+            limit = f"At that point: {TIME_PARTS[cause][0] if cause in TIME_PARTS else cause}."
     rows = [
         {"point": str(row["point"]), **{name: _given(row[name]) for name in found.fields}}
         | {key: _amount(key, row.get(key)) for key in (found.measure, *_SHOWN, *_PLAN) if key not in found.fields}
@@ -157,13 +163,13 @@ def _heat_map(found: Sweep, fields: tuple[str, ...], best: Best) -> Chart | None
         cells.append(Cell(x, y, value, text, f"{x}, {y}: {text or 'no answer'}"))
     if not (values := [cell.value for cell in cells if cell.value]):
         return None
-    note = f"{found.measure}; stronger is better."
-    note += " Each cell is the best over the other fields." * (len(found.fields) > 2)
+    note = "A stronger colour is better."
+    note += " Each cell is the best over any other fields." * (len(found.fields) > 2)
     note += " Grey cells have no answer." * (len(values) < len(cells)) + " Some values are left out." * (
         [columns, rows] != every
     )
     spec = heat_map(cells, columns, rows[::-1], _bands(found, min(values), max(values)), fields)
-    return Chart(" against ".join(reversed(fields)), note, spec)
+    return Chart(f"{_name(found)} by {' and '.join(name.rpartition('.')[2] for name in fields)}", note, spec)
 
 
 def _bands(found: Sweep, low: float, high: float) -> Bands:
@@ -187,7 +193,7 @@ def _curve(found: Sweep, fields: tuple[str, ...], best: Best) -> Chart | None:
     if not points:
         return None
     title, note = (
-        f"{found.measure} against {fields[0]}",
+        f"{_name(found)} by {fields[0]}",
         "Points without an answer are left out." * (len(points) < len(best)),
     )
     if len(points) < 3 or not all(math.isfinite(_number(name)) for name, _ in points):
@@ -205,16 +211,17 @@ def _curve(found: Sweep, fields: tuple[str, ...], best: Best) -> Chart | None:
 
 
 def _pareto(found: Sweep) -> Chart | None:
-    """Over the first two aims that are numbers."""
+    """Speed, if that is an aim, against the aim that varies most."""
     rows = [row for row in found.rows or () if row.get(found.measure)]
     aims = [
         name
         for name in dict.fromkeys((*found.minimize, *found.maximize))
         if all(isinstance(row.get(name), int | float) for row in rows)
     ]
-    if len(aims) < 2 or len(rows) < 2 or len(found.fields) < 2:
+    if len(aims) < 2 or len(rows) < 2:
         return None
-    y, x = sorted(aims, key=lambda name: name != found.measure)[:2]
+    y = min(aims, key=lambda name: name not in (found.measure, "tokens_per_s", "days"))
+    x = max((name for name in aims if name != y), key=lambda name: len({row[name] for row in rows}))
     dots = []
     for group, is_in in (("others", False), ("Pareto set", True)):
         for row in thinned([row for row in rows if row["pareto"] == is_in], MOST_DOTS // 2):

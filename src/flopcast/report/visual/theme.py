@@ -72,7 +72,6 @@ CONFIG: dict[str, Any] = {
         "symbolOpacity": 1,
         "columnPadding": 12,
         "offset": 10,
-        "layout": {"top": {"bounds": "flush"}},
     },
     "text": {"color": LIGHT["ink"], "fontSize": 11},
     "title": {

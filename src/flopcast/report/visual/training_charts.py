@@ -1,5 +1,6 @@
 """The charts of a training forecast, and of a search for one."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -191,7 +192,12 @@ def _fixes(found: SearchResult) -> Chart | None:
         return None
     groups = {False: "trains the same", True: "alters the training"}
     rows = [
-        Bar(fix.change, fix.relative_cost, f"{fix.relative_cost:.2f}×", groups[fix.alters_training])
+        Bar(
+            re.sub(r" \(.*?\)", "", fix.change),
+            fix.relative_cost,
+            f"{fix.relative_cost:.2f}×",
+            groups[fix.alters_training],
+        )
         for fix in found.fixes
     ]
     spec = bars(rows, dict(zip(groups.values(), ("blue", "amber"), strict=True)))

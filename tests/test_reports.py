@@ -1,0 +1,164 @@
+"""--report and --timeline, and the reports in a real browser."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from browser import browser, tab  # noqa: F401
+from click.testing import CliRunner
+
+import flopcast
+from flopcast.cli.commands import flopcast as command
+
+pytest.importorskip("vl_convert")
+pytest.importorskip("jinja2")
+
+ROOT = Path(__file__).parents[1]
+MARKUP = '"><img src=x onerror=alert(1)></svg><b id=z>&amp;{{7*7}}'
+JOB = "llama-3.2-1b --gpu h100 --seq-len 2k --global-batch 8 --tokens 1B --price 2"
+JOB += " --tp 1 --cp 1 --zero 1 --recompute none"
+GEMM = {"system": {"gpu": "h100"}, "kernel": {"op": "gemm", "m": 512, "k": 512, "n": 512}}
+
+
+def run(line, *more):
+    return CliRunner().invoke(command, [*shlex.split(line), *map(str, more)], catch_exceptions=False)
+
+
+def chart_names(path):
+    return set(re.findall(r'data-chart="([^"]+)"', path.read_text()))
+
+
+@pytest.fixture(autouse=True)
+def in_root(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (
+            f"train {JOB} --gpus 4 --pp 2 --top 2",
+            "step_time memory_by_stage memory_over_step schedule layouts scaling roofline",
+        ),
+        (
+            "serve llama-3.2-1b --gpu h100 --tp 1 --pp 1 --input-len 128 --output-len 8 --rate 50 --requests 40",
+            "frontier ttft_against_load kv_use",
+        ),
+        ("serve llama-3.1-70b --gpu h100 --gpus 1 --input-len 128 --output-len 8 --concurrency 1 --tp 1", "memory"),
+        ("gemm 1k 1k 1k --recipe fp8-rowwise", "recipes speedup_fp8-rowwise roofline"),
+        ("gemm 1k..2k 1k..2k 1k --recipe fp8-rowwise", "speedup_fp8-rowwise"),
+        ("run examples/kernels.yaml", "time_s"),
+        (f"scaling {JOB} --pp 1 --counts 1,2", "scaling efficiency cost"),
+        (f"fewest-gpus {JOB} --pp 1", "tried step_time"),
+        (
+            "whatif examples/zero-bubble.yaml --software megatron --schedule 1f1b --zero 1 --changes compute",
+            "changes",
+        ),
+        ("whatif examples/chips/serve.yaml --gpu h100 --compare h100=2,h200=3 --workers 1", "usd_per_million_tokens"),
+        ("chip examples/chips/h100.yaml", "power area edge"),
+        ("validate --case megatron-bridge/deepseek-v3-gb200", "step_breakdown_s"),
+        ("model llama-3.2-1b", "flops"),
+    ],
+)
+def test_each_command_writes_its_charts(tmp_path, line, expected):
+    done = run(line, "--report", tmp_path / "out.html")
+    assert done.exit_code == 0 and done.stdout
+    assert set(expected.split()) <= chart_names(tmp_path / "out.html")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("list --report {0}/a.html", "--report: `list` has nothing to chart"),
+        ("gemm 1 1 1 --timeline {0}/a.pftrace", "--timeline: `gemm` simulates no single deployment"),
+        ("run examples/kernels.yaml --timeline {0}/a.pftrace --report {0}/a.html", "--timeline: shows one job"),
+        ("gemm 1 1 1 --report {0}/a.pdf", "a report is no .pdf file"),
+        ("gemm 1 1 1 --report {0}/no/a.html", "there is no folder"),
+        ("gemm 1 1 1 --report -", "cannot go to standard output"),
+        ("gemm 1 1 1 --report {0}/a.html -o {0}/a.html", "the same file"),
+    ],
+)
+def test_a_flag_that_makes_no_sense_is_refused(tmp_path, line, message):
+    done = run(line.format(tmp_path))
+    assert (done.exit_code, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
+    assert message in done.stderr
+
+
+def test_without_the_extra_a_report_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vl_convert", None)
+    assert "pip install '.[report]'" in run("gemm 1 1 1 --report", tmp_path / "a.html").stderr
+    result = flopcast.predict(GEMM)
+    assert flopcast.charts(result) and result._repr_html_() is None
+
+
+def test_a_timeline_and_a_report_leave_the_output_as_it_was(tmp_path):
+    pytest.importorskip("perfetto")
+    line = "run examples/zero-bubble.yaml --format json"
+    assert run(line, "--timeline", tmp_path / "a.pftrace", "--report", tmp_path / "a.svg").stdout == run(line).stdout
+    assert b"stage 3" in (tmp_path / "a.pftrace").read_bytes()
+    assert "Pipeline schedule" in ElementTree.parse(tmp_path / "a.svg").getroot().itertext()
+
+
+def test_pictures_are_light_or_dark(tmp_path):
+    named = flopcast.predict(GEMM | {"system": {"gpu": {"base": "h100", "name": "a<b"}}})
+    chart = flopcast.charts([named, named], only="time_s")["time_s"]
+    light, dark = (ElementTree.fromstring(chart.to_svg(dark=each)) for each in (False, True))
+    assert "1. gemm on a<b" in light.itertext()
+    assert int(dark[0].get("fill")[1:3], 16) < 0x40 < 0xF0 < int(light[0].get("fill")[1:3], 16)
+    chart.save(tmp_path / "a.png")
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture(scope="module")
+def marked_up(tmp_path_factory):
+    """A forecast whose model and GPU are named in markup, with its report."""
+    folder = tmp_path_factory.mktemp("report")
+    job = {
+        "model": {"base": "llama-3.2-1b", "_name_or_path": MARKUP},
+        "system": {"gpu": {"base": "h100", "name": MARKUP}, "gpus": 4},
+        "train": {"seq_len": 2048, "global_batch": 8},
+        "plan": {"pp": 2},
+    }
+    result = flopcast.predict(job)
+    flopcast.write_report(result, folder / "one.html")
+    return result, folder
+
+
+def test_a_report_leads_with_the_answer_and_follows_the_theme(tab, marked_up):  # noqa: F811
+    result, folder = marked_up
+    page = tab(folder / "one.html", color_scheme="light")
+    tops = [page.locator(each).first.bounding_box()["y"] for each in (".verdict", "#limit", "#assumed", "figure")]
+    assert tops == sorted(tops)
+    assert all(
+        f"{1e3 * each:.0f} ms" in page.inner_text(".verdict")
+        for each in (result.step_time_s, *result.step_time_range_s)
+    )
+    assert flopcast.predict(json.loads(page.text_content("pre"))).step_time_s == result.step_time_s
+
+    def is_dark():
+        fill = page.locator("svg > rect").first.evaluate("element => getComputedStyle(element).fill")
+        return int(re.search(r"\d+", fill)[0]) < 64
+
+    assert not is_dark()
+    page.emulate_media(color_scheme="dark")
+    assert is_dark()
+    page.emulate_media(media="print")
+    assert not is_dark()
+    page.emulate_media(media="screen")
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_markup_in_a_name_stays_text(tab, marked_up):  # noqa: F811
+    result, folder = marked_up
+    flopcast.write_report([result, result], folder / "two.html")
+    # A notebook has no policy that would block what got through.
+    (folder / "cell.html").write_text(f'<meta charset="utf-8">{result._repr_html_()}', encoding="utf-8")
+    for name, place in (("one", "h1"), ("two", "svg path title"), ("cell", "h1")):
+        page = tab(folder / f"{name}.html")
+        assert MARKUP in page.locator(place).first.text_content()
+        assert page.locator("img, script, #z").count() == 0 and page.locator("svg").count() > 1
