@@ -116,7 +116,8 @@ def test_the_maps_hold_for_a_small_model(name, points):
     assert corners.outcomes == {"fits": 2} and len({row["step_time_s"] for row in corners.rows}) == 2
 
 
-def test_the_pareto_set_is_by_default_speed_against_the_hardware_swept():
+def test_the_pareto_set_is_by_default_speed_against_the_hardware_swept(monkeypatch):
+    monkeypatch.setattr("flopcast.sweeps.objectives.FEWEST_ROWS", 1)
     # So thin a product waits for its weights: memory capacity does nothing for it, and bandwidth does.
     found = sweep(GEMM, {"system.gpu.memory_gb": [40, 80], "system.gpu.memory_gb_s": [1000, 2000]})
     assert [row["pareto"] for row in found.rows] == [True, True, False, False]

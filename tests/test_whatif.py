@@ -165,6 +165,14 @@ def test_the_command_in_each_format(tmp_path, raw, flags):
     assert speedups == [each["speedup"] for each in rows]
 
 
+def test_shared_simulations_change_no_answer():
+    # Its tensor-parallel group spans two nodes, so both changes matter, although its GPU stays the same.
+    raw = ONE_USER | {"system": {"gpu": "h100", "gpus_per_node": 2}, "plan": {"tp": 4}}
+    for each in flopcast.whatif(raw, changes="nic-bandwidth,domain-size").changes:
+        assert each.speedup > 1
+        assert each.result.latency_s == flopcast.predict(edited(raw, each.fields)).latency_s
+
+
 def test_several_processes_give_the_same_answer():
     alone, shared = (flopcast.whatif(ONE_USER, changes="compute,caches", workers=count) for count in (1, 2))
     assert alone.changes == shared.changes

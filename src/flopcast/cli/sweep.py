@@ -15,6 +15,7 @@ import click
 from msgspec import structs
 
 import flopcast as api
+from flopcast.cli import INTERRUPTED
 from flopcast.cli.jobs import job_from, with_notes
 from flopcast.cli.options import job_options, model_option
 from flopcast.cli.output import BAD_INPUT, complain, output_options, show, warn, write_views
@@ -25,7 +26,6 @@ from flopcast.report.text import WIDTH, long_duration
 if TYPE_CHECKING:
     from flopcast.sweeps.dispatch import Progress
 
-INTERRUPTED = 130
 LOG_EVERY_S, REDRAW_EVERY_S = 10.0, 0.2
 BAR_WIDTH = 20
 

@@ -1,7 +1,8 @@
 """The best that a training or serving job can do, and how two such answers compare."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from msgspec import structs
@@ -12,8 +13,10 @@ from flopcast.explore.variants import Outcome, edited, is_serving, training_job
 from flopcast.forecast.result import Prediction
 from flopcast.forecast.serving_result import ServingPrediction
 from flopcast.job.schema import Job
+from flopcast.job.validate import plain_key
 from flopcast.models.sources import load_model
 from flopcast.notes import Notes
+from flopcast.serving.reuse import reusing_runs
 
 Forecast: TypeAlias = Prediction | ServingPrediction
 
@@ -30,11 +33,13 @@ class Best(NamedTuple):
 
 def studied_job(raw: object, notes: Notes) -> Job:
     """The checked job, for one kind of GPU. Its model is resolved, so that no variant reads a file or asks the hub."""
+    if isinstance(raw, Mapping):  # a sweep's file will do
+        raw = {key: value for key, value in raw.items() if plain_key(key) != "sweep"}
     job = edited(raw, {}) if is_serving(raw) else training_job(raw)
-    assert job.model is not None
     if job.serve and job.serve.other_gpus:
         notes.warn("serve.other_gpus is ignored: each answer here is for one kind of GPU.")
         job = edited(job, {"serve.other_gpus": None})
+    assert job.model is not None
     return structs.replace(job, model=load_model(job.model, notes).resolved)
 
 
@@ -69,13 +74,23 @@ def _shortfall_gib(result: Forecast) -> float:
 
 
 def best_of_each(jobs: Sequence[Job], workers: int | None) -> list[Best]:
+    """Serving jobs that differ only beyond the node go to one process, where they share their simulations."""
     from flopcast.explore.workers import process_pool, worker_count
 
-    search = partial(best_of, quick=True)
-    if (count := min(worker_count(workers), len(jobs))) == 1:
-        return list(map(search, jobs))
-    with process_pool(count) as pool:
-        return list(pool.map(search, jobs))
+    alike: dict[object, list[int]] = {}
+    for index, job in enumerate(jobs):
+        alike.setdefault(repr((job.system.gpu, job.system.latency_ratio)) if job.serve else index, []).append(index)
+    groups = [[jobs[index] for index in indices] for indices in alike.values()]
+    count = min(worker_count(workers), len(groups))
+    with nullcontext() if count == 1 else process_pool(count) as pool:
+        found = chain.from_iterable(pool.map(_best_of_alike, groups) if pool else map(_best_of_alike, groups))
+        by_index = dict(zip(chain(*alike.values()), found, strict=True))
+    return [by_index[index] for index in range(len(jobs))]
+
+
+def _best_of_alike(jobs: list[Job]) -> list[Best]:
+    with reusing_runs() if len(jobs) > 1 else nullcontext():
+        return [best_of(job, quick=True) for job in jobs]
 
 
 def measure_of(job: Job, found: Sequence[Best]) -> str:

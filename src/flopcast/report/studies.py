@@ -112,7 +112,7 @@ def _layouts(title: str, results: dict[str, Forecast]) -> str:
 
 def _table(rows: Sequence[dict[str, str]], names: int) -> str:
     """The first columns are names. The first is cut, and then the last are dropped, until the table fits."""
-    header = list(max(rows, key=len))
+    header = max(map(list, rows), key=len)
     lines = [header, *([printable(row.get(key, "")) for key in header] for row in rows)]
     lines = [[first[:NAME_WIDTH], *others] for first, *others in lines]
     while sum(1 + max(map(len, column)) for column in zip(*lines, strict=True)) > WIDTH:

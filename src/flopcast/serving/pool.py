@@ -12,8 +12,8 @@ from flopcast.serving.fluid import Flow, flows
 from flopcast.serving.loads import Load
 from flopcast.serving.memory import Memory
 from flopcast.serving.replica import Replica
+from flopcast.serving.reuse import simulated
 from flopcast.serving.runs import Policy, Requests, Run
-from flopcast.serving.scheduler import Scheduler
 from flopcast.serving.steps import StepTimer
 
 Role = Literal["both", "prefill", "decode"]
@@ -115,7 +115,7 @@ class Server(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     def _run(self, requests: Requests) -> Run:
         if self.role == "prefill":
             requests = requests._replace(outputs=np.ones_like(requests.outputs))
-        return Scheduler(requests, self.policy, self.timer).run()
+        return simulated(requests, self.policy, self.timer)
 
 
 class Pool(NamedTuple):

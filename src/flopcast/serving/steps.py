@@ -2,6 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,11 @@ class StepTimer:
             _line(COUNTS, self.weights @ table) for table in work[:4]
         )
         self._decode_s = _surface(np.tensordot(self.weights, work.decode, 1))
+
+    @cached_property
+    def prices(self) -> tuple[str | bytes, ...]:
+        """Two timers with the same prices give the same times."""
+        return repr(self.costs), *(table.tobytes() for table in self._work)
 
     def time_s(
         self,

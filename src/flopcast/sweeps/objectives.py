@@ -1,6 +1,7 @@
 """What makes one row better than another."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from flopcast.sweeps.space import Space
 from flopcast.sweeps.values import amount_of
 
 MAX_OBJECTIVES = 8
+FEWEST_ROWS = 4096  # that join the set so far at a time
 LOW, HIGH = 1, -1  # the sign that makes a column a cost
 
 _USUAL = {
@@ -47,7 +49,8 @@ def objectives_of(kind: str, space: Space, minimize: Sequence[str], maximize: Se
         hardware = (name for name in swept if name.startswith("system."))
         priced = {name: sign for name in hardware for end, sign in _PRICED.items() if name.endswith(end)}
         return Objectives(_USUAL[kind] | priced, are_given=False)
-    known, signs = [*swept, *(each for each in COLUMNS[kind] if each not in _NOT_NUMBERS)], {}
+    known = [*swept, *(each for each in COLUMNS[kind] if each not in _NOT_NUMBERS)]
+    signs: dict[str, int] = {}
     for field, names, sign in (("minimize", minimize, LOW), ("maximize", maximize, HIGH)):
         for name in names:
             if name in space.fields and name not in swept:
@@ -62,24 +65,31 @@ def objectives_of(kind: str, space: Space, minimize: Sequence[str], maximize: Se
 
 
 def pareto_set(objectives: Objectives, rows: Iterable[Row], points: int, notes: Notes) -> tuple[Array, Objectives]:
-    """By the points' numbers, and the objectives that played a part. A figure that a row lacks counts as the worst."""
-    signs, fitting = objectives.signs, 0
-    costs, numbers = np.empty((points, len(signs)), order="F"), np.empty(points, np.int32)
-    for row in rows:
-        if row["outcome"] == "fits":
-            amounts = ((amount_of(row.get(name)), sign) for name, sign in signs.items())
-            costs[fitting] = [sign * amount[0] if amount else np.inf for amount, sign in amounts]
-            numbers[fitting], fitting = row["point"], fitting + 1
-    costs, is_pareto = costs[:fitting], np.zeros(points + 1, bool)
-    is_pareto[numbers[:fitting][undominated(costs)]] = True
-    columns = dict(zip(signs, costs.T, strict=True))
+    """By the points' numbers, and the objectives that played a part. Only the set so far is held in memory."""
+    signs, fitting = objectives.signs, (row for row in rows if row["outcome"] == "fits")
+    front = np.empty((0, 1 + len(signs)))  # each point's number, and its costs
+    least, most = np.full(len(signs), np.inf), np.full(len(signs), -np.inf)
+    while len(
+        new := np.fromiter(islice(_costs(fitting, signs), max(FEWEST_ROWS, len(front))), (float, 1 + len(signs)))
+    ):
+        least, most = np.minimum(least, new[:, 1:].min(axis=0)), np.maximum(most, new[:, 1:].max(axis=0))
+        front = np.concatenate([front, new])
+        front = front[undominated(front[:, 1:])]
+    is_pareto = np.zeros(points + 1, bool)
+    is_pareto[front[:, 0].astype(int)] = True
     if objectives.are_given:
-        for name in (name for name, column in columns.items() if fitting and np.isinf(column).all()):
+        for name in compress(signs, np.isinf(least) & is_pareto.any()):
             notes.warn(f"No row has {name}, so it plays no part in the Pareto set: it may need a price or tokens.")
         return is_pareto, objectives
-    varying = {name: signs[name] for name, column in columns.items() if fitting and column.min() < column.max()}
     notes.assume("Pareto set", "speed against cost and the hardware swept", "sweep.minimize and maximize change it")
-    return is_pareto, objectives._replace(signs=varying)
+    return is_pareto, objectives._replace(signs=dict(compress(signs.items(), least < most)))
+
+
+def _costs(rows: Iterable[Row], signs: dict[str, int]) -> Iterator[list[float]]:
+    """A figure that a row lacks counts as the worst."""
+    for row in rows:
+        amounts = ((amount_of(row.get(name)), sign) for name, sign in signs.items())
+        yield [row["point"], *(sign * amount[0] if amount else np.inf for amount, sign in amounts)]
 
 
 def _is_one_quantity(space: Space, name: str) -> bool:

@@ -25,7 +25,7 @@ def undominated(costs: Array) -> Array:
 def _front(costs: Array, rows: Array) -> Array:
     """Of distinct rows in sorted order, where only an earlier one can beat a later."""
     if len(rows) ** 2 <= PAIRS_AT_ONCE:
-        return rows[_as_low(costs, rows, rows, 0).sum(axis=0) == 1]
+        return np.compress(_as_low(costs, rows, rows, 0).sum(axis=0) == 1, rows)
     early, late = (_front(costs, half) for half in np.array_split(rows, 2))
     return np.concatenate([early, late[~_beaten(costs, early, late, 1)]])
 
