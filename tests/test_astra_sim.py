@@ -107,6 +107,9 @@ def test_a_ring_that_astra_sim_would_misprice_gets_a_warning(program):
     binary = program('for each in *.et; do n=${each#*.}; echo "sys[${n%.*}] finished, 9 cycles"; done')
     across, inside = (run_astra_sim(job(llama(2), tp=tp, cp=cp), binary).warnings for tp, cp in ((4, 4), (8, 2)))
     assert "its cp traffic is too fast" in across[0] and not inside
+    # Stages of four GPUs: the second sends from the back of one node to the front of the next.
+    (warning,) = run_astra_sim(job(llama(4), train={"global_batch": 1}, tp=4, pp=4), binary, scope="step").warnings
+    assert "its pp traffic" in warning
 
 
 @pytest.mark.skipif(not REAL, reason="needs ASTRA-sim's analytical backend on the PATH")

@@ -167,6 +167,30 @@ def test_the_network_is_the_jobs_own_and_is_filled_with_idle_ranks(tmp_path):
     assert [len(each) > 1 for each in traces] == [True] * 12 + [False] * 4
 
 
+@pytest.mark.parametrize(
+    ("tier", "sides"),
+    [({"topology": "torus", "dimensions": 2}, [4, 3]), ({"topology": "grid", "columns": 3}, [3, 4])],
+)
+def test_a_torus_or_a_grid_becomes_a_ring_for_each_side(tmp_path, tier, sides):
+    raw = job(llama(1), system={"tiers": [{"gb_s_per_gpu": 100, **tier}]}, train={"global_batch": 12}, dp=12)
+    warnings = flopcast.export_chakra(raw, tmp_path).warnings
+    network = yaml.safe_load((tmp_path / "network.yml").read_text())
+    assert (network["topology"], network["npus_count"]) == (["Ring", "Ring"], sides)
+    assert any("has no grid" in each for each in warnings) == (tier["topology"] == "grid")
+
+
+def test_traffic_between_replicas_overlaps_unless_the_layers_have_their_own(tmp_path):
+    def replay_and_forecast_s(**plan):
+        result = flopcast.predict(job(llama(4, 4096), train={"global_batch": 2}, dp=2, zero=1, **plan))
+        warnings = flopcast.export_chakra(result, tmp_path).warnings
+        return replayed_s(*exported(result, tmp_path)), result.step_time_s, any("one transfer" in w for w in warnings)
+
+    replay_s, _, is_warned = replay_and_forecast_s(dp_overlap=True)
+    assert replay_s < 0.97 * replay_and_forecast_s()[1] and not is_warned
+    replay_s, _, is_warned = replay_and_forecast_s(dp_overlap=True, tp=2, pp=2)
+    assert replay_s == approx(replay_and_forecast_s(tp=2, pp=2)[1], rel=0.03) and is_warned
+
+
 def test_a_block_needs_only_the_ranks_of_its_groups(tmp_path):
     result = flopcast.predict(job(llama(), train={"global_batch": 4096}, dp=4096, tp=2))
     traces, groups = exported(result, tmp_path, scope="block")

@@ -121,7 +121,7 @@ def read_perfetto(path):
     for packet in protos.Trace.FromString(path.read_bytes()).packet:
         track, event = packet.track_descriptor, packet.track_event
         if packet.HasField("track_descriptor"):
-            names[track.uuid] = (*names[track.parent_uuid], track.name)
+            names[track.uuid] = (*names[track.parent_uuid], track.name.partition(" (limit")[0])
             continue
         assert packet.timestamp >= latest[event.track_uuid]
         latest[event.track_uuid] = packet.timestamp
@@ -147,7 +147,7 @@ def test_the_perfetto_file_holds_every_span(tmp_path):
         assert [each[0] for each in found] == [each[0] for each in wanted]
         assert [ns for each in found for ns in each[1:]] == approx([ns for each in wanted for ns in each[1:]], abs=1)
     assert max(end for _, _, end in slices["stage 0", "compute"]) == approx(result.step_time_s * 1e9, abs=1)
-    assert max(counters["stage 1", "memory (GiB)"]) == approx(result.stages[1].peak_memory_gib)
+    assert max(counters["stage 1", "memory"]) == approx(result.stages[1].peak_memory_gib)
 
 
 def test_run_writes_a_serving_timeline_and_a_graph(tmp_path):
@@ -156,7 +156,7 @@ def test_run_writes_a_serving_timeline_and_a_graph(tmp_path):
     raw = json.dumps(serving({"tp": 2}, concurrency=4))
     assert CliRunner().invoke(command, ["run", "-", *flags], input=raw).exit_code == 0
     slices, counters = read_perfetto(tmp_path / "out.pftrace")
-    assert slices["replica", "communication"] and max(counters["replica", "running (requests)"]) == 4
+    assert slices["replica", "communication"] and max(counters["replica", "running"]) == 4
     assert (tmp_path / "out.dot").read_text().count("all_reduce over tp") == 2
 
 

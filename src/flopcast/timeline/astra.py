@@ -70,7 +70,7 @@ def run_astra_sim(
         ranks=workload.ranks,
         cached=stored_s is not None,
         assumed=workload.notes.assumed,
-        warnings=list(workload.caveats()),
+        warnings=[*workload.notes.warnings, *workload.caveats()],
     )
 
 

@@ -45,7 +45,7 @@ def export_chakra(job: Any, directory: str | PathLike[str], *, scope: Scope = "s
         command=f"cd {shlex.quote(str(folder))} && AstraSim_Analytical_Congestion_Unaware {' '.join(ARGUMENTS)}",
         forecast_s=workload.forecast_s,
         assumed=result.assumed + workload.notes.assumed,
-        warnings=result.warnings,
+        warnings=result.warnings + workload.notes.warnings,
     )
 
 

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from flopcast.hardware.cluster import Cluster
-from flopcast.hardware.network import Tier
+from flopcast.hardware.network import Tier, grid_columns
 from flopcast.notes import Notes
 from flopcast.num import GIB, divisors
 
@@ -36,6 +36,8 @@ def dimensions_of(cluster: Cluster, ranks: int, notes: Notes) -> list[Dimension]
         units = math.ceil(min(tier.gpus, ranks) / below)
         if units > 1:
             dimensions += _of_tier(tier, units)
+            if tier.fabric.topology == "grid":
+                notes.warn("ASTRA-sim has no grid, so it gets a torus, which has links around the edges too.")
         below *= units
     notes.assume("link rates", "as large messages achieve them", "below the line rate")
     return dimensions or _of_tier(cluster.tiers[0], 2)  # it takes no network of one
@@ -60,10 +62,11 @@ def _of_tier(tier: Tier, units: int) -> list[Dimension]:
         return [Dimension("Switch", units, rate, latency_ns / 2)]
     if fabric.topology == "mesh":
         return [Dimension("FullyConnected", units, rate / tier.peers, latency_ns)]
-    sides = []
+    sides = [grid_columns(units, tier.columns, "system.tiers")] if fabric.topology == "grid" else []
     for left in range(tier.dimensions if fabric.topology == "torus" else 1, 0, -1):
-        sides.append(min(each for each in divisors(units) if each**left >= units))
-        units //= sides[-1]
+        sides.append(
+            min(each for each in divisors(units // math.prod(sides)) if each**left * math.prod(sides) >= units)
+        )
     return [Dimension("Ring" if side > 2 else "FullyConnected", side, rate, latency_ns) for side in sides if side > 1]
 
 

@@ -90,6 +90,10 @@ class StageNodes:
     def __init__(self, step: Step) -> None:
         self._step, self._passes = step, Passes(step.tasks)
         self._overlaps = bool(step.batch.plans.dp_overlap[0])
+        layer = Visit("", step.batch.work.model.layers[-1], False)
+        self.competes = self._overlaps and any(each.exchange for each in self._passes.of(layer, FORWARD))
+        # Where they take turns, traffic between the layers of one stage would hold up each of the others in turn.
+        self._spreads = self._overlaps and not (self.competes and step.pipeline.pp > 1)
         self._zero: dict[tuple[int, Moment], list[Exchange]] = defaultdict(list)
         for block in range(step.pipeline.blocks.shape[2]):
             for moment, exchange in replica_exchanges(step.batch, block):
@@ -111,7 +115,7 @@ class StageNodes:
         step, nodes, chunks = self._step, Nodes(), self._passes.visits(stage)
         visits = [each for chunk in chunks for each in chunk]
         nodes.compute("copy the inputs", step.phases_s["input_copy"])
-        if not self._overlaps:
+        if not self._spreads:
             nodes.ready += nodes.exchange(self._at("step start", visits))
         turns = {task: list(self._turns(task, chunks)) for task in step.own(stage).tolist()}
         upcoming = (turn for each in turns.values() for turn in each)
@@ -125,7 +129,7 @@ class StageNodes:
                 reduced = nodes.exchange(turn.reductions)
                 nodes.ready += () if self._overlaps else reduced
             self._send(nodes, task)
-        if not self._overlaps:
+        if not self._spreads:
             nodes.exchange(self._at("step end", visits[::-1]))
         self._close(nodes, stage)
         return nodes.all
@@ -137,8 +141,8 @@ class StageNodes:
         step, order = self._step, self._step.order
         phase, micro_batch = int(order.phase[task]), int(order.micro_batch[task])
         completes = phase == (WEIGHTS if step.is_split else BACKWARD)
-        is_first = self._overlaps and phase == FORWARD and micro_batch == 0
-        is_last = self._overlaps and completes and micro_batch == int(step.batch.micro_batches[0]) - 1
+        is_first = self._spreads and phase == FORWARD and micro_batch == 0
+        is_last = self._spreads and completes and micro_batch == int(step.batch.micro_batches[0]) - 1
         for visit in chunks[order.chunk[task]][:: 1 if phase == FORWARD else -1]:
             backward = self._at("each backward", [visit])
             gathers = [each for each in backward if each.what == "weights" and phase == BACKWARD]

@@ -41,7 +41,7 @@ class _Trace:
             for lane in _lanes(track):  # Perfetto shows tracks of one name as one
                 self._slices(self._track(track.name, groups[track.group]).uuid, lane)
         for counter in events.counters:
-            self._counter(counter, groups[counter.group], events.length_s)
+            self._counter(counter, groups[counter.group])
 
     def _track(self, name: str, parent: int = 0) -> Any:
         self._tracks += 1
@@ -73,15 +73,14 @@ class _Trace:
         for end_ns in reversed(open_until):
             self._at(end_ns, track, self._event.TYPE_SLICE_END)
 
-    def _counter(self, counter: Counter, parent: int, length_s: float) -> None:
-        series = {counter.name: (counter.times_s, counter.values)}
-        if counter.limit is not None:
-            series[f"{counter.name} limit"] = [0.0, length_s], [counter.limit] * 2
-        for name, (times_s, values) in series.items():
-            track = self._track(f"{name} ({counter.unit})", parent)
-            track.counter.unit_name, track.counter.y_axis_share_key = counter.unit, counter.name
-            for time_s, value in zip(times_s, values, strict=True):
-                self._at(_ns(time_s), track.uuid, self._event.TYPE_COUNTER).double_counter_value = value
+    def _counter(self, counter: Counter, parent: int) -> None:
+        limit = "" if counter.limit is None else f" (limit {counter.limit:.1f} {counter.unit})"
+        track = self._track(counter.name + limit, parent)
+        track.counter.unit_name = counter.unit
+        if counter.name == "memory":  # the stages share one scale
+            track.counter.y_axis_share_key = counter.name
+        for time_s, value in zip(counter.times_s, counter.values, strict=True):
+            self._at(_ns(time_s), track.uuid, self._event.TYPE_COUNTER).double_counter_value = value
 
 
 def _annotate(event: Any, details: Details) -> None:

@@ -47,7 +47,8 @@ def serving_events(result: ServingPrediction) -> Events:
 
 def _starts_s(served: Served) -> Array:
     steps = served.run.steps
-    return np.maximum(steps.end_s - steps.each_s * steps.repeats, np.append(0.0, steps.end_s[:-1]))  # against rounding
+    earliest_s = np.append(0.0, steps.end_s[:-1])  # against rounding
+    return np.asarray(np.maximum(steps.end_s - steps.each_s * steps.repeats, earliest_s))
 
 
 def _tracks(group: str, server: Server, served: Served) -> list[Track]:

@@ -22,7 +22,7 @@ from flopcast.training.split_schedules import BACKWARD, FORWARD, WEIGHTS
 from flopcast.training.tasks import Tasks
 
 Scope = Literal["block", "step"]
-MOST_NODES, MOST_RANKS = 20_000_000, 16_384  # 20 million nodes take about 2 GB
+MOST_NODES, MOST_RANKS = 20_000_000, 16_384  # 20 million nodes take about 1.5 GB
 PREFIX = "trace"
 # The flags of ASTRA-sim, each with its file.
 FILES = {
@@ -72,6 +72,9 @@ class Workload:
             problem = f"the step has about {count:,} nodes, and the limit is {MOST_NODES:,}"
             raise InputError(f"{self._what}: {problem}; {way_out}.")
         self.notes.assume("transfers", "one at a time on each GPU")
+        if stages.competes and tasks.batch.plans.replicas[0] > 1:
+            how = "runs one transfer at a time on a GPU, so little of the data-parallel traffic overlaps in this trace"
+            self.notes.warn(f"ASTRA-sim {how}, and the step takes longer than forecast; compare without dp_overlap.")
         return [stages.of(stage) for stage in range(pp)]
 
     def _block(self, tasks: Tasks) -> tuple[float, list[Node]]:
@@ -101,7 +104,7 @@ class Workload:
         if cheap := set(self._mispriced()):
             how = "prices a message between domains at the inner rate unless its ends have the same place in theirs"
             yield f"ASTRA-sim's analytical backend {how}, so its {', '.join(sorted(cheap))} traffic is too fast."
-        if (topology := self._cluster.tiers[0].fabric.topology) != "switch":
+        for topology in sorted({each.fabric.topology for each in self._cluster.tiers} - {"switch"}):
             yield f"On a {topology}, ASTRA-sim's analytical backend may leave links idle that the forecast uses."
 
     def _mispriced(self) -> Iterator[str]:
