@@ -10,6 +10,7 @@ from serving_jobs import serving
 from flopcast import InputError, job_schema, predict
 from flopcast.job.files import read_documents
 from flopcast.job.validate import checked_job
+from flopcast.sweeps.study import Settings
 
 jsonschema = pytest.importorskip("jsonschema")
 ROOT = Path(__file__).resolve().parents[1]
@@ -37,8 +38,13 @@ def test_every_field_is_described():
     assert list(undescribed(SCHEMA, "")) == [], "add them to src/flopcast/job/descriptions.toml"
 
 
+def test_the_sweep_section_has_the_keys_that_a_sweep_reads():
+    assert [*SCHEMA["properties"]["sweep"]["properties"]] == [*Settings.__struct_fields__]
+
+
 def test_the_examples_are_valid():
-    jobs = [each for path in ROOT.glob("examples/*.yaml") for each in read_documents(str(path))]
+    paths = [*ROOT.glob("examples/*.yaml"), *ROOT.glob("examples/studies/*.yaml")]
+    jobs = [each for path in paths for each in read_documents(str(path))]
     assert len(jobs) > 20
     assert [place for place, content in jobs if not is_valid(content)] == []
 

@@ -37,13 +37,27 @@ _MARKS = {
 }
 
 
+class _Sweep(Struct):
+    """As `Settings` in sweeps/study.py, which lies above this package."""
+
+    grid: dict[str, Any] | None = None
+    points: list[dict[str, Any]] | None = None
+    minimize: list[str] | None = None
+    maximize: list[str] | None = None
+    search: bool | None = None
+
+
+class _JobFile(Job, frozen=True, kw_only=True):
+    sweep: _Sweep | None = None
+
+
 def job_schema() -> dict[str, Any]:
     """A JSON Schema (draft 7) of one job, or of a list of jobs.
 
     It checks names, types and ranges. What depends on other fields, such as degrees that must multiply to the GPUs,
     is left to `predict`.
     """
-    job = _record(Job)
+    job = _record(_JobFile)
     kinds = [{"required": ["model", "train"]}, {"required": ["model", "serve"]}, {"required": ["kernel"]}]
     job["then"]["anyOf"] = kinds
     job["properties"] = _MARKS | job["properties"]
@@ -53,7 +67,7 @@ def job_schema() -> dict[str, Any]:
 
 def fields_and_words() -> dict[str, list[str]]:
     """Each dotted field, with the names or choices that it takes."""
-    return {field: words for field, words in _fields(job_schema(), "") if field and field not in _MARKS}
+    return {field: words for field, words in _fields(job_schema(), "") if field and not field.startswith("sweep")}
 
 
 def _fields(schema: Table, field: str) -> Iterator[tuple[str, list[str]]]:
@@ -134,7 +148,7 @@ def _or_null(schema: Table) -> Table:
 
 def _beyond_the_type(field: str) -> Table:
     """The built-in names that a text may be, and the keys that a free table has."""
-    match field:
+    match field.replace("_JobFile", "Job"):
         case "Job.model":
             base = {"description": "The model that the other keys change.", "examples": [*presets()]}
             kind = {"description": "The family, as in config.json.", "examples": [*FAMILIES]}

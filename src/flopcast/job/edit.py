@@ -1,6 +1,7 @@
 """Changes to a job that is still plain data: overrides, and paths relative to the job's file."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,8 @@ def settings_of(settings: Iterable[str]) -> dict[str, Any]:
 
 def with_paths_from(job: Any, folder: Path) -> Any:
     """The job with the files that it names looked up beside the job's own file, where they exist there."""
-    job = job_within(job)
+    with suppress(InputError):  # it is raised again when the job is checked, where it stops no other job
+        job = job_within(job)
     for field in (*_NAMED, *(f"{each}.base" for each in _NAMED), "calibration", "serve.trace"):
         name = job
         for key in field.split("."):

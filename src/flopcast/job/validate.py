@@ -200,6 +200,8 @@ def _fields_of(raw: object, field: str) -> Mapping[Any, Any]:
 
 
 def _unknown_key(key: object, known: Iterable[str], field: str) -> InputError:
+    if not field and plain_key(key) == "sweep":
+        return InputError("sweep: only `flopcast sweep` reads this section; use that command, or remove it.")
     if plain_key(key).partition(":")[0] in known:
         return InputError(f"{field or 'job'}: unknown key {quoted(key)}; put a space after the colon.")
     if field in ("", *_SECTIONS):

@@ -32,13 +32,14 @@ def check_version(version: object, field: str) -> None:
 
 def job_within(stored: Any) -> Any:
     """The job of a stored forecast, or of a stored search's first plan. Anything else is taken for a job itself."""
-    if not isinstance(stored, Mapping) or "system" in stored:
+    if not isinstance(stored, Mapping):
         return stored
-    if isinstance(plans := stored.get("plans"), list):
-        unversioned(stored)
+    if stored.get("format_version") is not None:  # a later format may have any shape
+        check_version(stored["format_version"], "format_version")
+    if isinstance(plans := stored.get("plans"), list) and "system" not in stored:
         if not (first := plans[0] if plans else stored.get("closest")):
             raise InputError("plans: this stored search found none, so it holds no job; run the search's own job.")
         stored = first
     if isinstance(stored, Mapping) and "job" in stored and "assumed" in stored:
-        return unversioned(stored)["job"]
+        return stored["job"]
     return stored
