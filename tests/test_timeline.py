@@ -190,7 +190,7 @@ def test_a_layers_graph_has_the_published_collectives(plan, counts):
 
 def test_the_graph_is_of_the_layer_asked_for():
     raw = job(moe(mlp_only_layers=[0]), dp=4, ep=4)
-    assert [flopcast.layer_graph(raw, layer).count("all_to_all over ep") for layer in (0, 1)] == [0, 4]
+    assert [flopcast.layer_graph(raw, layer).count("all_to_all over ep") for layer in (0, 1, None)] == [0, 4, 4]
     with pytest.raises(flopcast.InputError, match="from 0 to 3"):
         flopcast.layer_graph(raw, 4)
 

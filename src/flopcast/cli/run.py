@@ -41,7 +41,7 @@ def _closer_looks(command: F) -> F:
         click.option("--astra-sim-limit", metavar="TIME", help="Give up on it after this long; 10min by default."),
         click.option("--astra-sim-scope", type=scopes, help="What it times; block by default."),
         click.option("--astra-sim", metavar="PATH", help="Also time the network with this ASTRA-sim binary."),
-        click.option("--layer", type=int, metavar="N", help="Which layer; 0 by default."),
+        click.option("--layer", type=int, metavar="N", help="Which, from 0; a typical one by default."),
         click.option("--layer-graph", type=dot_file, help="Write one layer's graph for Graphviz, as out.dot."),
     ):
         command = option(command)
@@ -77,7 +77,7 @@ def run(files: tuple[str, ...], form: str, output: Path | None, **flags: Any) ->
         text = csv_text(records) if form == "csv" else "\n".join(map(json_line, records))
     write_views([each.result for _, each in answers])
     if answers and flags["layer_graph"] is not None:
-        write_whole(flags["layer_graph"], api.layer_graph(answers[0][1].result, flags["layer"] or 0))
+        write_whole(flags["layer_graph"], api.layer_graph(answers[0][1].result, flags["layer"]))
     if answers or output is None:  # errors alone are not worth an earlier result
         emit(text, output)
     warn(warning for _, each in answers for warning in each.warnings)

@@ -19,7 +19,7 @@ from flopcast.lower.shard import Node
 from flopcast.models.model import Model
 from flopcast.notes import Notes
 from flopcast.num import Num
-from flopcast.timeline.subject import forecast_in, priced_layout, tasks_behind
+from flopcast.timeline.subject import forecast_in, priced_layout, tasks_behind, typical_layer
 from flopcast.training.blocks import sizes_of
 
 _PRODUCT = 'shape=box, style="rounded,filled", fillcolor="#dbe9f6"'
@@ -37,14 +37,15 @@ class _Subject(NamedTuple):
     unit: str  # what the sizes are for
 
 
-def layer_graph(job: Any, layer: int = 0) -> str:
+def layer_graph(job: Any, layer: int | None = None) -> str:
     """One layer of a training or serving job under its plan, for Graphviz's `dot`.
 
     A dimension's subscripts are the mesh axes that split it. Axes of size 1, and their collectives, are left out.
+    The default layer is the first of the commonest kind.
     """
     result = forecast_in(job, "layer graph")
     subject = _trained(result) if isinstance(result, Prediction) else _served(result)
-    count = len(subject.model.layers)
+    layer, count = typical_layer(subject.model) if layer is None else layer, len(subject.model.layers)
     if type(layer) is not int or not 0 <= layer < count:
         raise InputError(f"layer: {quoted(layer)} is not one of the model's; choose from 0 to {count - 1}.")
     mesh = ", ".join(f"{axis} {degree:.0f}" for axis, degree in subject.degrees.items() if degree > 1) or "one GPU"
@@ -69,10 +70,12 @@ def _trained(result: Prediction) -> _Subject:
 def _served(result: ServingPrediction) -> _Subject:
     service = Service(result.job, Notes())
     replica = service.replica(fleets_of(service)[0].degrees)
-    dims = replica.model.sizes
-    sizes = replica.sizes(**({"slot": dims["top_k"] / dims["expert"]} if replica.model.has_experts else {}))
+    dims, tokens = replica.model.sizes, replica.degrees.attention_ranks  # that share the experts
+    sizes = replica.sizes(**({"slot": tokens * dims["top_k"] / dims["expert"]} if replica.model.has_experts else {}))
     degrees = {axis: each for axis, each in sizes.degrees.items() if axis == "tp" or replica.model.has_experts}
-    return _Subject(replica.model, replica.layout, sizes, degrees, "one token")
+    return _Subject(
+        replica.model, replica.layout, sizes, degrees, "one token on each GPU" if tokens > 1 else "one token"
+    )
 
 
 def _title(node: Node) -> str:

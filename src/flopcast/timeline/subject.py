@@ -1,5 +1,6 @@
 """From whatever a caller hands over to one forecast, and to the plan behind it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from flopcast.forecast.serving_result import ServingPrediction
 from flopcast.forecast.training import batch_of
 from flopcast.job.schema import Job
 from flopcast.lower.placement import Layout
+from flopcast.models.model import Model
 from flopcast.notes import Notes
 from flopcast.training.batch import PlanBatch
 from flopcast.training.blocks import layout_of
@@ -43,6 +45,11 @@ def tasks_behind(result: Prediction) -> Tasks:
     job = result.job
     work = set_up(job, job.system.gpus or 1, Notes()).work
     return Tasks(batch_of(work, complete_plan(job.plan, work, Notes()), job.plan.stage_layers))
+
+
+def typical_layer(model: Model) -> int:
+    """The first layer of the commonest kind."""
+    return model.layers.index(Counter(model.layers).most_common(1)[0][0])
 
 
 def priced_layout(batch: PlanBatch) -> Layout:

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Literal, get_args
@@ -16,7 +15,7 @@ from flopcast.timeline.mesh import EVERY_RANK, Mesh, Peers
 from flopcast.timeline.network import LOGGING_TEXT, dimensions_of, in_two, network_text, system_text
 from flopcast.timeline.nodes import Message, Node, Nodes, StageNodes
 from flopcast.timeline.segments import Passes, Visit
-from flopcast.timeline.subject import tasks_behind
+from flopcast.timeline.subject import tasks_behind, typical_layer
 from flopcast.timeline.training import Step
 from flopcast.training.split_schedules import BACKWARD, FORWARD, WEIGHTS
 from flopcast.training.tasks import Tasks
@@ -79,9 +78,9 @@ class Workload:
 
     def _block(self, tasks: Tasks) -> tuple[float, list[Node]]:
         """One micro-batch forward and backward through the commonest kind of layer."""
-        layers, passes, nodes = tasks.batch.work.model.layers, Passes(tasks), Nodes()
-        block = Counter(layers).most_common(1)[0][0]
-        visit = Visit(f"layer {layers.index(block)}", block, bool(tasks.batch.plans.recompute_layers[0]))
+        model, passes, nodes = tasks.batch.work.model, Passes(tasks), Nodes()
+        layer = typical_layer(model)
+        visit = Visit(f"layer {layer}", model.layers[layer], bool(tasks.batch.plans.recompute_layers[0]))
         self.notes.assume("block", visit.name, "both passes of one micro-batch, without data-parallel traffic")
         segments = {"F": passes.of(visit, FORWARD), "B": passes.of(visit, BACKWARD), "W": passes.of(visit, WEIGHTS)}
         for letter, each in segments.items():
