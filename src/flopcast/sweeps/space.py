@@ -22,8 +22,8 @@ class Point(NamedTuple):
 
 class Space:
     def __init__(self, grid: Mapping[str, Any], points: Sequence[Mapping[str, Any]]) -> None:
-        self.listed = [{name: typed(name, value) for name, value in _dotted(each).items()} for each in points]
-        given = _dotted(grid)
+        self.listed = [{name: typed(name, value) for name, value in dotted(each).items()} for each in points]
+        given = dotted(grid)
         self.fields = list(dict.fromkeys(itertools.chain(*self.listed, given)))
         if not 1 <= len(self.fields) <= MAX_FIELDS:
             example = "sweep: {grid: {system.gpus: [64, 128]}} in the file, or --vary system.gpus=64,128"
@@ -58,7 +58,7 @@ def _is_capacity(name: str) -> bool:
     return name in ("system.gpu.memory_gb", "system.gpu.usable_gib")
 
 
-def _dotted(table: Mapping[str, Any]) -> dict[str, Any]:
+def dotted(table: Mapping[str, Any]) -> dict[str, Any]:
     """Sections are opened, since TOML reads system.gpus as a table within a table."""
     fields: dict[str, Any] = {}
 

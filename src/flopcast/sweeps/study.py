@@ -17,7 +17,7 @@ from flopcast.job.validate import checked, checked_job, plain_key
 from flopcast.models.sources import load_model
 from flopcast.notes import Notes
 from flopcast.sweeps.rows import COLUMNS, Study
-from flopcast.sweeps.space import Space
+from flopcast.sweeps.space import Space, dotted
 
 
 class Settings(Section, frozen=True, kw_only=True):
@@ -38,7 +38,7 @@ def split_off(raw: object, given: Mapping[str, Any]) -> tuple[Any, Settings]:
     merged = msgspec.structs.asdict(own) | {key: getattr(over, key) for key in given if given[key] is not None}
     if over.minimize or over.maximize:
         merged |= {"minimize": over.minimize, "maximize": over.maximize}
-    merged["grid"] = (own.grid or {}) | (over.grid or {})
+    merged["grid"] = dotted(own.grid or {}) | dotted(over.grid or {})
     return {key: value for key, value in job.items() if plain_key(key) != "sweep"}, Settings(**merged)
 
 
