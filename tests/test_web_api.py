@@ -217,11 +217,11 @@ def test_a_slow_search_blocks_nobody_and_ends_when_its_client_leaves(server):
 
 
 def test_a_search_is_killed_at_the_time_limit():
-    with running("--time-limit", "1", "--workers", "1") as server:
+    with running("--time-limit", "2", "--workers", "1") as server:
         status, answer = server.ask("/api/search", {"job": SLOW})
-        assert (status, "limit of 1 s" in answer["error"]) == (504, True)
+        assert (status, "limit of 2 s" in answer["error"]) == (504, True)
         assert busy_workers(server) == []
-        assert server.ask("/api/list")[0] == 200  # from the only worker's successor
+        assert server.ask("/api/run", {"job": TRAIN})[0] == 200  # from the only worker's successor
 
 
 def test_a_port_in_use_is_bad_input(server):

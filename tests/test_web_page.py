@@ -81,7 +81,8 @@ def test_training_follows_the_form_and_agrees_with_the_command_line(visit):
     rows = settled(page).locator("#ranking tr:has(input)").all_inner_texts()
     assert len(rows) == len(plans)
     assert f"{plans[0].mfu:.1%} MFU" in page.inner_text("#answer")
-    page.wait_for_selector("#charts svg")
+    page.locator("[data-name=step_time]").scroll_into_view_if_needed()
+    assert "matrix products" in page.wait_for_selector("[data-name=step_time] svg").text_content()
 
     assert printed(taken(page, "Command"))["plans"][0] == plans[0].to_dict()
     assert flopcast.search(parse_mapping(taken(page, "Job file"), "job.yaml")).plans[0] == plans[0]
@@ -118,8 +119,8 @@ def test_two_results_side_by_side_by_keyboard_and_a_link_that_restores_them(visi
     again = visit(page.url, viewport={"width": 360, "height": 700}, color_scheme="dark")
     assert side_by_side(again) == facts
     assert again.inner_text("#answer") == page.inner_text("#answer")
-    again.locator("#charts").scroll_into_view_if_needed()
-    again.wait_for_selector("#charts svg")
+    again.locator("#pair-charts").scroll_into_view_if_needed()
+    again.wait_for_selector("#pair-charts svg")
     assert again.evaluate("document.documentElement.scrollWidth") == 360
     background = "getComputedStyle(document.body).backgroundColor"
     assert again.evaluate(background) != page.evaluate(background)

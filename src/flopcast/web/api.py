@@ -1,7 +1,6 @@
 """The JSON API: each route calls the function behind a command, on a job of bounded size."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -9,7 +8,6 @@ from msgspec import Meta, Struct
 from flopcast.errors import InputError
 from flopcast.explore.compare import GpuComparison, compare_gpus
 from flopcast.explore.search import search
-from flopcast.forecast.describe import list_builtins
 from flopcast.forecast.predict import predict
 from flopcast.job.schema import Job
 from flopcast.job.validate import checked_job
@@ -20,10 +18,6 @@ MOST_GPUS = 2**17
 MOST_KINDS = 8  # of GPU, in one comparison
 MOST_PLANS = 20
 MOST_REQUESTS = 2**17  # of a serving load
-
-
-class Nothing(Struct, frozen=True):
-    pass
 
 
 class Run(Struct, frozen=True):
@@ -75,10 +69,7 @@ def _imported(asked: Import) -> object:
     return import_launch(asked.text, asked.fields)
 
 
-builtins = cache(list_builtins)
-
 ROUTES: dict[str, tuple[type[Struct], Callable[[Any], object]]] = {
-    "/api/list": (Nothing, lambda _: builtins()),
     "/api/run": (Run, lambda asked: predict(bounded(asked.job))),
     "/api/search": (Search, lambda asked: search(bounded(asked.job), asked.top)),
     "/api/compare": (Compare, lambda asked: compared(asked.job, asked.gpus)),

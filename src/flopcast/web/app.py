@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
 
 import uvicorn
+from msgspec.json import encode
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -14,23 +15,25 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from flopcast.errors import InputError, quoted
+from flopcast.forecast.describe import list_builtins
 from flopcast.report.visual.runtime import runtime_js
 from flopcast.report.visual.theme import theme_css
+from flopcast.web import api, page
 from flopcast.web.guards import SameSiteOnly, json_body
 from flopcast.web.pool import Pool
 
 _STATIC = Path(__file__).parent / "static"
-_GETS = ("/api/list", "/page/start")
-_POSTS = (
-    *("/api/run", "/api/search", "/api/compare", "/api/import", "/api/export"),
-    *("/page/view", "/page/charts", "/page/open", "/page/export"),  # the page's own: they change with it
-)
 
 
 def application(pool: Pool, names: Collection[str]) -> Starlette:
+    """What takes no input is made once, here, so that the page loads however busy the workers are."""
+
+    def constant(content: bytes, media_type: str) -> Callable[[Request], Response]:
+        return lambda _: Response(content, media_type=media_type)
+
     def answering(question: str) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
-            body = await json_body(request) if request.method == "POST" else b"{}"
+            body = await json_body(request)
             status, content = await pool.ask(question, body, lambda: _until_gone(request))
             if status == 400 and question.startswith("/page/"):
                 status = 200  # a slip in a form is routine, and a browser would log it as a fault
@@ -38,13 +41,14 @@ def application(pool: Pool, names: Collection[str]) -> Starlette:
 
         return endpoint
 
-    script, theme = runtime_js().encode(), theme_css()
+    listed = list_builtins()
     routes = [
         Route("/", lambda _: FileResponse(_STATIC / "index.html")),
-        Route("/page/charts.js", lambda _: Response(script, media_type="text/javascript")),
-        Route("/page/theme.css", lambda _: Response(theme, media_type="text/css")),
-        *(Route(path, answering(path)) for path in _GETS),
-        *(Route(path, answering(path), methods=["POST"]) for path in _POSTS),
+        Route("/page/charts.js", constant(runtime_js().encode(), "text/javascript")),
+        Route("/page/theme.css", constant(theme_css().encode(), "text/css")),
+        Route("/page/start", constant(encode(page.start(listed, pool.flags)), "application/json")),
+        Route("/api/list", constant(encode(listed), "application/json")),
+        *(Route(path, answering(path), methods=["POST"]) for path in (*api.ROUTES, *page.ROUTES)),
         Mount("/static", StaticFiles(directory=_STATIC)),
     ]
     handlers = {HTTPException: _refused, ClientDisconnect: lambda *_: Response(status_code=408)}

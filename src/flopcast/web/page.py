@@ -1,6 +1,6 @@
 """What the page asks for. The words and charts are the reports' own; these routes are not a public interface."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
 
 import msgspec
@@ -18,7 +18,7 @@ from flopcast.report.text import short
 from flopcast.report.visual.kinds import page_of, plots_of
 from flopcast.software.engine import engine_names
 from flopcast.software.stacks import stack_names
-from flopcast.web.api import Export, Nothing, Run, bounded, builtins, compared
+from flopcast.web.api import Export, Run, bounded, compared
 from flopcast.web.facts import facts_of
 from flopcast.web.form import Form
 from flopcast.web.opening import Upload, opened
@@ -35,8 +35,8 @@ class Charts(Run, frozen=True):
     names: list[str]
 
 
-def _start(_: Nothing, flags: Flags) -> dict[str, Any]:
-    listed = builtins()
+def start(listed: Mapping[str, list[dict[str, Any]]], flags: Flags) -> dict[str, Any]:
+    """What the form offers. `listed` is what is built in."""
     models = [(each["name"], f"{each['name']}  ({short(each['parameters'])})") for each in listed["models"]]
     gpus = [(each["name"], each["name"]) for each in listed["gpus"]]
     choices = {
@@ -99,14 +99,13 @@ def _choice(result: Any) -> dict[str, Any]:
         "on_request": [each.name for each in plots if each.is_slow and each.name not in _ONE_SIMULATION],
         "paired_chart": ["busy_time" if result.job.serve else "step_time"] * result.fits,
         "job": job,
-        "job_file": yaml_text(job),
     }
 
 
 ROUTES: dict[str, tuple[type[Struct], Callable[[Any, Flags], object]]] = {
-    "/page/start": (Nothing, _start),
     "/page/view": (Values, _view),
     "/page/charts": (Charts, lambda asked, _: charts(predict(bounded(asked.job)), only=asked.names)),
     "/page/open": (Upload, lambda upload, _: opened(upload)),
+    "/page/plan": (Run, lambda asked, _: {"text": yaml_text(asked.job), "file_name": "plan.yaml"}),
     "/page/export": (Export, lambda asked, _: export_launch(bounded(asked.job), asked.to)),
 }

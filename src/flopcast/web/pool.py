@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from flopcast.web.worker import Flags, Reply, work
 
 MOST_WAITING = 64
+MOST_IDLE = 3  # after a rush, the other workers give their memory back
 LINGER_S = 1.0  # a search whose client has left may run this much longer, which spares most workers and their caches
 
 
@@ -45,7 +46,7 @@ class Pool:
         self._context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
         if can_fork:
             self._context.set_forkserver_preload(["flopcast.web.warm"])
-        self._size, self._limit_s, self._flags = size, limit_s, flags
+        self._size, self._limit_s, self.flags = size, limit_s, flags
         self._slots, self._threads = asyncio.Semaphore(size), ThreadPoolExecutor(2 * size)
         self._requests, self._is_closed = 0, False
         self._idle = [self._new_worker()]
@@ -80,7 +81,7 @@ class Pool:
             raise HTTPException(504, f"Stopped at this server's limit of {self._limit_s:g} s; {way_out}.") from None
         finally:
             self._busy.remove(worker)
-            if reply:
+            if reply and (len(self._idle) < MOST_IDLE or self._requests > self._size):
                 self._idle.append(worker)
             else:
                 worker.kill()
@@ -94,4 +95,4 @@ class Pool:
             worker.kill()
 
     def _new_worker(self) -> _Worker:
-        return _Worker(self._context, self._flags, self._limit_s)
+        return _Worker(self._context, self.flags, self._limit_s)

@@ -24,7 +24,6 @@ def answer(path: str, body: bytes, flags: Flags) -> object:
     return page_function(checked(fields, record, ""), flags)
 
 
-api.builtins()
 for _job in _SMALL_JOBS:
     _whole = {"model": "llama-3.2-1b", "system": {"gpu": "h100", "gpus": 2}, **_job}
     page.view_of(api.ROUTES["/api/search"][1](api.Search(_whole, 1)))

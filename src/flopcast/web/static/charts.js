@@ -5,21 +5,27 @@ const WIDE_PX = 900; // a chart that asks for this much gets a row to itself
 const LEAST_PX = 430; // on a narrower screen a chart is drawn this wide and shrunk, or its labels would not fit
 const RESIZE_PAUSE_MS = 120;
 
-async function draw(element) {
+let runtime; // Vega is most of the page's weight, so the form and the figures do not wait for it
+const loaded = () => (runtime ??= new Promise((onload, onerror) => document.head.append(h("script", { src: "page/charts.js", onload, onerror }))));
+
+let queue; // one chart at a time, with a pause between them in which the browser paints and takes keys
+const pause = () => new Promise((resume) => setTimeout(resume));
+
+function draw(element) {
   if (!element.isNear || !element.clientWidth) return;
   const key = `${element.clientWidth} ${JSON.stringify(element.spec)}`;
   if (key === element.drawnAs) return;
   element.drawnAs = key;
-  await (element.drawing = Promise.resolve(element.drawing).then(async () => {
-    if (element.drawnAs !== key) return;
+  queue = Promise.all([loaded(), queue]).then(pause).then(async () => {
+    if (element.drawnAs !== key || !element.isConnected) return;
     element.style.minHeight = `${element.offsetHeight || element.spec.height}px`; // the page must not jump meanwhile
     element.style.minWidth = `${LEAST_PX}px`;
-    const drawn = flopcastDraw(element, { ...element.spec, background: "transparent" }); // which reads the width at once
+    const drawn = flopcastDraw(element, element.spec); // which reads the width at once
     element.style.minWidth = "";
     await drawn;
     element.style.minHeight = "";
     element.classList.remove("stale");
-  }).catch(console.error));
+  }).catch(console.error);
 }
 
 const nearness = new IntersectionObserver((entries) => {
@@ -43,7 +49,7 @@ export function showCharts(holder, charts, last = []) {
     old.delete(name);
     card.classList.toggle("full", spec.width >= WIDE_PX);
     card.firstChild.replaceChildren(h("h3", {}, title), h("p", { class: "hint" }, note));
-    if (JSON.stringify(spec) !== JSON.stringify(element.spec)) element.classList.add("stale");
+    if (JSON.stringify(spec) !== JSON.stringify(element.spec)) element.classList.add("stale"), (element.drawnAs = null);
     element.spec = spec;
     return card;
   });

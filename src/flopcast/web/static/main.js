@@ -7,7 +7,7 @@ import { showAnswer, showPair, showRanking } from "./results.js";
 import { ask, latestOnly } from "./server.js";
 import * as take from "./take.js";
 
-const TYPING_PAUSE_MS = 250;
+const TYPING_PAUSE_MS = 200;
 const askView = latestOnly(), askCharts = latestOnly();
 let shown = null; // {values, view}
 let rank = 0; // the chosen row, from 1; 0 until the user picks one
@@ -128,7 +128,7 @@ async function showPinned() {
 
   const kind = form.loadOf(left.values), areAlike = kind === form.loadOf(right.values), { exact } = left.values;
   const choices = areAlike && !view.error ? [choiceOf(view, left.rank), choiceOf(right.view, right.rank)] : [];
-  const differ = choices[0]?.job_file !== choices[1]?.job_file;
+  const differ = JSON.stringify(choices[0]?.job) !== JSON.stringify(choices[1]?.job);
   const note = view.error
     ?? (!areAlike ? `A ${kind === "serve" ? "serving" : "training"} result is pinned. It shows beside another of its kind.`
       : !differ && "Change anything, or pick another row, to compare it with this one.");

@@ -37,10 +37,10 @@ async function refresh() {
   }
   if (kind === "job") return show({ text: view.job_file, file_name: "job.yaml" }, "The question, as you put it.");
   if (!choice) return show({ error: "There is no plan to show." }, "");
-  if (kind === "plan") return show({ text: choice.job_file, file_name: "plan.yaml" }, `${row} in full, for flopcast run plan.yaml.`);
   show({}, "Writing it…");
-  const exported = await askExport("page/export", { job: choice.job, to: target.value });
-  if (exported) show(exported, `${row}, for ${target.value}.`);
+  const { job } = choice, to = target.value, isPlan = kind === "plan";
+  const written = await (isPlan ? askExport("page/plan", { job }) : askExport("page/export", { job, to }));
+  if (written) show(written, isPlan ? `${row} in full, for flopcast run plan.yaml.` : `${row}, for ${to}.`);
 }
 
 function show(content, note) {
