@@ -305,6 +305,7 @@ def test_a_datasheet_figure_overrides_the_derived_one():
         predict(kernel_job("gemm", H100 | each, m=1, k=65536, n=65536)).time_s for each in ({}, {"memory_gb_s": 6700})
     )
     assert slow / fast == pytest.approx(2, rel=0.06)
+    assert "in place of the 3350" in derive_chip(H100 | {"memory_gb_s": 6700}).assumed[-1]
 
 
 def test_energy_follows_the_chips_own_figures():

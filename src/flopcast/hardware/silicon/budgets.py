@@ -34,7 +34,7 @@ def shared_out(resource: str, total: float, parts: Mapping[str, Given]) -> dict[
         terms = " + ".join(f"{name} {each:.5g}" for name, each in amounts.items())
         raise InputError(
             f"{parts[largest].prefix}{resource}: the {resource} budgets come to {100 * spent / total:.5g}% of "
-            f"{total:.5g} {unit} ({terms}); take {spent - total:.3g} {unit} from them, or make one `rest`."
+            f"{total:.5g} {unit} ({terms}); take {spent - total:.3g} {unit} from them."
         )
     return amounts | {name: max(0.0, total - spent) / len(resting) for name in resting}
 

@@ -53,6 +53,7 @@ def _with_own_power(chip: Chip, derived: Derived, notes: Notes) -> Chip:
     assert core.flops_s and chip.power_w
     if unknown := [name for name in (*_TILE_BYTES_PER_FLOP, "registers") if not _switching_w(parts.get(name))]:
         notes.assume(f"the power of {', '.join(unknown)}", "within the core's")
+    notes.assume("power", "by the chip's own technology figures", "no measurement covers them")
     idle_w = sum(part.leakage_w for part in parts.values())
     on_chip_j = sum(each * _byte_j(parts.get(name)) for name, each in _bytes_per_flop(chip.architecture).items())
     products_w = idle_w + _switching_w(core) + on_chip_j * core.flops_s
