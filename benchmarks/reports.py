@@ -38,7 +38,7 @@ def shapes() -> list[Any]:
 
 def swept() -> Any:
     sizes = list(range(128, 128 * 41, 128))
-    return flopcast.sweep(GEMM, {"kernel.m": sizes, "kernel.k": sizes, "kernel.n": sizes[:8]})
+    return flopcast.sweep(GEMM, {"kernel.m": sizes, "kernel.k": sizes, "kernel.n": sizes[:6]})
 
 
 CASES: dict[str, Callable[[], Any]] = {
@@ -46,7 +46,7 @@ CASES: dict[str, Callable[[], Any]] = {
     "a step of 131,072 passes": lambda: flopcast.predict(DEEP_PIPELINE),
     "a fleet for 50 requests a second": lambda: flopcast.search(FLEET),
     "1,000 shapes, every recipe": shapes,
-    "a sweep of 12,800 points": swept,
+    "a sweep of 9,600 points": swept,
     "the published runs": flopcast.validate,
 }
 

@@ -114,7 +114,7 @@ def test_fields_that_move_together_are_one_axis():
 
 
 def test_quick_charts_forecast_nothing_more(monkeypatch):
-    for name in ("training_charts.replica_curve", "over_time.events_of"):
+    for name in ("training_charts.replica_curve", "training_charts.events_of"):
         monkeypatch.setattr(f"flopcast.report.visual.{name}", None)
     assert {"step_time", "memory_by_stage", "roofline"} <= flopcast.charts(trained(), quick=True).keys()
 

@@ -61,6 +61,8 @@ def in_root(monkeypatch):
         ("whatif examples/chips/serve.yaml --gpu h100 --compare h100=2,h200=3 --workers 1", "usd_per_million_tokens"),
         ("chip examples/chips/h100.yaml", "power area edge"),
         ("validate --case megatron-bridge/deepseek-v3-gb200", "step_breakdown_s"),
+        ("chip examples/chips/h100.yaml --optimize examples/lstm.yaml --trials 4", "power"),
+        ("calibrate examples/zero-bubble.yaml --step-time 1.3", "errors moves"),
         ("model llama-3.2-1b", "flops"),
     ],
 )
@@ -103,6 +105,24 @@ def test_a_timeline_and_a_report_leave_the_output_as_it_was(tmp_path):
     assert "Pipeline schedule" in ElementTree.parse(tmp_path / "a.svg").getroot().itertext()
 
 
+def test_a_trace_has_its_roofline_and_its_table(tmp_path):
+    torch = pytest.importorskip("torch")
+    layer, rows = torch.nn.Linear(1024, 1024, bias=False, device="meta"), torch.empty(1024, 1024, device="meta")
+    flopcast.write_report(flopcast.trace_torch(layer, rows).predict(gpu="h100"), tmp_path / "a.html")
+    assert "roofline" in chart_names(tmp_path / "a.html")
+    assert ">2.15</td>" in (tmp_path / "a.html").read_text()  # GFLOP: twice 1,024 cubed
+
+
+def test_a_chart_that_cannot_be_drawn_is_named_with_the_reason(tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text((ROOT / "examples/serve-trace.csv").read_text())
+    result = flopcast.predict({"model": "llama-3.2-1b", "system": {"gpu": "h100"}, "serve": {"trace": str(trace)}})
+    trace.unlink()
+    flopcast.write_report(result, tmp_path / "a.html")
+    assert "ttft" in chart_names(tmp_path / "a.html")
+    assert re.search("“kv_use” is not drawn.*trace.csv", (tmp_path / "a.html").read_text())
+
+
 def test_pictures_are_light_or_dark(tmp_path):
     named = flopcast.predict(GEMM | {"system": {"gpu": {"base": "h100", "name": "a<b"}}})
     chart = flopcast.charts([named, named], only="time_s")["time_s"]
@@ -118,7 +138,7 @@ def marked_up(tmp_path_factory):
     """A forecast whose model and GPU are named in markup, with its report."""
     folder = tmp_path_factory.mktemp("report")
     job = {
-        "model": {"base": "llama-3.2-1b", "_name_or_path": MARKUP},
+        "model": {"_name_or_path": MARKUP, "model_type": "llama", "num_hidden_layers": 4, "hidden_size": 4096},
         "system": {"gpu": {"base": "h100", "name": MARKUP}, "gpus": 4},
         "train": {"seq_len": 2048, "global_batch": 8},
         "plan": {"pp": 2},
@@ -133,10 +153,8 @@ def test_a_report_leads_with_the_answer_and_follows_the_theme(tab, marked_up):  
     page = tab(folder / "one.html", color_scheme="light")
     tops = [page.locator(each).first.bounding_box()["y"] for each in (".verdict", "#limit", "#assumed", "figure")]
     assert tops == sorted(tops)
-    assert all(
-        f"{1e3 * each:.0f} ms" in page.inner_text(".verdict")
-        for each in (result.step_time_s, *result.step_time_range_s)
-    )
+    said_s = [float(each) / 1e3 for each in re.findall(r"([\d.]+) ms", page.inner_text(".verdict"))]
+    assert said_s == pytest.approx([result.step_time_s, *result.step_time_range_s], rel=0.005)
     assert flopcast.predict(json.loads(page.text_content("pre"))).step_time_s == result.step_time_s
 
     def is_dark():

@@ -9,14 +9,13 @@ from typing import Any
 import click
 
 import flopcast as api
+from flopcast.cli import BAD_INPUT as BAD_INPUT
 from flopcast.cli.options import F
 from flopcast.errors import InputError
 from flopcast.job.files import check_writable, write_whole
 from flopcast.report.machine import csv_text, json_line
 from flopcast.report.text import merged_warnings as merged_warnings
 from flopcast.report.text import paragraph, printable
-
-BAD_INPUT = 2
 
 _VIEWS = "flopcast.views"  # in click's context: the file that each of --report and --timeline names
 _WITHOUT_REPORT = ("list", "import", "export", "schema", "measure")
@@ -94,9 +93,14 @@ def write_views(result: Any) -> None:
     if "--timeline" in views:
         if isinstance(result, list):
             raise InputError(f"--timeline: shows one job, but there are {len(result):,}; run one at a time.")
-        api.write_timeline(getattr(result, "best", None) or result, views["--timeline"])
+        api.write_timeline(_simulated(result), views["--timeline"])
     if "--report" in views:
         api.write_report(result, views["--report"])
+
+
+def _simulated(result: Any) -> Any:
+    """A sizing is shown by the plan that it found, or else the closest."""
+    return (result.best or result.closest) if hasattr(result, "tried") else result
 
 
 def show(result: object, rows: Iterable[object], text: Callable[[], str], form: str, output: Path | None) -> None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from flopcast.errors import unknown
-from flopcast.report.visual.chart import Chart
+from flopcast.errors import InputError, unknown
+from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.kinds import plots_of
 
-__all__ = ["Chart", "chart_names", "charts"]
+__all__ = ["Chart", "built", "chart_names", "charts"]
 
 
 class _Charts(dict[str, Chart]):
@@ -20,7 +20,7 @@ def charts(result: object, *, only: str | Iterable[str] | None = None, quick: bo
     """The charts that the result's report shows, by name and in its order. Building them needs no extra.
 
     `only` names those to build. `quick` leaves out those that take further forecasts or a simulation.
-    A chart with nothing to draw, such as the ranking of a single layout, is left out.
+    A chart with nothing to draw is left out, as is one that cannot be drawn; the report says why.
     """
     plots = plots_of(result)
     if only is not None:
@@ -28,7 +28,19 @@ def charts(result: object, *, only: str | Iterable[str] | None = None, quick: bo
         if missing := [name for name in wanted if name not in known]:
             raise unknown("only", "chart", missing[0], known)
         plots = [each for each in plots if each.name in wanted]
-    return _Charts({each.name: chart for each in plots if not (quick and each.is_slow) and (chart := each.build())})
+    return _Charts(built(each for each in plots if not (quick and each.is_slow))[0])
+
+
+def built(plots: Iterable[Plot]) -> tuple[dict[str, Chart], dict[str, str]]:
+    """The charts, and why each that was refused could not be drawn."""
+    drawn, refused = {}, {}
+    for plot in plots:
+        try:
+            if chart := plot.build():
+                drawn[plot.name] = chart
+        except InputError as error:  # a step too long to list, or a file that has gone since the forecast
+            refused[plot.name] = str(error)
+    return drawn, refused
 
 
 def chart_names(result: object) -> list[str]:

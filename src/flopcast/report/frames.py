@@ -8,7 +8,7 @@ import msgspec
 from flopcast.extras import optional
 
 # The first of these keys that a result has, and that is not empty, holds its rows.
-_ROWS = ("frontier", "plans", "fixes", "closest", "changes", "rows", "points", "tried", "recipes", "moves", "ops")
+_ROWS = ("frontier", "plans", "fixes", "closest", "changes", "rows", "points", "tried", "recipes", "moves", "by_scope")
 
 
 def frame_of(result: object) -> Any:

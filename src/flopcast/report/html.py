@@ -13,10 +13,10 @@ import flopcast
 from flopcast.errors import InputError
 from flopcast.extras import optional
 from flopcast.job.files import check_writable, write_whole
-from flopcast.report.charts import charts
+from flopcast.report.charts import built, charts
 from flopcast.report.text import printable
 from flopcast.report.visual.chart import HALF_PX, PICTURES, WIDE_PX, Chart, Spec, save_picture, svg_of
-from flopcast.report.visual.kinds import kind_of, page_of
+from flopcast.report.visual.kinds import kind_of, page_of, plots_of
 from flopcast.report.visual.theme import theme_css
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -50,7 +50,8 @@ def check_report_path(path: str | PathLike[str], field: str) -> Path:
 def report_html(result: object) -> str:
     page = page_of(result)
     job = None if page.job is None else msgspec.json.format(msgspec.json.encode(page.job)).decode(errors="replace")
-    return _rendered("report.html", charts(result), page=page, job=job, version=flopcast.__version__)
+    drawn, refused = built(plots_of(result))
+    return _rendered("report.html", drawn, refused=refused, page=page, job=job, version=flopcast.__version__)
 
 
 def notebook_html(result: object) -> str | None:

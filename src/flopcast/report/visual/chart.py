@@ -57,7 +57,7 @@ class Plot(NamedTuple):
     """A chart that is not built yet. It is slow if it takes further forecasts or a simulation."""
 
     name: str
-    build: Callable[[], Chart | None]  # None when there turns out to be nothing to draw
+    build: Callable[[], Chart | None]  # None when there is nothing to draw; InputError when it cannot be drawn
     is_slow: bool = False
 
 

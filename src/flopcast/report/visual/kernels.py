@@ -137,7 +137,8 @@ def _roofline(plain: Plain) -> Chart | None:
         kind = "attention" if plain["job"]["kernel"]["op"] == "attention" else "matrix products"
         amounts = (part["time_s"], part["flops"], part["traffic_bytes"].get("hbm", 0.0))
         ops.append(Op(part["name"], kind, *(part.get("calls", 1) * each for each in amounts)))
-    return roofline(ops, roofs_of(set_up_kernel(checked_job(plain["job"]), Notes()).runtime.device.chip))
+    chip, kernel = set_up_kernel(checked_job(plain["job"]), Notes()).runtime.device.chip, plain["job"]["kernel"]
+    return roofline(ops, roofs_of(chip, kernel.get("recipe") or kernel.get("dtype")))
 
 
 def _bandwidth(plain: Plain) -> Chart | None:

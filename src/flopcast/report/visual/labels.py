@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flopcast.num import Array
+
 Point = tuple[float, float]
 
 _LETTER_PX, _LINE_PX, _NEAR_PX = 5.6, 13, 4
@@ -25,17 +27,17 @@ class Room:
     def __init__(self, width: int, height: int) -> None:
         self.width, self.height = width, height
         self._taken = np.zeros((height + 1, width + 1), dtype=bool)
+        self._written = self._taken.copy()  # by labels alone, which no leading line may cross
 
     def take_dot(self, x: float, y: float, radius: float) -> None:
-        self._box(x - radius, y - radius, x + radius, y + radius)[:] = True
+        self._taken[self._box(x - radius, y - radius, x + radius, y + radius)] = True
 
     def take_text(self, right: float, below: float, words: str) -> None:
-        self._box(right - _LETTER_PX * len(words), below - _LINE_PX - 3, right, below)[:] = True
+        self._taken[self._box(right - _LETTER_PX * len(words), below - _LINE_PX - 3, right, below)] = True
 
     def take_line(self, points: Sequence[Point]) -> None:
         for start, end in pairwise(points):
-            xs, ys = np.linspace(start, end, 2 + int(math.dist(start, end) / 2)).astype(int).T
-            self._taken[ys.clip(0, self.height), xs.clip(0, self.width)] = True
+            self._taken[self._along(start, end)] = True
 
     def place(self, x: float, y: float, radius: float, words: str) -> Place | None:
         """The nearest free place around a dot, which is then taken."""
@@ -48,13 +50,18 @@ class Room:
                 left, top = x + dx - shift * size, y + dy - _LINE_PX / 2
                 if left < 0 or top < 0 or left + size > self.width or top + _LINE_PX > self.height:
                     continue
-                if not (box := self._box(left, top, left + size, top + _LINE_PX)).any():
-                    box[:] = True
-                    start, end = ((x + across * r, y + down * r) for r in (radius, radius + reach - 2))
-                    if reach > _NEAR_PX:
-                        self.take_line([start, end])
-                    return Place(round(dx, 1), round(dy, 1), align, (start, end) if reach > _NEAR_PX else None)
+                start, end = ((x + across * r, y + down * r) for r in (radius, radius + reach - 2))
+                box, is_far = self._box(left, top, left + size, top + _LINE_PX), reach > _NEAR_PX
+                if self._taken[box].any() or (is_far and self._written[self._along(start, end)].any()):
+                    continue
+                self._taken[box] = self._written[box] = True
+                self.take_line([start, end] if is_far else [])
+                return Place(round(dx, 1), round(dy, 1), align, (start, end) if is_far else None)
         return None
 
-    def _box(self, left: float, top: float, right: float, bottom: float) -> np.ndarray:
-        return self._taken[max(0, int(top)) : max(0, int(bottom) + 1), max(0, int(left)) : max(0, int(right) + 1)]
+    def _box(self, left: float, top: float, right: float, bottom: float) -> tuple[slice, slice]:
+        return slice(max(0, int(top)), max(0, int(bottom) + 1)), slice(max(0, int(left)), max(0, int(right) + 1))
+
+    def _along(self, start: Point, end: Point) -> tuple[Array, Array]:
+        xs, ys = np.linspace(start, end, 2 + int(math.dist(start, end) / 2)).astype(int).T
+        return ys.clip(0, self.height), xs.clip(0, self.width)

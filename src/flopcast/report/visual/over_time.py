@@ -1,43 +1,31 @@
 """Charts of the simulated timeline: the pipeline's schedule, and counters such as memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from flopcast.errors import InputError
 from flopcast.report.text import duration
 from flopcast.report.visual.bars import TIP, colour_by, thinned
 from flopcast.report.visual.chart import WIDE_PX, Chart, Spec, whole_spec
 from flopcast.report.visual.plane import Axis, Dot, Plane, linear
 from flopcast.report.visual.theme import LIGHT, SERIES
-from flopcast.timeline.events import events_of
 from flopcast.timeline.spans import Counter, Events, Span, Track
 
 MOST_STAGES, MOST_SPANS, COUNTER_BINS = 16, 4000, 240
 _COLOURS = {
-    "forward": "teal",
+    "forward": "sky",
     "backward": "blue",
-    "weight gradients": "amber",
+    "weight gradients": "teal",
     "optimizer": "violet",
     "waiting for the slowest GPU": "grey",
-    "copies and casts": "green",
+    "copies and casts": "amber",
 }
 _KINDS = dict(zip(("forward", "backward", "weight_gradients", "optimizer", "stragglers"), _COLOURS, strict=False))
 _OTHER = "copies and casts"
 _BLENDED = "both passes"
 
 
-def events_or_none(result: Any) -> Events | None:
-    try:
-        return events_of(result)
-    except InputError:  # too many tasks to list
-        return None
-
-
-def schedule(events: Events | None) -> Chart | None:
-    if events is None:
-        return None
+def schedule(events: Events) -> Chart:
     every = [track for track in events.tracks if track.name == "compute"]
     tracks = thinned(every, MOST_STAGES)
     rows: list[Spec] = []
@@ -59,8 +47,9 @@ def schedule(events: Events | None) -> Chart | None:
     height = len(tracks) * (34 if len(tracks) <= 4 else 24 if len(tracks) <= 8 else 18)
     layers = [{"data": {"values": rows}, "mark": mark, "encoding": encoding}]
     if numbers := _numbers(tracks, events.length_s):
-        text = {"type": "text", "color": LIGHT["card"], "fontSize": 10, "fontWeight": "bold", "aria": False}
-        layers.append({"data": {"values": numbers}, "mark": text, "encoding": {"x": x, "y": y, "text": {"field": "n"}}})
+        ink = {"condition": {"test": "datum.forward", "value": LIGHT["ink"]}, "value": LIGHT["card"]}
+        text = {"x": x, "y": y, "text": {"field": "n"}, "color": ink}
+        layers.append({"data": {"values": numbers}, "mark": {"type": "text", "aria": False}, "encoding": text})
         note += " Numbers are micro-batches."
     spec = whole_spec(layers, WIDE_PX, height)
     return Chart("Pipeline schedule" if len(every) > 1 else "Schedule", note, spec)
@@ -70,7 +59,7 @@ def _numbers(tracks: Sequence[Track], length_s: float) -> list[Spec]:
     """Each pass's micro-batch, if most passes have room for it."""
     passes = [(track.group, span) for track in tracks for span in track.spans if "micro_batch" in span.details]
     roomy = [
-        {"stage": stage, "x": (span.start_s + span.end_s) / 2, "n": number}
+        {"stage": stage, "x": (span.start_s + span.end_s) / 2, "n": number, "forward": span.kind == "forward"}
         for stage, span in passes
         if (span.end_s - span.start_s) / length_s * WIDE_PX > 4 + 6.5 * len(number := str(span.details["micro_batch"]))
     ]

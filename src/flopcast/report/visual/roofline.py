@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from flopcast.hardware.chip import Chip
+from flopcast.precision.recipe import load_recipe, recipe_names
 from flopcast.report.text import duration, figure
 from flopcast.report.visual.chart import Chart
 from flopcast.report.visual.plane import Dot, Plane, logarithmic
@@ -21,12 +22,18 @@ class Op(NamedTuple):
 
 
 class Roofs(NamedTuple):
-    peaks_flops_s: Mapping[str, float]  # by name, the usual one first
+    peaks_flops_s: Mapping[str, float]  # by name
     memory_bytes_s: float
 
 
-def roofs_of(chip: Chip) -> Roofs:
-    return Roofs({chip.half_unit: chip.peak_flops_s[chip.half_unit]} | chip.peak_flops_s, chip.memory_bytes_s)
+def roofs_of(chip: Chip, number_format: str | None) -> Roofs:
+    """The 16-bit peak, and that of the units which multiply in this recipe or type."""
+    unit = load_recipe(number_format).unit if number_format in recipe_names() else number_format
+    peaks = {each: chip.peak_flops_s[each] for each in (chip.half_unit, unit) if each in chip.peak_flops_s}
+    return Roofs(
+        {name: rate for name, rate in peaks.items() if name == chip.half_unit or rate != peaks[chip.half_unit]},
+        chip.memory_bytes_s,
+    )
 
 
 def roofline(ops: Sequence[Op], roofs: Roofs, colours: Mapping[str, str] = KINDS) -> Chart | None:
@@ -38,7 +45,7 @@ def roofline(ops: Sequence[Op], roofs: Roofs, colours: Mapping[str, str] = KINDS
         x, y, share = op.flops / op.hbm_bytes, op.flops / op.time_s / 1e12, op.time_s / total_s
         tip = f"{op.name}: {duration(op.time_s)} ({share:.1%}), {figure(y)} TFLOP/s, {figure(x)} FLOPs a byte"
         dots.append(Dot(x, y, tip, op.kind, op.name * (rank < _MOST_LABELS), 50 + 350 * op.time_s / shown[0].time_s))
-    peaks = _peaks_tflops(roofs, max(dot.y for dot in dots))
+    peaks = {unit: rate / 1e12 for unit, rate in roofs.peaks_flops_s.items()}
     ridge = max(peaks.values()) / memory_tb_s
     x_axis = logarithmic("FLOPs for each byte to or from HBM", [*(dot.x for dot in dots), ridge / 40, ridge * 16])
     heights = [*(dot.y for dot in dots), x_axis.low * memory_tb_s, 1.8 * max(peaks.values())]
@@ -46,18 +53,11 @@ def roofline(ops: Sequence[Op], roofs: Roofs, colours: Mapping[str, str] = KINDS
     for unit, peak in peaks.items():
         corners = [(x_axis.low, x_axis.low * memory_tb_s), (peak / memory_tb_s, peak), (x_axis.high, peak)]
         plane.line([Dot(*each) for each in corners], color="muted", strokeWidth=1.5)
-        plane.text(f"{unit} peak {figure(peak)} TFLOP/s".strip(), x_axis.high, peak)
+        name = f"{unit} peak {figure(peak)} TFLOP/s".strip()
+        plane.text(name, peak / memory_tb_s, peak)
     plane.text(f"HBM {figure(memory_tb_s)} TB/s", ridge / 10, ridge / 10 * memory_tb_s)
     plane.dots(dots, opacity=0.85)
     absent = 1 - sum(op.time_s for op in shown) / total_s
     note = "Under the slope, memory limits an op; under the flat, arithmetic. Larger dots take more time."
     note += f" Ops that are not drawn, such as copies, take {absent:.1%}." * (absent > 5e-4)
     return Chart("Roofline", note, plane.spec())
-
-
-def _peaks_tflops(roofs: Roofs, highest: float) -> dict[str, float]:
-    """The usual peak, and that of a narrower format if an op passes it."""
-    peaks = {unit: rate / 1e12 for unit, rate in roofs.peaks_flops_s.items()}
-    usual = next(iter(peaks))
-    above = min((unit for unit in peaks if peaks[unit] >= highest), key=peaks.__getitem__, default=usual)
-    return {unit: peaks[unit] for unit in (usual, above if highest > peaks[usual] else usual)}

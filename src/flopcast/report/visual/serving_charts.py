@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 from flopcast.explore.curves import Loaded, load_curve
 from flopcast.explore.fleet import FleetResult
@@ -11,11 +10,13 @@ from flopcast.report.serving import CAUSES
 from flopcast.report.text import duration, figure
 from flopcast.report.visual.bars import Bar, bars
 from flopcast.report.visual.chart import Chart, Plot, Spec
-from flopcast.report.visual.over_time import counters_spec, events_or_none
+from flopcast.report.visual.over_time import counters_spec
 from flopcast.report.visual.page import counted, optional_figure
 from flopcast.report.visual.plane import Dot, Plane, linear, logarithmic
-from flopcast.report.visual.serving_page import fleet_name
+from flopcast.report.visual.serving_page import fleet_name, is_unbounded
 from flopcast.report.visual.theme import SERIES
+from flopcast.timeline.events import events_of
+from flopcast.timeline.spans import Events
 
 _TIMES = {"ttft": "Time to the first token", "tpot": "Time for each later token"}
 _PERCENTILES = {"p50": "blue", "p90": "teal", "p99": "amber"}
@@ -32,13 +33,16 @@ def serving_plots(result: ServingPrediction, found: FleetResult | None = None) -
     memory = Plot("memory", lambda: _memory(result))
     if not result.fits:
         return [memory]
-    curve, events = cache(lambda: load_curve(result)), cache(lambda: events_or_none(result))
+    curve, events = cache(lambda: load_curve(result)), cache(lambda: events_of(result))
     if found and found.frontier:
         frontier = Plot("frontier", lambda: _frontier(found))
     else:
         frontier = Plot("frontier", lambda: _own_frontier(curve(), result), is_slow=True)
+    fleets = [Plot("fleets", lambda: _fleets(found.plans))] if found and len(found.plans) > 1 else []
+    busy_time = Plot("busy_time", lambda: _busy_time(result))
+    # In pairs, which a page sets side by side.
     return [
-        *([Plot("fleets", lambda: _fleets(found.plans))] if found and len(found.plans) > 1 else []),
+        *(fleets or [busy_time]),
         frontier,
         Plot("ttft_against_load", lambda: _against_load(curve(), result, "ttft"), is_slow=True),
         Plot("tpot_against_load", lambda: _against_load(curve(), result, "tpot"), is_slow=True),
@@ -46,7 +50,7 @@ def serving_plots(result: ServingPrediction, found: FleetResult | None = None) -
         Plot("tpot", lambda: _percentiles(result, "tpot")),
         Plot("kv_use", lambda: _kv_use(events()), is_slow=True),
         Plot("requests", lambda: _requests(events()), is_slow=True),
-        Plot("busy_time", lambda: _busy_time(result)),
+        *([busy_time] if fleets else []),
         memory,
     ]
 
@@ -128,12 +132,12 @@ def _against_load(curve: Sequence[Loaded], own: ServingPrediction, metric: str) 
         if (time_s := getattr(each, f"{metric}_{name}_s"))
     ]
     limit_ms, statistic = _limit_ms(own, metric)
-    heights, loads = [*(dot.y for dot in dots), *([limit_ms] if limit_ms else [])], [each.load for each in curve]
+    heights, loads = [*(dot.y for dot in dots), *([limit_ms] if limit_ms else [])], [each.load for each in stable]
     x = linear(_load_name(own), loads) if own.max_requests_per_s else logarithmic(_load_name(own), loads)
     plane = Plane(
         x, (logarithmic if max(heights) > 20 * min(heights) else linear)("milliseconds", heights), _PERCENTILES
     )
-    for load in (each.load for each in curve if each.result is own):
+    for load in (each.load for each in stable if each.result is own):
         plane.rule("this load", "muted", x=load)
     if limit_ms:
         plane.rule(f"limit on the {statistic}", y=limit_ms)
@@ -150,7 +154,7 @@ def _limit_ms(result: ServingPrediction, metric: str) -> tuple[float, str]:
 
 
 def _percentiles(result: ServingPrediction, metric: str) -> Chart | None:
-    if not (mean_s := getattr(result, f"{metric}_s")):
+    if not (mean_s := getattr(result, f"{metric}_s")) or (metric == "ttft" and is_unbounded(result)):
         return None
     rows = [Bar("mean", mean_s, duration(mean_s), "mean", getattr(result, f"{metric}_range_s"))]
     for name in ("p50", "p90", "p95", "p99"):
@@ -161,22 +165,15 @@ def _percentiles(result: ServingPrediction, metric: str) -> Chart | None:
     return Chart(_TIMES[metric], "Over the requests at this load. The thin line is the mean's likely range.", spec)
 
 
-def _kv_use(events: Any) -> Chart | None:
-    if not (counters := [each for each in events.counters if each.name == "KV cache"] if events else []):
-        return None
-    counter = counters[-1]  # of the decoding pool, if the pools are apart
+def _kv_use(events: Events) -> Chart:
+    *_, counter = (each for each in events.counters if each.name == "KV cache")  # the decoding pool's, if there is one
     spec = counters_spec({counter.group: counter}, events.length_s, "GiB a GPU", "the cache holds")
     peak = f" It peaks at {max(counter.values) / counter.limit:.0%} of the cache." if counter.limit else ""
     return Chart("KV cache in use", f"On one {counter.group}, over the simulation.{peak}", spec)
 
 
-def _requests(events: Any) -> Chart | None:
-    if not (
-        counters := {each.name: each for each in events.counters if each.name in ("running", "waiting")}
-        if events
-        else {}
-    ):
-        return None
+def _requests(events: Events) -> Chart:
+    counters = {each.name: each for each in events.counters if each.name in ("running", "waiting")}
     note = f"On one {counters['running'].group}, over the simulation."
     return Chart("Requests running and waiting", note, counters_spec(counters, events.length_s, "requests"))
 

@@ -16,6 +16,11 @@ def fleet_name(plan: Plan) -> str:
     return pools_text(to_builtins(plan)).replace("x ", " × ")
 
 
+def is_unbounded(result: ServingPrediction) -> bool:
+    """Overloaded by requests that never stop: TTFT is then set by how long the simulation ran."""
+    return bool(result.overloaded and result.job.serve and not result.job.serve.requests and not result.job.serve.trace)
+
+
 def serving_page(result: ServingPrediction) -> Page:
     title, subtitle = heading_lines(result.to_dict())
     serve = result.job.serve
@@ -97,7 +102,9 @@ def _figures(result: ServingPrediction) -> Iterator[Figure]:
         ("First token (TTFT)", result.ttft_s, result.ttft_range_s),
         ("Each later (TPOT)", result.tpot_s, result.tpot_range_s),
     ):
-        if time_s and likely_s:
+        if time_s and "TTFT" in label and is_unbounded(result):
+            yield Figure(label, "unbounded", "the queue keeps growing")
+        elif time_s and likely_s:
             yield Figure(label, duration(time_s), likely(*likely_s))
     if result.output_tokens_per_s:
         each_gpu = optional_figure(result.tokens_per_s_per_gpu, "{} a GPU")

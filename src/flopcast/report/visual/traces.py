@@ -43,7 +43,7 @@ def trace_page(result: TracePrediction) -> Page:
             *tables_of("By scope", _rows("scope", result.by_scope, result.time_s)),
             *tables_of("Ops without a rule", [{"op": name} for name in result.unpriced]),
         ],
-        assumed=result.assumed,
+        assumed=[*result.assumed, "likely range: none is known for a traced program"],
         warnings=result.warnings,
     )
 

@@ -13,9 +13,11 @@ from flopcast.report.text import duration, figure, short
 from flopcast.report.training import TIME_PARTS, memory_parts_gib, needed_gib, plan_flags
 from flopcast.report.visual.bars import Bar, bars, thinned
 from flopcast.report.visual.chart import Chart, Plot
-from flopcast.report.visual.over_time import counters_spec, events_or_none, schedule
+from flopcast.report.visual.over_time import counters_spec, schedule
 from flopcast.report.visual.plane import Axis, Dot, Plane, linear, logarithmic
 from flopcast.report.visual.roofline import KINDS, Op, Roofs, roofline, roofs_of
+from flopcast.timeline.events import events_of
+from flopcast.timeline.spans import Events
 
 _TIME_COLOURS = {"model FLOPs": "blue", "other kernels": "teal", "traffic": "amber", "waiting": "grey"}
 _TIME_GROUPS = {
@@ -35,7 +37,7 @@ _LEAST_SHARE, _MOST_OPS = 0.002, 10
 
 def prediction_plots(result: Prediction, *more: Plot) -> list[Plot]:
     """`more` come after the time and the memory."""
-    events, ops = cache(lambda: events_or_none(result)), cache(lambda: _ops(result))
+    events, ops = cache(lambda: events_of(result)), cache(lambda: _ops(result))
     return [
         Plot("step_time", lambda: _step_time(result)),
         Plot("memory", lambda: _memory(result)),
@@ -98,9 +100,7 @@ def _stages(result: Prediction) -> Chart:
     return Chart("Memory by stage", note, plane.spec())
 
 
-def _memory_over_step(events: Any) -> Chart | None:
-    if events is None:
-        return None
+def _memory_over_step(events: Events) -> Chart:
     counters = [each for each in events.counters if each.name == "memory"]
     fullest = max(counters, key=lambda each: max(each.values))
     shown = {each.group: each for each in (fullest, counters[0] if fullest is counters[-1] else counters[-1])}
@@ -116,7 +116,7 @@ def _ops(result: Prediction) -> tuple[list[Op], Roofs]:
         Op(op.name.replace("->", "→"), kinds.get(op.part, "other kernels"), op.time_s, op.flops, op.hbm_bytes)
         for op in costs
     ]
-    return ops, roofs_of(chip)
+    return ops, roofs_of(chip, result.job.train.precision if result.job.train else None)
 
 
 def _longest_ops(ops: Sequence[Op], wide: bool) -> Chart:

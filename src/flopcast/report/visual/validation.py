@@ -60,12 +60,12 @@ def validation_page(found: Validation) -> Page:
     ]
     figures += [Figure("Wrong on fit", f"{s.wrong:,}", f"of {s.count:,}") for s in found.overall if s.wrong is not None]
     verdict = f"{counted(len(misjudged), 'verdict')} on fit went wrong."
-    if main:
+    if is_scored := bool(main) and math.isfinite(main[0].error_percent):
         error, count = percent_text(main[0].error_percent), counted(main[0].count, "measurement")
         verdict = f"The {'median ' * (not is_single)}error in {main[0].metric} is {error}, over {count}."
     if found.unanswered:
         verdict = (
-            f"{verdict if main else ''} {counted(len(found.unanswered), 'case')} got no answer, which counts as wrong."
+            f"{verdict * is_scored} {counted(len(found.unanswered), 'case')} got no answer, which counts as wrong."
         )
     suites = {each.suite for each in found.cases}
     misses = [f"{percent_text(each.error_percent, '+')}, in {each.metric} of {each.id}" for each in found.worst]
