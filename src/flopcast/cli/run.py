@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import click
 
 import flopcast as api
-from flopcast.cli.jobs import jobs_in, with_notes
+from flopcast.cli.jobs import jobs_in, under, with_notes
 from flopcast.cli.options import F, job_options, model_option, overrides
 from flopcast.cli.output import BAD_INPUT, complain, emit, output_options, warn, write_views
 from flopcast.errors import InputError
-from flopcast.job.edit import with_fields
 from flopcast.job.files import check_writable, write_whole
 from flopcast.job.schema import Duration
 from flopcast.job.validate import checked_value
@@ -112,7 +111,7 @@ def _outcome(job: Any, fields: dict[str, Any], simulate: Callable[[Any], Any]) -
     if isinstance(job, InputError):
         return job
     try:
-        result = with_notes(api.predict(with_fields(job, fields)), job)
+        result = with_notes(api.predict(under(job, fields)), job)
         return _Answer(result, simulate(result))
     except InputError as error:
         return error
