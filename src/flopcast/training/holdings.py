@@ -57,10 +57,8 @@ def holdings_of(work: Workload, plans: Plans, blocks: BlockCost[Array], paramete
 def state_of(holding: Holding, plans: Plans) -> dict[str, Array]:
     """The bytes that each block keeps between steps, as arrays [block, plan]."""
     sizes: dict[str, Num] = dict.fromkeys(STATE_PARTS, 0.0)
-    shares = {
-        stage: 1 / np.where(plans.zero >= stage, holding.shards, 1)
-        for stage in {each.sharded_from for each in holding.state}
-    }
+    stages = {each.sharded_from for each in holding.state}
+    shares = {stage: 1 / np.where(plans.zero >= stage, holding.shards, 1) for stage in stages}
     for state in holding.state:
         size = (state.bytes or holding.state_bytes[state.part]) * shares[state.sharded_from]
         if state.only_zero is not None:

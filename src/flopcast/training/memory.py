@@ -123,10 +123,9 @@ def _weight_buffers(batch: PlanBatch, counts: Array) -> dict[str, Array]:
     layer = has_layers * gradients[1:-1].max(axis=0)
     head = head_parameters * work.gradient_bytes * (gradients.max(axis=0) > 0)
     scratch = has_layers * batch.holdings[0].parameters[1:-1].max(axis=0) + head_parameters
+    resident = RESIDENT_LAYERS * has_layers * gathered[1:-1].max(axis=0) + ends
     return {
-        "gathered_weights": at_most(
-            counts @ gathered, RESIDENT_LAYERS * has_layers * gathered[1:-1].max(axis=0) + ends
-        ),
+        "gathered_weights": at_most(counts @ gathered, resident),
         "gradient_buffers": at_most(counts @ gradients, layer + np.maximum(layer, head))
         + scratch * WEIGHT_BYTES * work.machine.stack.memory.weight_gradient_scratch
         + np.minimum(counts @ gradients, work.machine.stack.memory.bucket_bytes),
