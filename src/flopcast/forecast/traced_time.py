@@ -1,7 +1,6 @@
 """A trace on a GPU: its time as written and once compiled, and where that time goes."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -23,8 +22,8 @@ from flopcast.notes import Notes
 from flopcast.num import smooth_max
 from flopcast.operations.traced import CallPricer, Price, linear_layers, unit_of
 from flopcast.precision.recipe import load_recipe
-from flopcast.trace.layers import NUMBER
-from flopcast.trace.record import Call, Transfer
+from flopcast.trace.record import Attention, Call, Product, Transfer
+from flopcast.trace.scopes import row_names
 
 if TYPE_CHECKING:
     from flopcast.forecast.traced import Trace
@@ -71,7 +70,7 @@ def predict_trace(trace: "Trace", options: Options) -> TracePrediction:
         calls = trace.fused_calls if compiled else trace.calls
         linears = linear_layers(calls, options.keep or ()) if layout else {}
         priced = [(call, each) for call in calls for each in pricer.price(call, linears.get(call), compiled=compiled)]
-        launches = 0.0 if compiled else sum(call.repeats for call, _ in priced)
+        launches = 0.0 if compiled else sum(_launches(call) for call, _ in priced)
         return _Run(priced, launches * library.autograd_launch_s * chip.architecture.host_time_ratio)
 
     burst = run(1.0, True)
@@ -83,6 +82,7 @@ def predict_trace(trace: "Trace", options: Options) -> TracePrediction:
     chosen = fused if compiled else eager
     _disclose(chosen.priced, chip, layout is not None, notes)
     peak_bytes = trace.fused_peak_memory_bytes if compiled else trace.peak_memory_bytes
+    scopes = row_names(trace.calls, options.depth)
     whole = _row("", chosen.priced)
     breakdown_s = {row.name: row.time_s for row in _rows(chosen.priced, lambda _, price: price.part)}
     return TracePrediction(
@@ -103,12 +103,17 @@ def predict_trace(trace: "Trace", options: Options) -> TracePrediction:
         link_bytes=trace.link_bytes,
         peak_flops_s=chip.peak_flops_s[layout.recipe.unit if layout and layout.recipe else chip.half_unit],
         memory_bytes_s=chip.memory_bytes_s,
-        by_scope=_rows(chosen.priced, lambda call, _: _scope_name(call.scope, options.depth)),
+        by_scope=_rows(chosen.priced, lambda call, _: scopes[call.scope]),
         by_op=_rows(chosen.priced, lambda _, price: price.name),
         unpriced=list(trace.unpriced),
         assumed=notes.assumed,
         warnings=notes.warnings,
     )
+
+
+def _launches(call: Call) -> float:
+    """A loop inside the program runs without the host. A trace that is multiplied is launched that often."""
+    return math.prod((trips for number, trips in call.loops if number < 0), start=1.0)
 
 
 def _cluster(calls: Sequence[Call], system: System, notes: Notes) -> Cluster:
@@ -147,14 +152,12 @@ def _disclose(priced: Priced, chip: Chip, has_recipe: bool, notes: Notes) -> Non
         )
     for unit in sorted(units - {"fp32", *chip.peak_flops_s}):
         notes.warn(f"{chip.name} has no {unit} rate, so those products are priced in {chip.half_unit}.")
+    if any(isinstance(call.work, Attention) and not call.work.mask.causal for call, _ in priced):
+        notes.assume("attention that shows no causal mask", "every query sees every key")
+    if any(isinstance(call.work, Product) and call.work.form == "grouped" for call, _ in priced):
+        notes.assume("experts", "evenly loaded")
     if not chip.architecture.is_timed:
         notes.warn(f"No kernel timing covers {chip.architecture.name} chips: their constants are guesses.")
-
-
-def _scope_name(scope: str, depth: int | None) -> str:
-    """Numbered blocks share a row."""
-    pieces = re.split(r"([./])", NUMBER.sub("*", scope))
-    return "".join(pieces[: 2 * depth - 1] if depth else pieces) or "(top)"
 
 
 def _rows(priced: Priced, name: Callable[[Call, Price], str]) -> list[TraceRow]:

@@ -36,14 +36,10 @@ class Dataflow:
         keeps_whole = self.layout.keeps_gathered_inputs and node.op.kind == "einsum" and not self.layout.is_summa
         kept = home if gathered and tensor in node.inputs and not keeps_whole else tensor
         if node.op.stated and tensor.value.role == "activation" and tensor.value.dtype != "mask":
-            kept = self._in_every_trip(node, home)  # and not the op's own view, or it would count twice
+            kept = _in_every_trip(tensor, trips) if (trips := node.op.stated.repeats) > 1 else home  # views count once
         if (recipe := node.recipe(self.layout)) and recipe.low_weight_gradient:
             return replace(kept, format=recipe.activation)
         return kept
-
-    def _in_every_trip(self, node: Node, tensor: Tensor) -> Tensor:
-        trips = node.op.stated.repeats if node.op.stated else 1
-        return tensor if trips == 1 else replace(tensor, shape=(*tensor.shape, (f"trips:{trips}", ())))
 
     def collectives(
         self,
@@ -70,3 +66,7 @@ class Dataflow:
         if node.op.kind == "einsum" and independent:
             return "independent"
         return "chunked" if node.op.kind == "einsum" and kind != "all_reduce" else "blocking"
+
+
+def _in_every_trip(tensor: Tensor, trips: int) -> Tensor:
+    return replace(tensor, shape=(*tensor.shape, (f"trips:{trips}", ())))

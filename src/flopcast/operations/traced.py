@@ -19,12 +19,12 @@ from flopcast.hardware.cluster import Cluster
 from flopcast.job.kernels import Exchange, Gemm
 from flopcast.lower.lowering import lower
 from flopcast.lower.placement import Layout, scratch, unsplit
-from flopcast.lower.program import Matmul
+from flopcast.lower.program import Cast, Matmul
 from flopcast.operations import exchange
 from flopcast.operations.formats import layout_of
 from flopcast.operations.timing import kernels_in
 from flopcast.trace.links import contention, whole_bytes
-from flopcast.trace.record import Attention, Call, Operand, Product, Transfer
+from flopcast.trace.record import FUSIBLE, Attention, Call, Operand, Product, Transfer
 from flopcast.trace.steps import RECIPE_MULTIPLE
 
 # TF32 has half the 16-bit rate (NVIDIA's A100 and H100 datasheets). A TPU rounds fp32 operands to bf16 by default.
@@ -49,6 +49,7 @@ class Linear(NamedTuple):
 
     layer: Product
     product: int  # 0 forward, 1 the input's gradient, 2 the weight's
+    follows_pointwise: bool = False  # so a compiler can join the cast of its operand to that op
 
 
 def with_fp32(runtime: Runtime) -> Runtime:
@@ -67,7 +68,8 @@ def unit_of(operands: Iterable[Operand]) -> str:
 def linear_layers(calls: Sequence[Call], keep: Sequence[str]) -> dict[Call, Linear]:
     """The products that a recipe covers, unless their scope contains a word of `keep`."""
     found: dict[Call, Linear] = {}
-    by_weight_gradient: dict[Hashable, Product] = {}
+    fusible = {each.array for call in calls if call.kind in FUSIBLE for each in call.outputs}
+    layers: dict[Hashable, Product] = {}  # by what their weights' gradients look like
     for call in calls:
         if not isinstance(work := call.work, Product) or work.form == "convolution":
             continue
@@ -77,11 +79,12 @@ def linear_layers(calls: Sequence[Call], keep: Sequence[str]) -> dict[Call, Line
             is_backward = call.phase == "backward"
             layer = Product(work.batch, m, *((n, work.k) if is_backward else (work.k, n)))
             if not (layer.k % RECIPE_MULTIPLE or layer.n % RECIPE_MULTIPLE or any(x in call.scope for x in keep)):
-                found[call] = Linear(layer, int(is_backward))
-                by_weight_gradient[call.scope, work.batch, m, *sorted((layer.k, layer.n))] = layer
-        elif call.phase == "backward":
-            if known := by_weight_gradient.get((call.scope, work.batch, work.k, *sorted((work.m, work.n)))):
-                found[call] = Linear(known, 2)
+                found[call] = Linear(layer, int(is_backward), call.inputs[int(left)].array in fusible)
+                layers[call.scope, work.batch, m, *sorted((layer.k, layer.n))] = layer
+        elif (
+            call.phase == "backward" and (key := (call.scope, work.batch, work.k, *sorted((work.m, work.n)))) in layers
+        ):
+            found[call] = Linear(layers[key], 2)
     return found
 
 
@@ -94,8 +97,7 @@ class CallPricer:
 
     def price(self, call: Call, linear: Linear | None, *, compiled: bool) -> list[Price]:
         operands = tuple((each.dtype, each.size_bytes) for each in (*call.inputs, *call.outputs))
-        is_eager_attention = call.kind == "attention" and not compiled
-        key = (call.name, call.kind, call.flops, call.work, call.extra_bytes, operands, linear, is_eager_attention)
+        key = (call.name, call.kind, call.flops, call.work, call.extra_bytes, operands, linear, compiled)
         if key not in self._prices:
             self._prices[key] = self._priced(call, linear, compiled)
         return self._prices[key]
@@ -107,7 +109,8 @@ class CallPricer:
             case Attention():
                 return [_price(call.name, "attention", self._attention(call, call.work, compiled), call.flops)]
             case Product() if linear and self._layout:
-                return self._in_recipe(call, linear, self._layout)
+                fuses = compiled and linear.follows_pointwise and self._runtime.library.fuses_casts
+                return self._in_recipe(call, linear, replace(self._layout, fuses_casts=fuses))
             case Product():
                 return [_price(call.name, "matmul", self._product(call, call.work), call.flops)]
         if call.kind == "hold" or not (call.moved_bytes or call.flops):
@@ -148,7 +151,7 @@ class CallPricer:
             if isinstance(kernel, Matmul):
                 passes[-1].append(_price(call.name, "matmul", pricer.cost(kernel), call.flops))
                 passes.append([])
-            else:
+            elif isinstance(kernel, Cast):
                 passes[-1].append(_price(kernel.name, "casts", pricer.cost(kernel), 0.0))
         return passes[linear.product]
 
@@ -191,5 +194,7 @@ def _price(name: str, part: str, cost: Cost, flops: float) -> Price:
 
 @cache
 def _linear_graph(is_grouped: bool) -> Graph:
+    """The neighbours are only there for casts to join."""
     rows = ("expert", "slot") if is_grouped else ("batch", "seq")
-    return graph_of(nn.linear(Value("input", (*rows, "embed")), "embed -> out"))
+    x = nn.activation(Value("input", (*rows, "embed")), "gelu")
+    return graph_of(nn.activation(nn.linear(x, "embed -> out"), "gelu"))

@@ -31,7 +31,7 @@ def with_attention(calls: Sequence[Call], results: Iterable[Operand]) -> list[Ca
     for first in calls:
         if first in replaced or not _may_be_scores(first):
             continue
-        members = sorted(_around_scores(first, readers, makers), key=position.__getitem__)
+        members = _without_biases(sorted(_around_scores(first, readers, makers), key=position.__getitem__))
         between = {each.array for call in members if call is first or call.kind in _PASSES for each in call.outputs}
         if kept.isdisjoint(between) and replaced.keys().isdisjoint(members) and (work := _attention(members, between)):
             replaced |= _joined(members, work, readers)
@@ -52,7 +52,7 @@ def _is_plain(call: Call) -> bool:
 
 def _may_be_scores(call: Call) -> bool:
     is_narrow = isinstance(call.work, Product) and call.work.k <= MOST_HEAD_DIM
-    # A batch of matrices is no layer's weight, even where it is an argument.
+    # Which arguments of a JAX function are weights is a guess, so only a module's own are ruled out.
     is_linear = is_narrow and any(each.is_weight and each.origin.stays for each in call.inputs[:2])
     return is_narrow and _is_plain(call) and not is_linear and call.phase != "backward"
 
@@ -71,6 +71,18 @@ def _around_scores(first: Call, readers: dict[Array, list[Call]], makers: dict[A
                 members.add(each)
                 waiting += [each] * (each.kind in _PASSES)
     return members
+
+
+def _without_biases(members: list[Call]) -> list[Call]:
+    """The gradient of a learned bias, or of a sink, branches off and meets no product. It stays as it is."""
+    needed: set[Array] = set()
+    kept = []
+    for call in reversed(members):
+        leads_on = any(each.array in needed for each in call.outputs)
+        if leads_on or call.phase != "backward" or call.kind in ("product", "hold"):
+            needed.update(each.array for each in call.inputs)
+            kept.append(call)
+    return kept[::-1]
 
 
 def _attention(members: list[Call], between: set[Array]) -> Attention | None:

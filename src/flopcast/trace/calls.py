@@ -45,6 +45,10 @@ class Window(NamedTuple):
         return sum(int(((at >= 0) & (at <= last) & (at % self.input_dilation == 0)).sum()) for at in reached)
 
 
+def words(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
 def pointwise(site: Site, flops_per_element: float = 1.0) -> Call:
     return site.call("pointwise", flops_per_element * max((each.elements for each in site.outputs), default=0))
 

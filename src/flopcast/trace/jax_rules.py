@@ -8,15 +8,15 @@ from msgspec.structs import replace
 
 from flopcast.job.kernels import CollectiveKind
 from flopcast.trace import calls
-from flopcast.trace.calls import Site, Window
+from flopcast.trace.calls import Site, Window, words
 from flopcast.trace.record import Call, Product
 
 Params = Mapping[str, Any]
 
 # XLA folds these into the indexing of their readers.
-VIEWS = frozenset(
-    ["reshape", "squeeze", "expand_dims", "transpose", "broadcast_in_dim", "slice", "dynamic_slice", "rev", "split", "unstack", "stop_gradient", "name", "pvary", "pbroadcast", "pcast", "reshard", "sharding_constraint", "layout_constraint", "device_put", "mesh_cast", "optimization_barrier", "bitcast_convert_type", "random_wrap", "random_unwrap", "copy", "copy_p", "tile"]
-)
+VIEWS = words("""reshape squeeze expand_dims transpose broadcast_in_dim slice dynamic_slice rev split unstack
+    stop_gradient name pvary pbroadcast pcast reshard sharding_constraint layout_constraint device_put mesh_cast
+    optimization_barrier bitcast_convert_type random_wrap random_unwrap copy copy_p tile""")
 COLLECTIVES: dict[str, CollectiveKind] = {
     **dict.fromkeys(("psum", "psum2", "psum_invariant", "unreduced_psum", "pmin", "pmax"), "all_reduce"),
     **dict.fromkeys(("all_gather", "all_gather_invariant", "all_gather_reduced"), "all_gather"),

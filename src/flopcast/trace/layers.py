@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from flopcast.job.schema import MAX_LAYERS
 from flopcast.trace.counts import total_flops
 from flopcast.trace.record import Call
+from flopcast.trace.scopes import NUMBER
 
-NUMBER = re.compile(r"(?<=[._/])\d+(?=[./]|$)|^\d+(?=[./]|$)")  # of a block, in a scope such as layers.3.mlp
 MOST_PERIODS = 64  # that are tried
 
 
@@ -79,6 +79,16 @@ def _by_scope(calls: list[Call]) -> Cut | None:
     return _at(calls, borders, f"the scopes {NUMBER.sub('*', next(iter(blocks)))}")
 
 
+def _has_own_weights(calls: list[Call], *borders: int) -> bool:
+    """The steps of a recurrence repeat too, but cannot be spread over a pipeline."""
+    first, second = (
+        [each for call in calls[a:b] if call.is_matmul for each in call.inputs[:2] if each.is_weight]
+        for a, b in pairwise(borders)
+    )
+    is_stacked = any(each.elements < each.origin.elements for each in first)
+    return is_stacked or {each.origin for each in first} != {each.origin for each in second}
+
+
 def _by_period(calls: list[Call]) -> Cut | None:
     """The longest stretch of calls that repeats."""
     codes: dict[Hashable, int] = {}
@@ -95,6 +105,6 @@ def _by_period(calls: list[Call]) -> Cut | None:
         longest = int(np.diff(breaks).argmax())
         borders = list(range(int(breaks[longest]), int(breaks[longest + 1]) + period, period))
         covered = float(flops[borders[-1]] - flops[borders[0]])
-        if 2 < len(borders) <= MAX_LAYERS + 1 and covered > best[0]:
+        if 2 < len(borders) <= MAX_LAYERS + 1 and covered > best[0] and _has_own_weights(calls, *borders[:3]):
             best = (covered, borders)
     return _at(calls, best[1], "a sequence of ops that repeats") if best[0] else None

@@ -7,8 +7,8 @@ from flopcast.job.schema import MAX_LAYERS
 from flopcast.models.traced import FORMAT, MOST_STEPS, MOST_TRIPS, Block, Network
 from flopcast.notes import Notes
 from flopcast.trace.attention import with_attention
-from flopcast.trace.layers import cut
-from flopcast.trace.record import Array, Call, Operand, Product, Recording, readers_of
+from flopcast.trace.layers import Cut, cut
+from flopcast.trace.record import Array, Buffer, Call, Operand, Product, Recording, readers_of
 from flopcast.trace.steps import LOOKUPS, Flow, block_of
 
 _SOFTMAX = ("_log_softmax", "_softmax", "logsumexp", "exp")
@@ -28,18 +28,7 @@ def network_of(recording: Recording) -> Network:
     parts = cut(calls)
     notes.assume("layers", len(parts.layers) * parts.trips, parts.how)
 
-    flow, readers = Flow(sample.shape[0]), readers_of(calls)
-    last = logits or recording.outputs[0]
-    blocks: list[Block] = []
-    for index, part in enumerate(everything := [parts.first, *parts.layers, parts.last]):
-        inside, is_last = set(part), index == len(everything) - 1
-        made = (each for call in part for each in call.outputs)
-        leaving = [x for x in made if x.array is last.array or not inside.issuperset(readers.get(x.array, ()))]
-        later = next((each for rest in everything[index + 1 :] for each in flow.entering(rest)), last)
-        is_end = index == 0 or is_last
-        blocks.append(
-            block_of(part, leaving, later, flow, 1 if is_end else parts.trips, is_end, logits if is_last else None)
-        )
+    blocks = _blocks(parts, sample.shape[0], logits or recording.outputs[0], logits)
     _check_limits(blocks)
     distinct = list(dict.fromkeys(blocks[1:-1]))
     _warn(recording, calls, notes)
@@ -54,6 +43,29 @@ def network_of(recording: Recording) -> Network:
         assumed=tuple(notes.assumed),
         warnings=tuple(notes.warnings),
     )
+
+
+def _blocks(parts: Cut, samples: int, result: Operand, logits: Operand | None) -> list[Block]:
+    everything = [parts.first, *parts.layers, parts.last]
+    flow, readers = Flow(samples, _stacked(parts)), readers_of([call for part in everything for call in part])
+    blocks = []
+    for index, part in enumerate(everything):
+        inside, is_last = set(part), index == len(everything) - 1
+        made = (each for call in part for each in call.outputs)
+        leaving = [x for x in made if x.array is result.array or not inside.issuperset(readers.get(x.array, ()))]
+        later = next((each for rest in everything[index + 1 :] for each in flow.entering(rest)), result)
+        blocks.append(block_of(part, leaving, later, flow, index == 0 or is_last, logits if is_last else None))
+    return blocks
+
+
+def _stacked(parts: Cut) -> dict[Buffer, int]:
+    """The weights of which each layer takes its own slice, by a scan or an index, with the number of slices."""
+    layers = len(parts.layers) * parts.trips
+    sliced = (
+        {x.origin for call in part for x in call.inputs if x.is_weight and x.elements * layers <= x.origin.elements}
+        for part in parts.layers
+    )
+    return dict.fromkeys(set.intersection(*sliced), layers)
 
 
 def _forward(recording: Recording) -> list[Call]:

@@ -33,8 +33,8 @@ _BILINEAR = ("mul", "where", "select_n", "masked_fill", "index", "index_select",
 class Flow:
     """What is known of the arrays so far, over all the blocks."""
 
-    def __init__(self, samples: int) -> None:
-        self.samples = samples
+    def __init__(self, samples: int, stacked: dict[Buffer, int]) -> None:
+        self.samples, self.stacked = samples, stacked
         self.owned: set[Buffer] = set()  # the weights of earlier blocks
         self._varying: set[Array] = set()
         self._weights: dict[Array, tuple[Buffer, ...]] = {}
@@ -70,16 +70,18 @@ def block_of(
     leaving: list[Operand],
     later: Operand,
     flow: Flow,
-    trips: int,
     is_end: bool,
     logits: Operand | None,
 ) -> Block:
-    """`later` is what the next block reads. The weights of a scanned layer are stacked `trips` deep."""
+    """`later` is what the next block reads."""
     calls = [replace(call, kind="pointwise") if call.name == "scan" else call for call in calls if flow.follow(call)]
     carried = [each for call in calls if call.name == "loop" for each in call.inputs]
     calls = [call for call in calls if call.kind != "hold" or call.outputs]
-    written, _ = written_arrays(calls, chains(calls), {each.array for each in (*leaving, *carried)})
-    steps = _Steps(flow, calls, written, trips, is_end)
+    # What passes between modules stays a value of the graph: the stack's profile says whether those are fused.
+    makers = makers_of(calls)
+    passed = [x for call in calls for x in call.inputs if makers.get(x.array, call).scope != call.scope]
+    written, _ = written_arrays(calls, chains(calls), {each.array for each in (*leaving, *carried, *passed)})
+    steps = _Steps(flow, calls, written, is_end)
     for call in calls:
         steps.add(call)
     results = [each for each in leaving if each.array in steps.index]
@@ -96,12 +98,12 @@ def _dtype(operand: Operand) -> Dtype:
 
 
 class _Steps:
-    def __init__(self, flow: Flow, calls: list[Call], written: set[Array], trips: int, is_end: bool) -> None:
+    def __init__(self, flow: Flow, calls: list[Call], written: set[Array], is_end: bool) -> None:
         self.steps: list[Step] = []
         self.index: dict[Array, int] = {}
         self.weights: dict[Buffer, int] = {}
         self._flow, self._makers, self._written = flow, makers_of(calls), written
-        self._trips, self._is_end = trips, is_end
+        self._is_end = is_end
         self._position = {call: index for index, call in enumerate(calls)}
 
     def append(self, step: Step) -> int:
@@ -140,9 +142,8 @@ class _Steps:
     def _weights(self, operand: Operand) -> list[int]:
         buffers = self._flow.weights(operand)
         for each in (each for each in buffers if each not in self.weights):
-            is_stacked = each.elements % self._trips == 0 and each.elements >= self._trips * operand.elements
-            is_tied = each in self._flow.owned
-            elements = max(1, each.elements // self._trips if is_stacked else each.elements)
+            is_tied = each in self._flow.owned and each not in self._flow.stacked
+            elements = max(1, each.elements // self._flow.stacked.get(each, 1))
             self.weights[each] = self.append(Step(kind="tied" if is_tied else "weight", elements=elements))
         return [self.weights[each] for each in buffers]
 

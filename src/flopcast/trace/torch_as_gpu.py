@@ -10,13 +10,19 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from flopcast.trace.calls import words
 from flopcast.trace.torch_fused import FUSED
 from flopcast.trace.torch_recorder import Recorder
+from flopcast.trace.torch_recurrent import RECURRENT, is_covered, recurrent
 from flopcast.trace.torch_tensors import Tensors, mapped
 
 # As PyTorch's documentation lists them for CUDA, by the names that reach a function mode.
-_TO_HALF = ["linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv", "einsum", "tensordot", "prelu", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "scaled_dot_product_attention", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"]
-_TO_FLOAT = ["softmax", "log_softmax", "layer_norm", "group_norm", "rms_norm", "cross_entropy", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss", "kl_div", "binary_cross_entropy_with_logits", "exp", "expm1", "log", "log1p", "log2", "log10", "pow", "__pow__", "rsqrt", "reciprocal", "softplus", "sum", "prod", "cumsum", "cumprod", "norm", "normalize", "cosine_similarity"]
+_TO_HALF = words("""linear matmul __matmul__ __rmatmul__ mm bmm mv addmm baddbmm addbmm addmv einsum tensordot prelu
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention
+    multi_head_attention_forward lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell""")
+_TO_FLOAT = words("""softmax log_softmax layer_norm group_norm rms_norm cross_entropy nll_loss mse_loss l1_loss
+    smooth_l1_loss kl_div binary_cross_entropy_with_logits exp expm1 log log1p log2 log10 pow __pow__ rsqrt
+    reciprocal softplus sum prod cumsum cumprod norm normalize cosine_similarity""")
 _READS = ("tolist", "numpy", "__array__")
 
 
@@ -47,6 +53,8 @@ class AsGpu(TorchFunctionMode):  # type: ignore[misc]
             dtype = torch.get_autocast_dtype("cpu") if name in _TO_HALF else torch.float32
             args, values = mapped(lambda each: self._cast(each, dtype), (args, list(kwargs.values())))
             kwargs = dict(zip(kwargs, values, strict=True))
+        if name in RECURRENT and is_covered(args):
+            return recurrent(self._recorder, *args)
         return func(*args, **kwargs)
 
     def _own(self, tensor: Any) -> Any:

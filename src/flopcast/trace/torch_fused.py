@@ -20,8 +20,12 @@ def _attention(
     if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
         raise RuntimeError(f"attention: query {[*query.shape]}, key {[*key.shape]} and value {[*value.shape]} differ")
     q, k, v = (each if each.dim() == 4 else each.reshape(1, -1, *each.shape[-2:]) for each in (query, key, value))
-    fused = torch.ops.aten._scaled_dot_product_cudnn_attention
-    result = fused(q, k, v, attn_mask, True, dropout_p, is_causal, False, scale=scale)[0]
+    if attn_mask is not None and attn_mask.requires_grad:  # only this kernel learns a bias, and it has no GQA
+        k, v = (x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        fused, attn_mask = torch.ops.aten._scaled_dot_product_efficient_attention, attn_mask.expand(*q.shape[:3], -1)
+    else:
+        fused = torch.ops.aten._scaled_dot_product_cudnn_attention
+    result = fused(q, k, v, attn_mask, True, dropout_p, is_causal, scale=scale)[0]
     return result if query.dim() == 4 else result.reshape(*query.shape[:-1], -1)
 
 

@@ -1,7 +1,11 @@
 """The dispatch mode that sees every operator, runs it on meta tensors, and records its call."""
 
+import os
 import traceback
 from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,12 +13,14 @@ from msgspec.structs import replace
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from flopcast.bundled import ROOT
 from flopcast.errors import InputError
 from flopcast.notes import Notes
 from flopcast.trace import calls, rules, torch_groups
 from flopcast.trace.calls import Site
 from flopcast.trace.record import Call, Operand, Phase
 from flopcast.trace.torch_fused import FUSED
+from flopcast.trace.torch_meta import MetaKernels
 from flopcast.trace.torch_rules import ALLOCATIONS, RULES
 from flopcast.trace.torch_tensors import Tensors, mapped, on_cpu, tensors_in
 
@@ -45,27 +51,36 @@ class Scopes:
     def now(self) -> tuple[str, Phase]:
         if (node := torch._C._current_autograd_node()) is None:
             return self.stack[-1], "forward"
-        is_repeated = len(self.stack) > 1 or torch.is_grad_enabled()
         if len(self.stack) > 1:
             return self.stack[-1], "recompute"
         scope = self._scopes[bisect_right(self._numbers, node._sequence_nr()) - 1]
-        return scope, "recompute" if is_repeated else "backward"
+        return scope, "recompute" if torch.is_grad_enabled() else "backward"
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True  # so that they can be refused by name
+
     def __init__(self, tensors: Tensors, notes: Notes) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.unpriced: list[str] = []
         self.scopes, self._tensors, self._notes = Scopes(), tensors, notes
+        self._loops: tuple[tuple[int, float], ...] = ()
+        self._meta = MetaKernels()
         self._names: dict[Any, str] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            raise InputError(f"torch.{op.name()} is not covered; write it as a Python loop, or take the dearer branch.")
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor is working out placements
             return op(*args, **kwargs)
         if any(hasattr(each, "__tensor_flatten__") for each in types):  # it will come back as ops on plain tensors
             return NotImplemented
+        with torch._C.DisableTorchFunction():
+            return self._run(op, args, kwargs)
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op not in self._names:
             self._names[op] = rules.name_of(op)
         name = self._names[op]
@@ -77,7 +92,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         operands = {id(each): self._tensors.operand(each) for each in given}
         inputs = tuple(operands[id(each)] for each in given)
         try:
-            result = _on_meta(op, args, kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+            result = self._meta.run(op, args, kwargs | ({"device": "meta"} if "device" in kwargs else {}))
         except (RuntimeError, NotImplementedError) as error:
             return self._from_values(op, name, args, kwargs, inputs, error)
         arguments = _by_name(op, args, kwargs)
@@ -93,9 +108,27 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if made and name not in ALLOCATIONS:
             site = Site(name, inputs, tuple(map(self._tensors.operand, made)))
             named = {key: mapped(lambda tensor: operands[id(tensor)], each) for key, each in arguments.items()}
-            scope, phase = self.scopes.now()
-            self.calls += (replace(each, scope=scope, phase=phase) for each in self._calls(op, site, named))
+            self._add(self._calls(op, site, named))
         return result
+
+    def kernel(self, name: str, inputs: tuple[Any, ...], result: Any, flops: float | None) -> None:
+        """Record a call that is no operator. Without FLOPs it does no work."""
+        operands = tuple(map(self._tensors.operand, inputs))
+        self._tensors.write(result)
+        site = Site(name, operands, (self._tensors.operand(result),))
+        self._add([site.call("hold") if flops is None else site.call("kernel", flops)])
+
+    @contextmanager
+    def repeating(self, trips: int) -> Iterator[None]:
+        self._loops = ((len(self.calls), float(trips)),)
+        try:
+            yield
+        finally:
+            self._loops = ()
+
+    def _add(self, made: list[Call]) -> None:
+        scope, phase = self.scopes.now()
+        self.calls += (replace(each, scope=scope, phase=phase, loops=self._loops) for each in made)
 
     def value_of(self, tensor: Any, what: str) -> Any:
         """For Python to read."""
@@ -153,14 +186,6 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return mapped(self._as_meta, result)
 
 
-def _on_meta(op: Any, args: Any, kwargs: Any) -> Any:
-    if op.overloadpacket is getattr(torch.ops.aten, "_grouped_mm", None):  # its own meta kernel takes only bf16
-        left, right, offsets, *_ = (*args, kwargs.get("offs"))
-        groups = {(2, 2): offsets is not None and offsets.shape[:1], (3, 3): left.shape[:1]}
-        return left.new_empty((*(groups.get((left.dim(), right.dim())) or ()), left.shape[-2], right.shape[-1]))
-    return op(*args, **kwargs)
-
-
 def _is_written(argument: Any) -> bool:
     return bool(argument.alias_info and argument.alias_info.is_write)
 
@@ -172,6 +197,8 @@ def _by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def _needs_data(what: str, way_round: str) -> InputError:
-    frames = [(each.filename.replace("\\", "/"), each.lineno) for each in traceback.extract_stack()]
-    file, line = [each for each in frames if "/torch/" not in each[0] and "/flopcast/trace/" not in each[0]][-1]
+    libraries = (str(Path(torch.__file__).parent) + os.sep, str(ROOT) + os.sep)
+    file, line, *_ = [each for each in traceback.extract_stack() if not each.filename.startswith(libraries)][-1]
+    if "transformers" in Path(file).parts and what == "nonzero":
+        way_round = 'give the config experts_implementation="grouped_mm", whose shapes are fixed'
     return InputError(f"{what} at {file}:{line} needs the data, which a trace does not have; {way_round}.")

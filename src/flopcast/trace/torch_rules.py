@@ -8,18 +8,18 @@ from msgspec.structs import replace
 
 from flopcast.graph.core import Mask
 from flopcast.trace import calls
-from flopcast.trace.calls import Site
+from flopcast.trace.calls import Site, words
 from flopcast.trace.known import mask_of
 from flopcast.trace.record import Attention, Call, Operand, Product
 
 Arguments = Mapping[str, Any]  # by the schema's names, with operands in place of tensors
 Rule = Callable[[Site, Arguments], Call | list[Call]]
 
-ALLOCATIONS = frozenset(["empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted", "resize"])
+ALLOCATIONS = words("""empty empty_like empty_strided new_empty new_empty_strided empty_permuted resize""")
 # They take only a shape from their argument.
 _FILLS = """zeros ones full arange eye linspace scalar_tensor zeros_like ones_like full_like new_zeros new_ones new_full
     fill zero rand randn randint randperm rand_like randn_like randint_like uniform normal exponential"""
-_COPIES = "_to_copy clone lift_fresh_copy"
+_COPIES = "_to_copy clone contiguous lift_fresh_copy"
 # Those that PyTorch does not tag as pointwise.
 _POINTWISE = """cat stack constant_pad_nd repeat flip roll tril triu masked_fill where floor_divide bernoulli
     slice_backward select_backward diagonal_backward slice_scatter select_scatter as_strided_scatter native_dropout
@@ -29,8 +29,8 @@ _POINTWISE = """cat stack constant_pad_nd repeat flip roll tril triu masked_fill
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d upsample_linear1d
     upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d isin bucketize searchsorted repeat_interleave"""
-_REDUCTIONS = """sum nansum mean prod amax amin aminmax max min argmax argmin any all var std var_mean std_mean logsumexp
-    linalg_vector_norm norm count_nonzero mse_loss smooth_l1_loss huber_loss binary_cross_entropy
+_REDUCTIONS = """sum nansum mean prod amax amin aminmax max min argmax argmin any all var std var_mean std_mean
+    logsumexp linalg_vector_norm norm count_nonzero mse_loss smooth_l1_loss huber_loss binary_cross_entropy
     binary_cross_entropy_with_logits _is_all_true _is_any_true"""
 # FLOPs for each element, counted from the formula: a softmax is a maximum, a subtraction, exp, a sum and a division.
 _ROW_WISE = {
@@ -146,6 +146,13 @@ def _scatter(site: Site, arguments: Arguments) -> Call:
     return replace(call, extra_bytes=2 * table.size_bytes * (site.outputs[0].array.buffer is not table.array.buffer))
 
 
+def _bags(site: Site, arguments: Arguments) -> Call:
+    """Each index reads a row, which is added to its bag."""
+    (table, *others), elements = site.inputs, arguments["indices"].elements * site.inputs[0].shape[-1]
+    rows = replace(table, size_bytes=elements * table.size_bytes / max(1, table.elements))
+    return Site(site.name, (rows, *others), site.outputs).call("kernel", elements)
+
+
 def _pick(site: Site, arguments: Arguments) -> Call:
     """The loss reads one score for each target."""
     scores, targets, *_ = site.inputs
@@ -184,6 +191,8 @@ RULES: dict[str, Rule] = {
     **_each("index_put _index_put_impl _unsafe_index_put index_add index_copy index_fill index_reduce", _scatter),
     **_each("scatter scatter_add scatter_reduce masked_scatter", _scatter),
     **_each("nll_loss_forward nll_loss2d_forward", _pick),
+    **_each("_embedding_bag _embedding_bag_forward_only _embedding_bag_backward", _bags),
+    **_each("median nanmedian kthvalue mode _weight_norm_interface _weight_norm_interface_backward", _one_pass),
     "sort": lambda site, arguments: calls.sort(site, (site.inputs[0].shape or (1,))[arguments["dim"]]),
     "topk": lambda site, arguments: calls.sort(site, arguments["k"]),
     **_each(

@@ -31,6 +31,10 @@ def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
     return change(tree) if isinstance(tree, torch.Tensor) else tree
 
 
+def _is_mask(tensor: Any) -> bool:
+    return bool(tensor.element_size() > 1 and 1 < tensor.dim() < 5 and tensor.isneginf().any())
+
+
 class Tensors:
     """Every tensor stays referenced until the trace ends, so that no address is used twice."""
 
@@ -51,7 +55,7 @@ class Tensors:
             size_bytes, is_frozen = meta.untyped_storage().nbytes(), not tensor.requires_grad
             self._hold(meta, Array(Buffer(size_bytes, role, meta.numel(), stays=role != "input", frozen=is_frozen)))
             if type(tensor) is torch.Tensor and not tensor.is_meta and role != "weight":
-                is_data = role == "input" and tensor.is_floating_point()
+                is_data = role == "input" and tensor.is_floating_point() and not _is_mask(tensor)
                 self._knowns[self._view(meta)] = Known(lambda: tensor.detach().cpu(), is_data=is_data)
             if is_split(tensor):
                 meta = type(tensor)(meta, tensor._spec, requires_grad=False)
