@@ -46,6 +46,7 @@ def rows_of(name):
     ("field", "given", "values"),
     [
         ("system.gpus", "8, 1k..4k", [8, 1024, 2048, 4096]),
+        ("system.gpus", "64,128,256,512,1024,8, 192", [64, 128, 256, 512, 1024, 8, 192]),
         ("train.tokens", ["300B", "1T", 10**12], [300 * 10**9, 10**12]),
         ("serve.max_tpot_s", {"from": "10ms", "to": "30ms", "step": "10ms"}, [0.01, 0.02, 0.03]),
         ("system.gpu.memory_gb", {"from": 1, "to": 2, "count": 3}, [1, 1.5, 2]),
@@ -94,6 +95,19 @@ def test_serving_rows_say_what_fits_and_what_is_too_slow():
     assert [row["tokens_per_s_per_gpu"] is None for row in found.rows] == [False, True, True]
     assert [row["pareto"] for row in found.rows] == [True, False, False]
     assert "max_tpot_s" in found.rows[2]["reason"]
+    as_written = sweep(raw, {"serve.max_tpot_s": ["1ms", "1s"]}, search=False)
+    assert [row["outcome"] for row in as_written.rows] == ["too slow", "fits"]
+
+
+@pytest.mark.parametrize("name", ["first.csv", "second.csv"])
+def test_the_output_never_replaces_a_file_that_a_point_reads(name):
+    trace = (STUDIES.parent / "serve-trace.csv").read_bytes()
+    for each in ("first.csv", "second.csv"):
+        Path(each).write_bytes(trace)
+    raw = {"model": "llama-3.1-8b", "system": {"gpu": "h100"}, "serve": {}}
+    with pytest.raises(InputError, match="an input"):
+        sweep(raw, {"serve.trace": ["first.csv", "second.csv"]}, output=name, search=False)
+    assert Path(name).read_bytes() == trace
 
 
 def test_a_chips_budgets_are_swept_from_a_file_beside_the_sweeps():
@@ -196,6 +210,8 @@ def test_the_command_prints_what_fits_a_terminal_and_shows_progress():
         (["--vary", "system.gpu.memory=1,2"], "memory_gb"),
         (["--vary", "model.hiden_size=1k,2k"], "does not change the model"),
         (["--vary", "system.gpus=8..4"], "swap"),
+        (["--vary", "train.seq_len=512,1,024"], "write 1024 for one"),
+        (["--vary", "train.seq_len=8,192"], "write 8192 for one"),
         (["--vary", "system.gpus={from: 1, to: 4M, step: 1}"], "100,000"),
         (["--vary", "system.gpu.power={from: 1 W, to: 2 kW, count: 2}"], "one unit"),
         (

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -115,6 +116,22 @@ def test_compute_is_worth_as_much_on_a_chip_that_has_no_base():
     figures = {"bf16_flops": 989e12, "memory_gb": 80, "memory_gb_s": 3350, "power_w": 700}
     own, listed = (flopcast.whatif(job(llama(2, 4096), gpu, dp=1), changes="compute") for gpu in (figures, "h100"))
     assert own.changes[0].speedup == pytest.approx(listed.changes[0].speedup, rel=0.02)
+
+
+def test_more_power_raises_a_derived_chips_clock():
+    chip = str(Path(__file__).parents[1] / "examples/chips/h100.yaml")
+    found = flopcast.whatif(job(llama(2, 4096), chip, dp=1), changes="power-limit")
+    assert found.changes[0].fields == {"system.gpu.power": "1400 W"}
+    assert found.changes[0].result.mfu_peak_flops > 1.2 * found.baseline.mfu_peak_flops
+
+
+def test_a_launch_configuration_keeps_its_plan(tmp_path):
+    (tmp_path / "serve.sh").write_text("vllm serve meta-llama/Llama-3.1-8B --tensor-parallel-size 2")
+    load = [f"--set=serve.{each}" for each in ("input_len=16", "output_len=16", "concurrency=1")]
+    flags = ["--gpu", "h100", *load, "--changes", "link-bandwidth", "--workers", "1", "--format", "json"]
+    done = CliRunner().invoke(cli, ["whatif", str(tmp_path / "serve.sh"), *flags], catch_exceptions=False)
+    (change,) = json.loads(done.stdout)["changes"]
+    assert change["plan"]["tp"] == 2 and change["speedup"] > 1
 
 
 @pytest.mark.parametrize("seed", range(15))

@@ -62,7 +62,8 @@ def sweep(file: str, vary: tuple[str, ...], form: str, output: Path | None, **fl
     write_views(found)
     if rows_file:
         found, output = structs.replace(found, rows=None), None
-    show(found, found.rows or found.best, lambda: sweep_text(found), form, output)
+    if not (rows_file and form == "csv"):
+        show(found, found.rows or (), lambda: sweep_text(found), form, output)
     warn(found.warnings)
     if found.outcomes.keys() == {"failed"}:
         complain("every point failed, so the job itself may be at fault; see the reason above.")

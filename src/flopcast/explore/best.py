@@ -61,9 +61,21 @@ def best_of(job: Job, *, quick: bool = False) -> Best:
 def judged(result: Forecast) -> Best:
     if not result.fits:
         return Best("out of memory", result, f"It needs {_shortfall_gib(result):,.1f} GiB more on a GPU.")
-    if isinstance(result, ServingPrediction) and result.overloaded:
-        return Best("too slow", result, f"It serves at most {result.max_requests_per_s:.3g} requests a second.")
-    return Best("fits", result)
+    reason = _missed_limit(result) if isinstance(result, ServingPrediction) else None
+    return Best("too slow" if reason else "fits", result, reason)
+
+
+def _missed_limit(result: ServingPrediction) -> str | None:
+    from flopcast.forecast.serving_speed import key_of
+
+    serve = result.job.serve
+    assert serve is not None
+    if result.overloaded:
+        return f"It serves at most {result.max_requests_per_s:.3g} requests a second."
+    for metric, limit_s in (("ttft", serve.max_ttft_s), ("tpot", serve.max_tpot_s)):
+        if limit_s and (reached_s := getattr(result, key_of(metric, serve.limits_on or "mean"))) > limit_s:
+            return f"It misses serve.max_{metric}_s {limit_s:g} s, with {reached_s:.3g} s."
+    return None
 
 
 def _shortfall_gib(result: Forecast) -> float:

@@ -83,7 +83,7 @@ def compare_gpus(
     if not any(each.result for each in found):
         raise InputError(found[0].reason)
     measure, first = measure_of(job, found), next((each.answer for each in found if each.answer), None)
-    rows = [_row(*each, first, measure) for each in zip(names, prices, found, strict=True)]
+    rows = [_row(*each, first, measure) for each in zip(_distinct(names), prices, found, strict=True)]
     rows.sort(key=lambda each: rank_of(each.speedup, each.result if each.plan else None, measure))
     if unpriced := [each.gpu for each in rows if each.plan and each.usd_per_gpu_hour is None]:
         notes.warn(f"No price is given for {', '.join(unpriced)}, so no dollars; name each with its own, as h200=3.5.")
@@ -112,6 +112,13 @@ def _offers(gpus: object) -> list[Offer]:
             each = {"gpu": name, "usd_per_gpu_hour": price.strip().removeprefix("$") or None}
         offers.append(checked(each, Offer, f"gpus[{index}]"))
     return offers
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """One GPU may come at two prices, or with two sets of figures."""
+    return [
+        f"{name} #{names[: at + 1].count(name)}" if names.count(name) > 1 else name for at, name in enumerate(names)
+    ]
 
 
 def _comparable(job: Job, notes: Notes) -> Job:

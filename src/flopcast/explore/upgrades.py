@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import structs
 
-from flopcast.hardware.catalogue import RATES, load_chip
+from flopcast.hardware.catalogue import RATES, is_design, load_chip
 from flopcast.hardware.chip import Chip
 from flopcast.job.edit import with_fields
 from flopcast.job.schema import System, TierSpec
@@ -87,7 +87,10 @@ def _domain_size(now: Hardware, factor: float) -> Upgrade | str:
 def _power_limit(now: Hardware, factor: float) -> Upgrade | str:
     if (watts := now.chip.power_w) is None:
         return f"none is known for {now.chip.name}; give system.gpu.power_w"
-    return Upgrade(_figures({"power_w": watts}, factor), _step(watts, factor, "W"))
+    gpu, fields = now.system.gpu, _figures({"power_w": watts}, factor)
+    if isinstance(gpu, dict) and is_design(gpu) and "power" in gpu:  # its clocks follow from its budget
+        fields = (fields if "power_w" in gpu else {}) | {"system.gpu.power": f"{watts * factor:.12g} W"}
+    return Upgrade(fields, _step(watts, factor, "W"))
 
 
 def _figures(figures: dict[str, float], factor: float) -> dict[str, Any]:

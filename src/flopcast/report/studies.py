@@ -39,7 +39,7 @@ def whatif_text(found: WhatIf) -> str:
         paragraph(now, "As it is", 10),
         f"{title}\n{_table(rows, 2)}" if rows else "",
         paragraph(key),
-        _layouts("The layouts that differ" if moved else "No change calls for another layout", layouts),
+        _layouts("The layouts that differ" if moved else "Every change keeps the layout", layouts),
         "\n".join(paragraph(f"{name}: {why.rstrip('.')}.", "Not tried", 10) for name, why in found.skipped.items()),
         assumed_text(found.assumed),
     )
@@ -77,9 +77,10 @@ def _speed(result: Forecast) -> str:
 
 def _gain(change: HardwareChange, found: WhatIf) -> dict[str, str]:
     result = change.result
-    if result is None or change.plan is None:
+    if result is None or not result.fits:
         return {"speed-up": change.outcome}
-    cells = {"speed-up": "now fits" if change.speedup is None else f"{change.speedup:.2f}x"}
+    unranked = change.outcome if change.plan is None else "now fits"
+    cells = {"speed-up": unranked if change.speedup is None else f"{change.speedup:.2f}x"}
     if not isinstance(result, Prediction):
         return cells | {"GPUs": f"{result.gpus:,}", "latency s": figure(result.latency_s or 0)}
     if change.same_plan_speedup is not None:

@@ -5,12 +5,12 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
-import flopcast
 from flopcast.errors import InputError
 from flopcast.explore.best import Best, best_of, judged
 from flopcast.forecast.predict import predict
@@ -23,6 +23,7 @@ from flopcast.sweeps.values import cell_of
 
 Row: TypeAlias = dict[str, Any]
 
+VERSION: str = import_module("flopcast").__version__  # a plain import would tie this layer to all the others
 RUN_S = 1.0  # a worker hands in its rows this often, so that an interruption costs little
 
 # The keys of a result that become columns, for each kind of job. The first is the sweep's measure.
@@ -48,7 +49,7 @@ class Study(NamedTuple):
     kind: str
     search: bool
     folders: tuple[str, ...]  # in which to look for the files that a point names
-    version: str = flopcast.__version__
+    version: str = VERSION
 
     def job_at(self, fields: Mapping[str, Any]) -> Any:
         # `system.gpu` comes before `system.gpu.memory_gb`, which it would otherwise undo.
@@ -65,8 +66,8 @@ class Run(NamedTuple):
 
 
 def run_points(study: Study, points: list[Point], files: Mapping[str, str]) -> Run:
-    if study.version != flopcast.__version__:
-        raise InputError(f"--scheduler: a worker has flopcast {flopcast.__version__}; install {study.version} there.")
+    if study.version != VERSION:
+        raise InputError(f"--scheduler: a worker has flopcast {VERSION}; install {study.version} there.")
     if path := changed_file(files):
         way_out = "leave it as it is during a sweep; a cluster's workers need it at the same path"
         raise InputError(f"{path}: a worker finds it changed or missing; {way_out}.")

@@ -79,7 +79,7 @@ def sweep(
         raise InputError("--workers: counts local processes, but --scheduler uses the cluster's; leave one out.")
     with files_read() as files:
         study = study_of(job, space, settings.search is not False, Path(folder) if folder else None, notes)
-    path = None if output is None else check_output(Path(output))
+    path = None if output is None else check_output(Path(output), map(str, files))
     objectives = objectives_of(study.kind, space, settings.minimize or [], settings.maximize or [])
     fingerprint, measure = fingerprint_of(study, space), COLUMNS[study.kind][0]
 
@@ -103,7 +103,7 @@ def sweep(
                 yield {name: row.get(name) for name in survey.columns}
 
         if path:
-            write_rows(path, survey.columns, rows())
+            write_rows(check_output(path, journal.files), survey.columns, rows())
         sign = HIGH if study.kind == "serve" else LOW
         return Sweep(
             fields=space.fields,

@@ -12,12 +12,15 @@ from flopcast.errors import InputError, quoted
 from flopcast.explore.variants import field_of, plain
 from flopcast.hardware.catalogue import load_chip
 from flopcast.job.edit import with_fields, with_paths_from
+from flopcast.job.files import existing_path, read_bytes
 from flopcast.job.schema import Job, Section
 from flopcast.job.validate import checked, checked_job, plain_key
 from flopcast.models.sources import load_model
 from flopcast.notes import Notes
 from flopcast.sweeps.rows import COLUMNS, Study
 from flopcast.sweeps.space import Space, dotted
+
+_READ_BY_WORKERS = ("serve.trace", "calibration")
 
 
 class Settings(Section, frozen=True, kw_only=True):
@@ -49,6 +52,9 @@ def study_of(job: Any, space: Space, search: bool, folder: Path | None, notes: N
     at_first = study.job_at(first)
     study = study._replace(kind=next((kind for kind in COLUMNS if field_of(at_first, kind) is not None), "train"))
     _refuse_bad_keys(study, space, first)
+    for name in filter(None, (field_of(at_first, each) for each in _READ_BY_WORKERS)):
+        if isinstance(name, str) and (path := existing_path(name)) and path.is_file():
+            read_bytes(name, name)  # it then counts as an input, which every worker must see
     if field_of(job, "model") and not any(name.split(".")[0] == "model" for name in space.fields):
         # Resolved once, so that no point reads the file or asks the hub.
         model = msgspec.to_builtins(checked({"system": {"gpu": ""}, "model": field_of(job, "model")}, Job, "").model)

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from flopcast.errors import InputError
 from flopcast.extras import optional
 from flopcast.job.cells import inert
 from flopcast.job.files import check_writable, drafted
@@ -16,10 +17,12 @@ ROWS_AT_ONCE = 1024
 Columns = Mapping[str, type]
 
 
-def check_output(path: Path) -> Path:
+def check_output(path: Path, inputs: Iterable[str]) -> Path:
     if _is_parquet(path) and not find_spec("polars"):  # its threads must not start before the workers are forked
         optional("polars")
-    return check_writable(path)
+    if str((path := check_writable(path)).resolve()) in inputs:
+        raise InputError(f"cannot write {path}: it is an input of this sweep; choose another path.")
+    return path
 
 
 def column_type(seen: set[type]) -> type:

@@ -44,7 +44,7 @@ def values_of(name: str, given: object) -> list[Any]:
     if isinstance(given, Mapping):
         values = _spelt_out(name, checked(given, Range, f"sweep.grid.{name}"))
     elif isinstance(given, str):
-        values = [value for part in given.split(",") if part.strip() for value in _doublings(name, part.strip())]
+        values = [value for part in _parts(name, given) for value in _doublings(name, part)]
     else:
         listed = given.tolist() if isinstance(given, np.ndarray) else given
         listed = listed if isinstance(listed, list | tuple | range) else [listed]
@@ -95,6 +95,15 @@ def _annotation(name: str) -> Any:
 def _check_count(name: str, count: float) -> None:
     if not 1 <= count <= MAX_VALUES:
         raise InputError(f"sweep.grid.{name}: has {count:,.0f} values; give 1 to {MAX_VALUES:,}.")
+
+
+def _parts(name: str, text: str) -> list[str]:
+    """64,128 is two values, but 4,096 and 8,192 look like one."""
+    for before, after in re.findall(r"(?<![\w.])(?=(\d{1,3}),(\d{3})(?!\w))", text):
+        if after.startswith("0") or int(before + after) % 1024 == 0:
+            way_out = f"write {before}{after} for one, or put a space after the comma for two"
+            raise InputError(f"sweep.grid.{name}: {before},{after} could be one value or two; {way_out}.")
+    return [part.strip() for part in text.split(",") if part.strip()]
 
 
 def _doublings(name: str, text: str) -> list[Any]:
