@@ -205,7 +205,7 @@ def test_a_single_job_leaves_heavy_packages_unloaded():
     loaded = subprocess.run(
         [sys.executable, "-c", script, repr(job())], capture_output=True, text=True, check=True
     ).stdout
-    assert not {"huggingface_hub", "ruamel.yaml", "scipy", "sympy"} & set(loaded.split())
+    assert not {"huggingface_hub", "yaml", "scipy", "sympy"} & set(loaded.split())
 
 
 def documented_commands():

@@ -5,6 +5,7 @@ group has the links of its own members and no more.
 """
 
 import math
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -93,7 +94,7 @@ def _group(tiers: tuple[Tier, ...], gpus: int, rails: bool, size: Any, stride: A
     return Group(size * 1.0, tuple(spans), rails)
 
 
-_one_group = lru_cache(maxsize=1024)(_group)
+_one_group: Callable[..., Group] = lru_cache(maxsize=1024)(_group)
 
 
 def _span(tier: Tier, below: Num, units: Num, share: Num, all_units: float) -> Span:

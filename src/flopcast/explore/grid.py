@@ -13,14 +13,14 @@ from flopcast.training.plans import code, constant, taken
 class Grid:
     """A field that the job gives takes only that value."""
 
-    def __init__(self, fixed: Plan, columns: dict[str, Array]) -> None:
-        self._fixed, self.columns = fixed, columns
+    def __init__(self, fixed: Plan, columns: dict[str, Array], check_size: Callable[[int], None] | None = None) -> None:
+        self._fixed, self.columns, self.check_size = fixed, columns, check_size
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), [0]))
 
     def take(self, rows: Array | slice) -> "Grid":
-        return Grid(self._fixed, taken(self.columns, rows))
+        return Grid(self._fixed, taken(self.columns, rows), self.check_size)
 
     def vary(self, field: str, options: Iterable[Any], allowed: Callable[[Array], Array | bool] | None = None) -> None:
         """`allowed` takes the options' codes as a row, and says which of them each plan so far should try."""
@@ -28,6 +28,8 @@ class Grid:
         codes = np.array([code(field, each) for each in (options if given is None else [given])], np.int64)
         shape = (len(self), len(codes))
         tried = np.broadcast_to(allowed(codes) if allowed and given is None else True, shape)
+        if self.check_size:
+            self.check_size(int(np.count_nonzero(tried)))
         rows, chosen = np.divmod(np.flatnonzero(tried), len(codes))
         is_unchanged = len(rows) == len(self) and np.array_equal(rows, np.arange(len(rows)))
         is_constant = len(rows) and chosen.min() == chosen.max()

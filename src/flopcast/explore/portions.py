@@ -57,7 +57,8 @@ def remembered_portions(work: Workload, fixed: Plan) -> Iterator[Portion]:
             yield from portions
             return
     _remembered.clear()
-    kept, layouts = [], 0
+    kept: list[Portion] = []
+    layouts = 0
     for portion in portions_of(work, fixed):
         layouts += len(portion.plans)
         kept = [*kept, portion] if layouts <= MOST_REMEMBERED else []

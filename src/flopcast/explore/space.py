@@ -38,14 +38,13 @@ def legal_plans(work: Workload, fixed: Plan) -> Iterator[Plans]:
     if not work.model.has_experts:
         fixed = structs.replace(fixed, ep=1, expert_tp=1, ep_overlap=False)
     skeletons = _degrees(work, fixed)
+    skeletons.check_size = _check_size
     vary_experts(skeletons, work)
     vary_summa(skeletons, work)
     vary_placement(skeletons, work, fixed)
-    _check_size(skeletons)
     _vary_micro_batch(skeletons, work)
-    _check_size(skeletons)
     _vary_pipeline(skeletons, work, fixed)
-    _check_size(skeletons)
+    skeletons.check_size = None
     skeletons = skeletons.take(np.lexsort([skeletons.columns[name] for name in reversed(PIPELINE_FIELDS)]))
     refusals = []
     for start in range(0, len(skeletons), SKELETONS_AT_ONCE):
@@ -89,8 +88,8 @@ def _vary_micro_batch(grid: Grid, work: Workload) -> None:
     grid.vary("micro_batch", sizes, lambda size: _suits_micro_batch(work, size, grid["dp"], grid["cp"]))
 
 
-def _check_size(skeletons: Grid) -> None:
-    if len(skeletons) > MAX_SKELETONS:
+def _check_size(skeletons: int) -> None:
+    if skeletons > MAX_SKELETONS:
         problem = f"more than {MAX_SKELETONS:,} combinations of degrees, micro-batch and pipeline"
         raise InputError(f"plan: the search has {problem}; fix a field of the plan, such as micro_batch or cp.")
 

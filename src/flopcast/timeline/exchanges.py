@@ -8,11 +8,10 @@ from flopcast.cost.groups import group_of
 from flopcast.job.kernels import CollectiveKind
 from flopcast.timeline.mesh import EVERY_RANK, TWIN_STAGES, Peers, peers_along
 from flopcast.training.batch import PlanBatch
-from flopcast.training.data_parallel import TRANSFERS, Moment
+from flopcast.training.data_parallel import Moment, route_of, transfers_of
+from flopcast.training.optimizer import NORM_BYTES
 from flopcast.training.ranks import group_along
-
-NORM_BYTES = 4.0  # the gradients' squared norm is one fp32 number
-_EVERY_MICRO_BATCH: dict[Moment, Moment] = {"step start": "each forward", "step end": "each backward"}
+from flopcast.training.tasks import stream_of
 
 
 class Exchange(NamedTuple):
@@ -36,36 +35,24 @@ class Exchange(NamedTuple):
 def replica_exchanges(batch: PlanBatch, block: int) -> Iterator[tuple[Moment, Exchange]]:
     """ZeRO's traffic for one block. The times add up to `replica_traffic_s`."""
     cluster, habits = batch.work.machine.cluster, batch.work.machine.stack.traffic
-    is_eager = habits.syncs_every_micro_batch and batch.pipeline.pp == 1
     for holding in batch.holdings:
-        replicas, shards, stride = (int(each[0]) for each in (holding.replicas, holding.shards, holding.stride))
-        apart, parameters = cluster.gpus // batch.pipeline.pp // replicas, holding.parameters
-        payloads = {
-            "weights": (parameters * holding.gathered_bytes, shards, 1),
-            "gradients": (parameters * holding.gradient_bytes, shards, 1),
-            "gradient shards": (parameters * holding.gradient_bytes / shards, replicas // shards, shards),
-        }
-        for moment, kind, payload, stages in TRANSFERS:
-            is_needed = is_eager or moment != "step start" or holding.gradient_bytes > 0
-            if batch.traffic_zero[0] in stages and is_needed:
-                sizes, members, spread = payloads[payload]
-                if kind == "reduce_scatter" and batch.plans.zero[0] in habits.all_reduces_under_zero:
-                    kind = "all_reduce"
-                group = group_of(cluster, float(members), float(stride * spread), habits.dp_nics_per_domain)
-                size = float(sizes[block, 0])
-                peers, time_s = Peers("dp", members, apart * spread), float(collective_s(kind, size, group))
-                if (exchange := Exchange(kind, peers, payload, size, time_s)).happens:
-                    yield _EVERY_MICRO_BATCH.get(moment, moment) if is_eager else moment, exchange
+        replicas, shards, stride = (float(each[0]) for each in (holding.replicas, holding.shards, holding.stride))
+        for moment, kind, payload, _ in transfers_of(batch, holding):
+            size_bytes, members, apart = route_of(payload, holding, shards, replicas)
+            size = float((holding.parameters * size_bytes)[block, 0])
+            group = group_of(cluster, members, stride * apart, habits.dp_nics_per_domain)
+            peers = Peers("dp", int(members), int(cluster.gpus // batch.pipeline.pp // replicas * apart))
+            if (exchange := Exchange(kind, peers, payload, size, float(collective_s(kind, size, group)))).happens:
+                yield moment, exchange
 
 
 def stream_message(batch: PlanBatch) -> tuple[float, Exchange | None]:
     """The bytes that a GPU sends to the next stage, and the gather that follows where tp ranks each send a part."""
-    work, plan, outputs = batch.work, batch.plans.row(0), batch.blocks.output_bytes[:, 0]
-    size = float(outputs[0] + outputs[-2] * work.model.has_target)
-    if not work.machine.stack.traffic.splits_pipeline_sends or plan["sequence_parallel"] or plan["tp_style"] != "1d":
+    size, parts = (float(each[0]) for each in stream_of(batch))
+    if parts == 1:
         return size, None
-    time_s = float(collective_s("all_gather", size, group_along(work.machine.cluster, batch.plans, "tp")))
-    return size / plan["tp"], Exchange("all_gather", peers_along(batch, "tp"), "stream", size, time_s)
+    time_s = float(collective_s("all_gather", size, group_along(batch.work.machine.cluster, batch.plans, "tp")))
+    return size / parts, Exchange("all_gather", peers_along(batch, "tp"), "stream", size, time_s)
 
 
 def closing_exchanges(batch: PlanBatch, stage: int, phases_s: dict[str, float]) -> list[Exchange]:

@@ -12,12 +12,13 @@ import numpy as np
 from flopcast.cost.collectives import collective_s
 from flopcast.cost.groups import group_of
 from flopcast.job.kernels import CollectiveKind
-from flopcast.num import Array
+from flopcast.num import Array, Num
 from flopcast.training.batch import PlanBatch
 from flopcast.training.holdings import Holding
 from flopcast.training.plans import distinct_rows, numbers
 
 Moment = Literal["step start", "each forward", "each backward", "step end"]
+Payload = Literal["weights", "gradients", "gradient shards"]
 
 
 class Transfer(NamedTuple):
@@ -25,7 +26,7 @@ class Transfer(NamedTuple):
 
     moment: Moment
     kind: CollectiveKind
-    payload: Literal["weights", "gradients", "gradient shards"]
+    payload: Payload
     zero: tuple[int, ...]
 
 
@@ -50,34 +51,37 @@ def replica_traffic_s(batch: PlanBatch) -> dict[Moment, Array]:
     return traffic_s
 
 
+def transfers_of(batch: PlanBatch, holding: Holding) -> Iterator[tuple[Moment, CollectiveKind, Payload, Array]]:
+    """The collectives that any plan runs for these parameters, each with the plans that do."""
+    habits = batch.work.machine.stack.traffic
+    is_eager = habits.syncs_every_micro_batch and batch.pipeline.pp == 1
+    for moment, kind, payload, stages in TRANSFERS:
+        if moment == "step start" and not (is_eager or holding.gradient_bytes):  # frozen weights never change
+            continue
+        users = {kind: np.array([stage in stages for stage in range(4)])[batch.traffic_zero]}
+        if kind == "reduce_scatter" and habits.all_reduces_under_zero:
+            as_whole = batch.plans.uses("zero", *habits.all_reduces_under_zero)
+            users = {kind: users[kind] & ~as_whole, "all_reduce": users[kind] & as_whole}
+        moment = _SOONER.get(moment, moment) if is_eager else moment
+        yield from ((moment, each, payload, plans) for each, plans in users.items() if np.count_nonzero(plans))
+
+
+def route_of(payload: Payload, holding: Holding, shards: Num, replicas: Num) -> tuple[Num, Num, Num]:
+    """Its bytes for each parameter, how many replicas exchange it, and how many replicas apart they lie."""
+    if payload == "gradient shards":
+        return holding.gradient_bytes / shards, replicas / shards, shards
+    return holding.gathered_bytes if payload == "weights" else holding.gradient_bytes, shards, 1.0
+
+
 def _transfers_s(batch: PlanBatch, holding: Holding) -> Iterator[tuple[Moment, Array]]:
-    plans, cluster, habits = batch.plans, batch.work.machine.cluster, batch.work.machine.stack.traffic
+    plans, machine = batch.plans, batch.work.machine
     mesh = (holding.stride, holding.shards, holding.replicas)
     rows, row_of = distinct_rows(plans.tp, plans.ep, plans.expert_tp, plans.tp_style, *mesh)
     stride, shards, replicas = (numbers(each[rows]) for each in mesh)
-    inside = group_of(cluster, shards, stride, habits.dp_nics_per_domain)
-    across = group_of(cluster, replicas / shards, stride * shards, habits.dp_nics_per_domain)
-    payloads = {
-        "weights": (holding.gathered_bytes, inside),
-        "gradients": (holding.gradient_bytes, inside),
-        "gradient shards": (holding.gradient_bytes / shards, across),
-    }
     parameters, times_s = holding.parameters[:, rows], {}
-
-    def time_s(kind: CollectiveKind, payload: str) -> Array:
+    for moment, kind, payload, users in transfers_of(batch, holding):
         if (kind, payload) not in times_s:
-            size_bytes, group = payloads[payload]
+            size_bytes, members, apart = route_of(payload, holding, shards, replicas)
+            group = group_of(machine.cluster, members, stride * apart, machine.stack.traffic.dp_nics_per_domain)
             times_s[kind, payload] = np.asarray(collective_s(kind, parameters * size_bytes, group)).take(row_of, axis=1)
-        return times_s[kind, payload]
-
-    is_eager = habits.syncs_every_micro_batch and batch.pipeline.pp == 1
-    stages_used = set(np.flatnonzero(np.bincount(batch.traffic_zero)).tolist())
-    for moment, kind, payload, stages in TRANSFERS:
-        is_needed = is_eager or moment != "step start" or holding.gradient_bytes > 0  # frozen weights never change
-        if is_needed and stages_used.intersection(stages):
-            each_s = time_s(kind, payload)
-            if kind == "reduce_scatter" and habits.all_reduces_under_zero:
-                as_whole = plans.uses("zero", *habits.all_reduces_under_zero)
-                each_s = np.where(as_whole, time_s("all_reduce", payload), each_s)
-            happens = np.array([stage in stages for stage in range(4)])[batch.traffic_zero]
-            yield _SOONER.get(moment, moment) if is_eager else moment, each_s * happens
+        yield moment, times_s[kind, payload] * users

@@ -10,6 +10,7 @@ from flopcast.training.batch import PlanBatch
 from flopcast.training.workload import WEIGHT_BYTES, Workload
 
 CLIPPING_BYTES = 3 * 4.0  # the gradient is read for its norm, then read and written to scale it
+NORM_BYTES = 4.0  # the gradients' squared norm is one fp32 number
 NEWTON_SCHULZ_STEPS = 5  # Jordan et al. 2024
 
 
@@ -29,7 +30,7 @@ def update_s(batch: PlanBatch, counts: Array) -> dict[str, Array]:
         return np.asarray((counts @ per_block).max(axis=0))
 
     on_host = plans.offload > 0
-    norm_s = collective_s("all_reduce", 4.0 * work.clip_gradients, group_of(cluster, cluster.gpus, 1))
+    norm_s = collective_s("all_reduce", NORM_BYTES * work.clip_gradients, group_of(cluster, cluster.gpus, 1))
     least_bytes = most(updated_bytes * ~on_host + batch.state["gradients"])
     gpu_s = streaming(device, least_bytes * work.machine.stack.kernels.optimizer_traffic_ratio).time_s + norm_s
     if work.optimizer == "muon":

@@ -107,18 +107,19 @@ def _host_link_s(batch: PlanBatch) -> tuple[Array, Array]:
     return np.maximum(weights, activations) / rate, np.maximum(weights + activations, gradients) / rate
 
 
+def stream_of(batch: PlanBatch) -> tuple[Array, Array]:
+    """The bytes of one micro-batch's stream, and the tp ranks that each send a part of it, to be gathered again."""
+    plans, stream_bytes = batch.plans, batch.blocks.output_bytes[0]
+    if batch.work.model.has_target:  # the encoder's result travels beside the decoder's stream
+        stream_bytes = stream_bytes + batch.blocks.output_bytes[-2]
+    is_copied = plans.sequence_parallel + plans.tp_style == 0
+    return stream_bytes, np.where(is_copied & batch.work.machine.stack.traffic.splits_pipeline_sends, plans.tp, 1)
+
+
 def _send_s(batch: PlanBatch) -> Array:
     """One micro-batch's stream, over the slowest link between any two neighbours."""
-    plans, machine, message_bytes = batch.plans, batch.work.machine, batch.blocks.output_bytes[0]
-    if batch.work.model.has_target:  # the encoder's result travels beside the decoder's stream
-        message_bytes = message_bytes + batch.blocks.output_bytes[-2]
-    neighbours = group_along(machine.cluster, plans, "pp")
-    whole_s = collective_s("send_recv", message_bytes, neighbours)
-    if not machine.stack.traffic.splits_pipeline_sends:
-        return np.asarray(whole_s)
-    gather_s = collective_s("all_gather", message_bytes, group_along(machine.cluster, plans, "tp"))
-    return np.where(
-        plans.sequence_parallel + plans.tp_style,
-        whole_s,
-        collective_s("send_recv", message_bytes / plans.tp, neighbours) + gather_s,
-    )
+    plans, cluster, (stream_bytes, parts) = batch.plans, batch.work.machine.cluster, stream_of(batch)
+    send_s = collective_s("send_recv", stream_bytes / parts, group_along(cluster, plans, "pp"))
+    if np.count_nonzero(is_split := parts > 1):
+        send_s = send_s + collective_s("all_gather", stream_bytes * is_split, group_along(cluster, plans, "tp"))
+    return np.asarray(send_s)
