@@ -118,6 +118,7 @@ def test_files_as_people_save_them(tmp_path, form, encoding, suffix_tells):
         ("a.toml", b"a = 1\na = 2\n", "'a' is given twice"),
         ("a.yaml", b"a:\n\tb: 1\n", "line 2: the line is indented with a tab"),
         ("a.yaml", b"a: {b: 1\nc: 2\n", "opens on line 1"),
+        ("a.json", b'{"a": "\\ud83d\\ude00", "b": "\\ud800"}', "half of a character"),
         ("a.yaml", b"a: *b", "the alias 'b'"),
         ("a.yaml", b"model: !!python/name:os.getcwd", "not valid YAML"),
         ("a.yaml", b"just words", "expected keys and values"),
@@ -141,6 +142,12 @@ def test_bad_files(tmp_path, name, content, message):
 def test_several_jobs_in_a_file(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     assert [each.content for each in read_documents(str(tmp_path / name))] == [{"a": 1}, {"a": 2}]
+
+
+def test_a_path_that_is_not_utf8_can_be_named_in_a_result():
+    with pytest.raises(InputError) as refusal:
+        read_mapping("\udcff.yaml")
+    assert str(refusal.value).encode().startswith(b"cannot read ?.yaml")
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

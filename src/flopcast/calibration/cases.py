@@ -133,7 +133,7 @@ def _case(run: dict[str, Any], place: str, file: Path, number: int, fields: Mapp
     for key, example in (("job", "{model: ..., system: ..., train: ...}"), ("measured", "{step_time_s: 2.5}")):
         if not run.get(key):
             raise InputError(f"{key}: missing; a run needs one like {example}.")
-    suite = _name(run, "suite") or file.stem
+    suite = _name(run, "suite") or Path(name_of(str(file))).stem
     job = with_paths_from(_keys(run["job"], "job"), file.parent)
     _warn_of_other_gpu(job, fields.get("system.gpu"), file, notes)
     return Case(

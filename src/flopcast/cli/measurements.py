@@ -9,7 +9,7 @@ import click
 
 import flopcast as api
 from flopcast.cli.options import JOB_FLAGS, F, set_option
-from flopcast.cli.output import BAD_INPUT, complain, emit, format_option, output_options, show, warn
+from flopcast.cli.output import BAD_INPUT, complain, emit, format_option, output_options, show, view_options, warn
 from flopcast.errors import InputError
 from flopcast.job.edit import settings_of, with_paths_from
 from flopcast.job.files import FILES_READ, check_writable, read_mapping
@@ -76,6 +76,7 @@ def validate(
 @click.option("--step-time", metavar="SECONDS", help="FILE is one job, and this is how long its steps took.")
 @case_options
 @format_option
+@view_options
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write the calibration here.")
 def calibrate(files: tuple[str, ...], step_time: str | None, form: str, output: Path | None, **flags: Any) -> None:
     """Fit constants to your own measurements, for --calibration.

@@ -134,7 +134,8 @@ def read_text(source: str) -> str:
 
 
 def name_of(source: str) -> str:
-    return "standard input" if source == "-" else source
+    """For messages and results, which cannot hold the bytes of a path that is not UTF-8."""
+    return "standard input" if source == "-" else source.encode(errors="replace").decode()
 
 
 def read_bytes(source: str, name: str) -> bytes:

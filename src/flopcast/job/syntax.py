@@ -91,8 +91,15 @@ def _json_value(text: str) -> Any:
         return InputError(f"{TOO_DEEP}.")
     except ValueError:
         return InputError("a number has thousands of digits; correct it.")
-    could_be_deep = text.count("{") + text.count("[") > MAX_NESTING
-    return InputError(f"{TOO_DEEP}.") if could_be_deep and _is_too_deep(value) else value
+    if text.count("{") + text.count("[") > MAX_NESTING and _is_too_deep(value):
+        return InputError(f"{TOO_DEEP}.")
+    if "\\u" in text and not _is_unicode(value):
+        return InputError("a \\u escape gives half of a character; correct it.")
+    return value
+
+
+def _is_unicode(value: Any) -> bool:
+    return not re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False))
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -149,6 +149,8 @@ def _decimal_mark(digits: str) -> str | None:
 
 
 def _column_mark(cells: list[str], separator: str) -> str | None:
+    if not re.search(r",|\.[^.\n]*\.", "\n".join(cells)):  # no comma, and no second point
+        return "."
     shown = {mark for cell in cells if not cell.isdigit() and cell[-1:].isdigit() and (mark := _decimal_mark(cell))}
     if shown:
         return shown.pop() if len(shown) == 1 else None

@@ -27,6 +27,13 @@ _SECTIONS: dict[str, type[Struct]] = {"system": System, "train": Train, "serve":
 _LARGEST = 10**30
 ONLY_SERVING = ("attention_dp", "prefill")
 ONLY_TRAINING = [name for name in Plan.__struct_fields__ if name not in (*Split.__struct_fields__, "prefill")]
+_NOT_OF_A_JOB = {
+    "sweep": "a file for `flopcast sweep`",
+    "measured": "a file for `flopcast validate`",
+    **dict.fromkeys(("architectures", "model_type"), "a model's config, which a job names under `model`"),
+    **dict.fromkeys(("architecture", "flopcast_chip"), "a GPU's file, which a job names under `system.gpu`"),
+    "flopcast_calibration": "a calibration, which a job names under `calibration`",
+}
 _EXAMPLES = {
     "model": "--model llama-3.1-8b",
     "system": "--gpu h100",
@@ -200,8 +207,8 @@ def _fields_of(raw: object, field: str) -> Mapping[Any, Any]:
 
 
 def _unknown_key(key: object, known: Iterable[str], field: str) -> InputError:
-    if not field and plain_key(key) == "sweep":
-        return InputError("sweep: only `flopcast sweep` reads this section; use that command, or remove it.")
+    if not field and (home := _NOT_OF_A_JOB.get(plain_key(key))):
+        return InputError(f"job: unknown key {quoted(key)}; it belongs in {home}.")
     if plain_key(key).partition(":")[0] in known:
         return InputError(f"{field or 'job'}: unknown key {quoted(key)}; put a space after the colon.")
     if field in ("", *_SECTIONS):
