@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from helpers import job, kernel_job, llama
 
 import flopcast
+from flopcast import InputError
 from flopcast.cli.commands import flopcast as cli
 from flopcast.job.files import read_mapping
 from flopcast.sweeps import pareto

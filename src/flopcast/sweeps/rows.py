@@ -140,6 +140,8 @@ def _row_at(study: Study, point: Point) -> tuple[Row, list[str]]:
 
 
 def _answer(study: Study, job: Job) -> Best:
+    if getattr(job, study.kind) is None:
+        raise InputError(f"{study.kind}: missing; every point must be the same kind of job as the first.")
     if job.kernel is None:
         return best_of(job) if study.search else judged(predict(job))
     result = predict(job)

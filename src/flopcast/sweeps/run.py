@@ -11,6 +11,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from flopcast.errors import InputError
 from flopcast.explore.workers import worker_count
 from flopcast.forecast.result import Result
@@ -18,11 +20,11 @@ from flopcast.job.schema import Job
 from flopcast.notes import Notes
 from flopcast.sweeps.crews import dask_crew, local_crew
 from flopcast.sweeps.dispatch import Progress, fill
-from flopcast.sweeps.journal import journal_at
-from flopcast.sweeps.objectives import HIGH, LOW, objectives_of, pareto_set
+from flopcast.sweeps.journal import Journal, journal_at
+from flopcast.sweeps.objectives import HIGH, LOW, Objectives, objectives_of, pareto_set
 from flopcast.sweeps.rows import COLUMNS, Row, Run, digests, files_read, gist
 from flopcast.sweeps.space import Space
-from flopcast.sweeps.study import anywhere, fingerprint_of, split_off, study_of
+from flopcast.sweeps.study import anywhere, fingerprint_of, split_off, study_of, with_model_resolved
 from flopcast.sweeps.tables import check_output, column_type, write_rows
 
 MAX_WITHOUT_OUTPUT = 10_000
@@ -77,50 +79,52 @@ def sweep(
         raise InputError(f"-o: missing; more than {MAX_WITHOUT_OUTPUT:,} rows need a file, as in -o rows.parquet.")
     if scheduler is not None and workers is not None:
         raise InputError("--workers: counts local processes, but --scheduler uses the cluster's; leave one out.")
+    job = with_model_resolved(job, space, notes)
     with files_read() as files:
         study = study_of(job, space, settings.search is not False, Path(folder) if folder else None, notes)
     path = None if output is None else check_output(Path(output), map(str, files))
     objectives = objectives_of(study.kind, space, settings.minimize or [], settings.maximize or [])
-    fingerprint, measure = fingerprint_of(study, space), COLUMNS[study.kind][0]
+    fingerprint = fingerprint_of(study, space)
 
     with journal_at(_journal_path(path, fingerprint), fingerprint, restart=restart) as journal:
         resumed = int(journal.done(space.size).sum())
         if left := space.size - resumed:
+            journal.add(Run([], {}, digests(set(map(str, files)))))
             with local_crew(min(count, left)) if scheduler is None else dask_crew(scheduler) as crew:
-                journal.add(Run([], {}, digests(set(map(str, files)))))
-                fill(
-                    journal, study if scheduler is None else anywhere(study), space, crew, progress or (lambda _: None)
-                )
-        is_pareto, objectives = pareto_set(objectives, journal.rows(), space.size, notes)
-        survey = _survey(journal.rows(), space.fields, study.kind)
+                fill(journal, anywhere(study) if scheduler else study, space, crew, progress or (lambda _: None))
+        found = _finished(journal, space, study.kind, objectives, path, notes)
+    return structs.replace(found, resumed=resumed, seconds=time.perf_counter() - started_s)
 
-        def rows() -> Iterator[Row]:
-            for row in journal.rows():
-                row |= {
-                    "pareto": bool(is_pareto[row["point"]]),
-                    "warnings": " | ".join(row.get("warnings", ())) or None,
-                }
-                yield {name: row.get(name) for name in survey.columns}
 
-        if path:
-            write_rows(check_output(path, journal.files), survey.columns, rows())
-        sign = HIGH if study.kind == "serve" else LOW
-        return Sweep(
-            fields=space.fields,
-            measure=measure,
-            points=space.size,
-            resumed=resumed,
-            outcomes=survey.outcomes,
-            minimize=objectives.named(LOW),
-            maximize=objectives.named(HIGH),
-            pareto_points=int(is_pareto.sum()),
-            best=heapq.nsmallest(BEST_KEPT, (row for row in rows() if row["pareto"]), lambda row: sign * row[measure]),
-            output=None if path is None else str(path),
-            rows=list(rows()) if path is None or space.size <= ROWS_KEPT else None,
-            seconds=time.perf_counter() - started_s,
-            assumed=notes.assumed + journal.assumed(),
-            warnings=notes.warnings + survey.warnings,
-        )
+def _finished(journal: Journal, space: Space, kind: str, aims: Objectives, path: Path | None, notes: Notes) -> Sweep:
+    """Mark the Pareto set and write the file. Each pass reads the journal anew, so that no table is held."""
+    is_pareto, aims = pareto_set(aims, journal.rows(), space.size, notes)
+    survey, measure = _survey(journal.rows(), space.fields, kind), COLUMNS[kind][0]
+
+    def rows() -> Iterator[Row]:
+        for row in journal.rows():
+            row |= {"pareto": bool(is_pareto[row["point"]]), "warnings": " | ".join(row.get("warnings", ())) or None}
+            yield {name: row.get(name) for name in survey.columns}
+
+    if path:
+        write_rows(check_output(path, journal.files), survey.columns, rows())
+    sign = HIGH if kind == "serve" else LOW
+    return Sweep(
+        fields=space.fields,
+        measure=measure,
+        points=space.size,
+        resumed=0,
+        outcomes=survey.outcomes,
+        minimize=aims.named(LOW),
+        maximize=aims.named(HIGH),
+        pareto_points=int(is_pareto.sum()),
+        best=heapq.nsmallest(BEST_KEPT, (row for row in rows() if row["pareto"]), lambda row: sign * row[measure]),
+        output=None if path is None else str(path),
+        rows=list(rows()) if path is None or space.size <= ROWS_KEPT else None,
+        seconds=0,
+        assumed=notes.assumed + journal.assumed(),
+        warnings=notes.warnings + survey.warnings,
+    )
 
 
 def _listed(given: Any) -> Any:

@@ -14,7 +14,7 @@ from flopcast.hardware.catalogue import load_chip
 from flopcast.job.edit import with_fields, with_paths_from
 from flopcast.job.files import existing_path, read_bytes
 from flopcast.job.schema import Job, Section
-from flopcast.job.validate import checked, checked_job, plain_key
+from flopcast.job.validate import checked, checked_job, checked_value, plain_key
 from flopcast.models.sources import load_model
 from flopcast.notes import Notes
 from flopcast.sweeps.rows import COLUMNS, Study
@@ -45,6 +45,14 @@ def split_off(raw: object, given: Mapping[str, Any]) -> tuple[Any, Settings]:
     return {key: value for key, value in job.items() if plain_key(key) != "sweep"}, Settings(**merged)
 
 
+def with_model_resolved(job: Any, space: Space, notes: Notes) -> Any:
+    """Once, so that no point reads its file or asks the hub."""
+    if not (model := field_of(job, "model")) or any(name.split(".")[0] == "model" for name in space.fields):
+        return job
+    source = checked_value(model, str | dict[str, Any], "model")
+    return with_fields(job, {"model": load_model(source, notes).resolved})
+
+
 def study_of(job: Any, space: Space, search: bool, folder: Path | None, notes: Notes) -> Study:
     names_files = any(isinstance(each, str | Mapping) for name in space.fields for each in space.values(name))
     study = Study(job, "train", search, (str(folder.resolve()),) if folder and names_files else ())
@@ -55,10 +63,6 @@ def study_of(job: Any, space: Space, search: bool, folder: Path | None, notes: N
     for name in filter(None, (field_of(at_first, each) for each in _READ_BY_WORKERS)):
         if isinstance(name, str) and (path := existing_path(name)) and path.is_file():
             read_bytes(name, name)  # it then counts as an input, which every worker must see
-    if field_of(job, "model") and not any(name.split(".")[0] == "model" for name in space.fields):
-        # Resolved once, so that no point reads the file or asks the hub.
-        model = msgspec.to_builtins(checked({"system": {"gpu": ""}, "model": field_of(job, "model")}, Job, "").model)
-        study = study._replace(job=with_fields(job, {"model": load_model(model, notes).resolved}))
     if field_of(at_first, "serve.other_gpus"):
         notes.warn("serve.other_gpus is ignored: each row is for one kind of GPU. Sweep system.gpu to compare them.")
         study = study._replace(job=with_fields(study.job, {"serve.other_gpus": None}))
