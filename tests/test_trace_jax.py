@@ -1,4 +1,4 @@
-"""JAX functions: against the recorded figures of `jax.experimental.roofline`, against the installed one, and by hand."""
+"""JAX functions: against recorded figures of `jax.experimental.roofline`, against the installed one, and by hand."""
 
 import json
 import math
@@ -59,7 +59,7 @@ RIGHT = {
 
 def test_recorded_cases_agree_but_for_the_defects(shared):
     cases = json.loads((shared / "methods/figures/jax_roofline.json").read_text())["cases"]
-    assert len(cases) == 37
+    assert len(cases) == 36
     for case in cases:
         text, inputs, options = case["expression"], case["inputs"], dict(case.get("options", {}))
         fn = eval(f"lambda {', '.join(inputs)}: {text}", {"jax": jax, "jnp": jnp, "lax": lax})
@@ -175,12 +175,13 @@ def test_random_collectives_agree_with_jax(seed):
     sizes = {name: rng.choice([1, 2, 3, 4, 8]) for name in "xyz"}
     axes = tuple(sorted(rng.sample("xyz", rng.randint(1, 3))))
     ranks = list(range(math.prod(sizes[each] for each in axes)))
+    pairs = list(zip(ranks, rng.sample(ranks, len(ranks)), strict=True))
     body = [
         lambda a: lax.all_gather(a, axes, tiled=True),
         lambda a: lax.psum_scatter(a, axes, tiled=True),
         lambda a: lax.psum(a, axes),
         lambda a: lax.all_to_all(a, axes, 0, 1, tiled=True),
-        lambda a, pairs=tuple(zip(ranks, rng.sample(ranks, len(ranks)), strict=True)): lax.ppermute(a, axes, pairs),
+        lambda a: lax.ppermute(a, axes, pairs),
     ][seed % 5]
     mesh = jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes))
     options = {"mesh": mesh, "in_specs": P(None, axes), "out_specs": P(None, axes)}

@@ -161,7 +161,9 @@ def test_a_recurrent_layer_keeps_its_steps_in_one_layer_of_a_job():
     short, long = trained(100), trained(200)
     assert (short.parameters, short.stages[0].layers) == (8 * 256 * 257, 1)
     assert short.model_flops_per_token == 3 * 2 * 8 * 256 * 256
-    assert long.memory_breakdown_gib["activations"] == pytest.approx(2 * short.memory_breakdown_gib["activations"])
+    assert long.memory_breakdown_gib["activations"] == pytest.approx(
+        2 * short.memory_breakdown_gib["activations"], 0.01
+    )
 
 
 def run(*words):

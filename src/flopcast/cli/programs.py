@@ -33,6 +33,7 @@ _DTYPES = {
     "uint8": "uint8",
     "bool": "bool",
 }
+_FRAMEWORKS = {"torch": "torch", "transformers": "torch", "jax": "jax", "flax": "jax", "equinox": "jax"}
 _BRACKETED = re.compile(r"(\w*)[\[(](.*)[\])]")  # bf16[8,4096], as JAX prints it
 
 
@@ -51,16 +52,17 @@ def traced(target: str, shapes: Sequence[str], flags: Mapping[str, Any]) -> Trac
     arguments, dtype = list(map(_argument, shapes)), flags["dtype"] and _dtype(flags["dtype"], "--dtype")
     with _running(path):
         source = path.read_bytes()
-        framework = flags["framework"] or _framework(source)
+        frameworks = {flags["framework"]} if flags["framework"] else _imported(source)
         # Modules are built on the meta device, so that their weights take no memory.
-        with optional("torch").device("meta") if framework == "torch" else contextlib.nullcontext():
+        with optional("torch").device("meta") if "torch" in frameworks else contextlib.nullcontext():
             program, given = _program(_loaded(path, source), name)
-        framework = framework or next((each for each in ("torch", "jax") if each in sys.modules), None)
-        if framework is None:
-            raise InputError(f"{file}: imports neither torch nor jax; say which it uses with --framework.")
+        if any(each.__module__.startswith("torch.nn") for each in type(program).__mro__):
+            frameworks = {"torch"}
+        if len(frameworks) != 1:
+            raise InputError(f"{file}: its imports do not tell whether {name} is JAX or PyTorch; add --framework.")
         if not arguments and not given:
             raise InputError(f"trace: {name} needs a shape for each argument; add some like 8x4k:bf16 or 8x4k:int64.")
-        trace = (_torch if framework == "torch" else _jax)(program, given, arguments, dtype, flags)
+        trace = (_torch if "torch" in frameworks else _jax)(program, given, arguments, dtype, flags)
     return replace(trace, name=name)
 
 
@@ -82,12 +84,9 @@ def _dtype(name: str, field: str) -> str:
     return _DTYPES[name.lower()]
 
 
-def _framework(source: bytes) -> str | None:
-    imported = {each.decode() for each in re.findall(rb"^\s*(?:import|from)\s+(\w+)", source, re.MULTILINE)}
-    uses_torch, uses_jax = bool(imported & {"torch", "transformers"}), bool(imported & {"jax", "flax", "equinox"})
-    if uses_torch and uses_jax:
-        return None
-    return "torch" if uses_torch else "jax" if uses_jax else None
+def _imported(source: bytes) -> set[str]:
+    packages = re.findall(r"\b(?:import|from)\s+(\w+)", source.decode(errors="replace"))
+    return {_FRAMEWORKS[each] for each in packages if each in _FRAMEWORKS}
 
 
 @contextlib.contextmanager

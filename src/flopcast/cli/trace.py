@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
-from flopcast.cli.options import set_option, settings_of
+from flopcast.cli.options import set_option
 from flopcast.cli.output import output_options, show, warn
 from flopcast.errors import InputError
+from flopcast.job.edit import settings_of, with_fields
 
 
 @click.command()
@@ -40,7 +41,6 @@ def trace(target: str, shapes: tuple[str, ...], top: int, form: str, output: Pat
       flopcast trace examples/tracing/torch_model.py:Model 8x2k:int64 --backward
     """
     from flopcast.cli.programs import traced
-    from flopcast.job.edit import with_fields
     from flopcast.report.traced import trace_text
 
     settings = settings_of(flags["settings"])

@@ -171,7 +171,7 @@ def trace_jax(
         while_trips = checked_value(while_trips, Trips | None, "while_trips")
     if weights is not None:
         position = Annotated[int, Meta(ge=0, le=max(0, len(args) - 1))]
-        weights = checked_value([weights] if isinstance(weights, int) else weights, list[position], "weights")  # type: ignore[valid-type]
+        weights = checked_value([weights] if isinstance(weights, int) else weights, list[position], "weights")
     options = {"trips": while_trips, "pins": (pin_lhs_in_vmem, pin_rhs_in_vmem), "print_jaxpr": print_jaxpr}
     return _trace_of(record_jax(fn, args, kwargs, name=name, backward=backward, weights=weights, **options))  # type: ignore[arg-type]
 

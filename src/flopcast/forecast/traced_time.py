@@ -80,6 +80,8 @@ def predict_trace(trace: "Trace", options: Options) -> TracePrediction:
     eager, fused = run(repeats, False), burst if repeats == 1 else run(repeats, True)
     compiled = notes.default("compiled", options.compiled, True, "fused, and replayed with no host in between")
     chosen = fused if compiled else eager
+    if eager.host_s:
+        notes.assume("eager launches", f"{library.autograd_launch_s * 1e6:.0f} us each", "as timed in training passes")
     _disclose(chosen.priced, chip, layout is not None, notes)
     peak_bytes = trace.fused_peak_memory_bytes if compiled else trace.peak_memory_bytes
     scopes = row_names(trace.calls, options.depth)

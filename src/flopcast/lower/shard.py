@@ -81,6 +81,8 @@ def _stated(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
     values = (*op.inputs, value)
     views = (op.stated and op.stated.views) or tuple(each.dims for each in values)
     *inputs, output = (Tensor(each, unsplit(dims)) for each, dims in zip(values, views, strict=True))
+    if op.kind == "pointwise":  # it takes a whole value in whatever shape that has
+        inputs = [homes.get(each.value, each) if each.dims == each.value.dims else each for each in inputs]
     return tuple(inputs), output
 
 

@@ -1,10 +1,11 @@
 """A traced model as plain data, and its graphs. The data holds shapes only, so a job that carries it runs no code."""
 
 from functools import lru_cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from flopcast.errors import InputError
 from flopcast.graph import builders as nn
@@ -15,7 +16,7 @@ from flopcast.models.model import Model
 from flopcast.models.style import Style
 from flopcast.notes import Notes
 
-FORMAT = 1
+FORMAT: Final = 1
 MOST_STEPS, MOST_TRIPS = 5000, 16_384  # of one block, and of the loops around one step
 Count = Annotated[int, Meta(ge=1, le=2**50)]
 Index = Annotated[int, Meta(ge=0)]
@@ -140,11 +141,18 @@ class _Builder:
             views = tuple(("batch",) * (not x or x.role != "weight") + self._dims(all=size) for x, size in parts)
             per_element, stated = step.flops / step.elements, Stated(views, repeats=step.repeats)
             return Op("pointwise", step.name, inputs, step.saves, per_element, step.is_sum, stated=stated)
-        if step.kind == "attend":
-            return self._attend(step, inputs, stated)
         has_weight = [each.role == "weight" for each in inputs]
-        if len(inputs) < 2 or (step.kind != "product" and has_weight[:2] != [False, True]):
-            raise ValueError(f"a {step.kind} step lacks an operand")
+        if step.kind == "attend" and not any(has_weight):
+            return self._attend(
+                step, tuple(replace(x, role="activation") if x.role == "data" else x for x in inputs), stated
+            )
+        if (
+            len(inputs) < 2
+            or has_weight[0]
+            or step.kind == "attend"
+            or not all(has_weight[1 + (step.kind == "product") :])
+        ):
+            raise ValueError(f"a {step.kind} step has the wrong operands")
         if step.kind == "lookup":
             _, _ = inputs
             return Op("lookup", step.name, inputs, stated=stated)
@@ -152,11 +160,11 @@ class _Builder:
         if step.kind == "product":
             # A weight serves every sample, which so adds rows. Otherwise each sample has products of its own.
             sides = ((groups,), ("batch", m)) if has_weight[1] else (("batch", groups), (m,))
-            stated = msgspec.structs.replace(stated, extents=(*sides, (k,), (n,)))
+            stated = replace(stated, extents=(*sides, (k,), (n,)))
             return Op("product", step.name, inputs, ("inputs",), stated=stated)
         each = (groups,) * (step.sizes[0] > 1)
         views = (("batch", *each, m, k), (*each, k, n), *((n,) for _ in inputs[2:]), ("batch", *each, m, n))
-        stated = msgspec.structs.replace(stated, views=views)
+        stated = replace(stated, views=views)
         return Op("einsum", f"{k} -> {n}", inputs, ("inputs",), precise=step.precise, stated=stated)
 
     def _attend(self, step: Step, inputs: tuple[Value, ...], stated: Stated) -> Op:
@@ -165,5 +173,5 @@ class _Builder:
         k = self._dims(keys=keys, kv_heads=kv_heads, head=head_dim)
         v = self._dims(value=value_dim)
         views = tuple(("batch", *each) for each in (q, k, k[:2] + v, q[:2] + v))
-        stated, mask = msgspec.structs.replace(stated, views=views), Mask(step.causal, step.window)
+        stated, mask = replace(stated, views=views), Mask(step.causal, step.window)
         return Op("attend", "attention", inputs, ("inputs",), mask=mask, stated=stated)

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from flopcast.errors import InputError
 from flopcast.notes import Notes
 from flopcast.trace import calls
-from flopcast.trace.jax_walk import Place, Walk, operand
+from flopcast.trace.jax_values import operand
+from flopcast.trace.jax_walk import Place, Walk
 from flopcast.trace.known import Known
 from flopcast.trace.record import Array, Buffer, Call, Operand, Product, Recording
 

@@ -5,7 +5,6 @@ from itertools import count
 from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
 from flopcast.notes import Notes
@@ -13,8 +12,9 @@ from flopcast.trace import calls, rules
 from flopcast.trace.calls import Site
 from flopcast.trace.counts import total_bytes, total_flops
 from flopcast.trace.jax_rules import COLLECTIVES, RULES, VIEWS
-from flopcast.trace.known import MOST_ELEMENTS, Known, Knowns
-from flopcast.trace.record import Array, Axis, Buffer, Call, Operand, Phase, Role, Transfer
+from flopcast.trace.jax_values import constant, known_result, operand, seen_as
+from flopcast.trace.known import Knowns
+from flopcast.trace.record import Array, Axis, Call, Operand, Phase, Transfer
 
 RIDGE_FLOPS_PER_BYTE = 300  # to compare branches: on an H100 a byte takes as long as this many FLOPs
 _NESTED = {
@@ -34,17 +34,6 @@ class Place(NamedTuple):
     mesh: Mapping[str, int] = {}
 
 
-def operand(aval: Any, role: Role = "activation", known: Known | None = None) -> Operand:
-    shape = tuple(map(int, getattr(aval, "shape", (0,))))  # a token has none
-    dtype = getattr(aval, "dtype", np.dtype(bool))
-    size_bytes = prod(shape) * (0.5 if "int4" in str(dtype) or "float4" in str(dtype) else float(dtype.itemsize))
-    return Operand(Array(Buffer(size_bytes, role, prod(shape))), shape, str(dtype), size_bytes, known)
-
-
-def _seen_as(source: Operand, aval: Any, known: Known | None = None) -> Operand:
-    return replace(operand(aval, known=known), array=source.array)
-
-
 class Walk:
     def __init__(self, trips: int | Mapping[str, int] | None, pins: tuple[bool, bool], notes: Notes) -> None:
         self.calls: list[Call] = []
@@ -54,16 +43,16 @@ class Walk:
 
     def run(self, closed: Any, arguments: Sequence[Operand], place: Place) -> list[Operand]:
         jaxpr = getattr(closed, "jaxpr", closed)
-        env = {var: _seen_as(each, var.aval, each.known) for var, each in zip(jaxpr.invars, arguments, strict=True)}
+        env = {var: seen_as(each, var.aval, each.known) for var, each in zip(jaxpr.invars, arguments, strict=True)}
         for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
-            env[var] = _constant(var.aval, value)
+            env[var] = constant(self._knowns, var.aval, value)
 
         def read(var: Any) -> Operand:
-            return _constant(var.aval, var.val) if hasattr(var, "val") else env[var]
+            return constant(self._knowns, var.aval, var.val) if hasattr(var, "val") else env[var]
 
         for eqn in jaxpr.eqns:
             results = self._equation(eqn, tuple(map(read, eqn.invars)), _inside(place, eqn))
-            env |= {var: _seen_as(each, var.aval, each.known) for var, each in zip(eqn.outvars, results, strict=True)}
+            env |= {var: seen_as(each, var.aval, each.known) for var, each in zip(eqn.outvars, results, strict=True)}
         return [read(var) for var in jaxpr.outvars]
 
     def _equation(self, eqn: Any, inputs: tuple[Operand, ...], place: Place) -> Sequence[Operand]:
@@ -77,8 +66,8 @@ class Walk:
             if name in VIEWS or (name == "convert_element_type" and eqn.invars[0].aval.dtype == params["new_dtype"]):
                 sources = inputs if len(inputs) == len(eqn.outvars) else inputs[:1] * len(eqn.outvars)
                 pairs = zip(sources, eqn.outvars, strict=True)
-                return [_seen_as(each, var.aval, self._known(eqn, inputs)) for each, var in pairs]
-        known = self._known(eqn, inputs) if name in RULES else None
+                return [seen_as(each, var.aval, known_result(self._knowns, eqn, inputs)) for each, var in pairs]
+        known = known_result(self._knowns, eqn, inputs) if name in RULES else None
         site = Site(name, inputs, tuple(operand(var.aval, known=known) for var in eqn.outvars))
         for call in self._calls(site, params, place):
             self._add(self._pinned(call) if call.name == "dot_general" else call, place)
@@ -106,23 +95,6 @@ class Walk:
             for each, is_pinned in zip((*call.inputs, *call.outputs), (*self._pins, self._pins[0]), strict=True)
         )
         return replace(call, inputs=(left, right), outputs=(result,))
-
-    def _known(self, eqn: Any, inputs: tuple[Operand, ...]) -> Known | None:
-        knowns = tuple(each.known for each in inputs if each.known)
-        if len(knowns) < len(inputs) or eqn.primitive.multiple_results or eqn.primitive.name == "axis_index":
-            return None
-        name, shape, params = eqn.primitive.name, eqn.outvars[0].aval.shape, eqn.params
-        if name in ("pvary", "pbroadcast", "stop_gradient"):
-            return knowns[0]
-        if name == "broadcast_in_dim":  # as a view, since a mask is often spread over the batch and the heads
-            new_axes = [axis for axis in range(len(shape)) if axis not in params["broadcast_dimensions"]]
-            key = (name, shape, *new_axes)
-            return self._knowns.of(
-                key, lambda x: np.broadcast_to(np.expand_dims(np.asarray(x), new_axes), shape), knowns
-            )
-        if prod(shape) > MOST_ELEMENTS or name.startswith("random"):
-            return None
-        return self._knowns.of((name, repr(params)), lambda *x: _evaluated(eqn, x), knowns)
 
     def _scan(self, eqn: Any, inputs: tuple[Operand, ...], place: Place) -> list[Operand]:
         """Each step sees a slice of the scanned inputs, and writes one of the stacked results."""
@@ -184,19 +156,6 @@ class Walk:
     def _hold(self, operands: tuple[Operand, ...], place: Place) -> None:
         """The next trip needs these too."""
         self._add(Site("loop", operands, ()).call("hold"), place)
-
-
-def _constant(aval: Any, value: Any) -> Operand:
-    """A scalar is part of the program's text, and takes no room."""
-    constant = operand(aval, "constant", Known(lambda: value))
-    constant.array.buffer.size_bytes *= bool(constant.shape)
-    return constant
-
-
-def _evaluated(eqn: Any, values: Sequence[Any]) -> Any:
-    params = {key: None if "sharding" in key else value for key, value in eqn.params.items()}
-    typed = (np.asarray(each, var.aval.dtype) for each, var in zip(values, eqn.invars, strict=True))
-    return np.asarray(eqn.primitive.bind(*typed, **params))
 
 
 def _inside(place: Place, eqn: Any) -> Place:

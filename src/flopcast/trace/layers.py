@@ -85,6 +85,8 @@ def _has_own_weights(calls: list[Call], *borders: int) -> bool:
         [each for call in calls[a:b] if call.is_matmul for each in call.inputs[:2] if each.is_weight]
         for a, b in pairwise(borders)
     )
+    if (loops := calls[borders[0]].loops) and loops == calls[borders[1]].loops:
+        return False
     is_stacked = any(each.elements < each.origin.elements for each in first)
     return is_stacked or {each.origin for each in first} != {each.origin for each in second}
 

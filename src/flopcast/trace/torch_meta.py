@@ -38,7 +38,7 @@ def _like(value: Any) -> Any:
 
 def _on_meta(op: Any, args: Any, kwargs: Any) -> Any:
     if op.overloadpacket is getattr(torch.ops.aten, "_grouped_mm", None):  # its own meta kernel takes only bf16
-        left, right, offsets, *_ = (*args, kwargs.get("offs"))
+        (left, right), offsets = args[:2], args[2] if len(args) > 2 else kwargs.get("offs")
         groups = {(2, 2): offsets is not None and offsets.shape[:1], (3, 3): left.shape[:1]}
         return left.new_empty((*(groups.get((left.dim(), right.dim())) or ()), left.shape[-2], right.shape[-1]))
     return op(*args, **kwargs)
