@@ -93,14 +93,14 @@ def test_training_follows_the_form_and_agrees_with_the_command_line(visit):
 
 
 def test_an_error_shows_beside_its_field_and_the_old_answer_is_withdrawn(visit):
-    page = visit()
+    page = visit(TRAINING | {"tp": 3})
+    assert "not a multiple" in page.inner_text("label:has([name=tp]:enabled) + #field-error")
+    control(page, "tp").fill("")
+    assert settled(page).locator("#field-error, [aria-invalid], [inert], #problem:visible").count() == 0
     control(page, "seq-len").fill("long")
-    settled(page)
-    assert page.locator("[aria-invalid=true]").get_attribute("name") == "seq-len"
+    assert settled(page).locator("[aria-invalid=true]").get_attribute("name") == "seq-len"
     assert "'long' is not a number" in page.inner_text("label:has([name=seq-len]) + #field-error")
     assert page.evaluate("results.inert")
-    control(page, "seq-len").fill("2k")
-    assert settled(page).locator("#field-error, [aria-invalid], [inert], #problem:visible").count() == 0
 
 
 def test_two_results_side_by_side_by_keyboard_and_a_link_that_restores_them(visit):

@@ -11,6 +11,7 @@ from flopcast.job.files import parse_mapping
 from flopcast.job.quantities import BINARY, DECIMAL
 from flopcast.web.worker import Flags
 
+NO_KERNELS = "kernel: the page shows training and serving; run this job on the command line."
 JOB_FILE = "job.yaml"
 _LINE_WIDTH = 96
 

@@ -16,7 +16,7 @@ from flopcast.launch.importing import import_launch, launch_format
 from flopcast.models.sources import load_model
 from flopcast.notes import Notes
 from flopcast.web.api import bounded
-from flopcast.web.form import typed_fields
+from flopcast.web.form import NO_KERNELS, typed_fields
 
 
 class Upload(Struct, frozen=True):
@@ -46,10 +46,10 @@ def _own_file(text: str, name: str) -> dict[str, Any] | None:
             raise
         return None
     keys = set(map(plain_key, table))
-    if "kernel" in keys:
-        raise InputError("kernel: the page shows training and serving; run this job on the command line.")
-    if keys & {"train", "serve"}:
-        return _job(msgspec.to_builtins(bounded(table)))
+    if keys & {"train", "serve", "kernel", "job"}:  # the last is a stored result's
+        if (job := bounded(table)).kernel:
+            raise InputError(NO_KERNELS)
+        return _job(msgspec.to_builtins(job))
     if keys & {"model_type", "architectures", "hidden_size"}:
         return _model({"_name_or_path": name} | {key: each for key, each in table.items() if each != ""})
     return None

@@ -6,6 +6,7 @@ from typing import Any, get_args
 import msgspec
 from msgspec import Struct
 
+from flopcast.errors import InputError
 from flopcast.explore.compare import GpuComparison
 from flopcast.explore.search import search
 from flopcast.forecast.predict import predict
@@ -20,7 +21,7 @@ from flopcast.software.engine import engine_names
 from flopcast.software.stacks import stack_names
 from flopcast.web.api import Export, Run, bounded, compared
 from flopcast.web.facts import facts_of
-from flopcast.web.form import Form
+from flopcast.web.form import NO_KERNELS, Form
 from flopcast.web.opening import Upload, opened
 from flopcast.web.worker import Flags
 
@@ -70,7 +71,8 @@ def _grouped(options: list[tuple[str, str]], groups: Iterable[str]) -> list[tupl
 def _view(asked: Values, flags: Flags) -> dict[str, Any]:
     form = Form(asked.values, flags)
     plain = form.job()
-    job = bounded(plain)
+    if (job := bounded(plain)).kernel:
+        raise InputError(NO_KERNELS)
     found = compared(job, form.offers) if form.is_comparison else predict(job) if form.is_exact else search(job)
     return view_of(found) | {"command": form.command(), "job_file": yaml_text(plain)}
 

@@ -2,7 +2,7 @@
 import { h } from "./dom.js";
 
 const WIDE_PX = 900; // a chart that asks for this much gets a row to itself
-const LEAST_PX = 430; // on a narrower screen a chart is drawn this wide and shrunk, or its labels would not fit
+const LEAST_PX = 460; // on a narrower screen a chart is drawn this wide and shrunk, or its labels would not fit
 const RESIZE_PAUSE_MS = 120;
 
 let runtime; // Vega is most of the page's weight, so the form and the figures do not wait for it
@@ -60,7 +60,9 @@ export function showCharts(holder, charts, last = []) {
   }
   const narrow = cards.filter((card) => !card.classList.contains("full"));
   if (narrow.length % 2) narrow.at(-1).classList.add("full");
-  holder.replaceChildren(...cards, ...last);
+  const wanted = [...cards, ...last]; // moving only what must move keeps the reader's place
+  for (const child of [...holder.children]) if (!wanted.includes(child)) child.remove();
+  wanted.forEach((each, index) => holder.children[index] === each || holder.insertBefore(each, holder.children[index] ?? null));
   cards.forEach((card) => draw(card.lastChild));
 }
 
@@ -81,5 +83,5 @@ function newCard(name) {
   const element = h("div", { class: "chart" });
   nearness.observe(element);
   sizes.observe(element);
-  return h("figure", { class: "card", "data-name": name }, h("figcaption", {}), element);
+  return h("figure", { class: "card", tabindex: "-1", "data-name": name }, h("figcaption", {}), element);
 }

@@ -33,6 +33,11 @@ export function setUp(start, changed) {
   });
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("keydown", ({ key, target }) => key === "Enter" && target.type === "text" && changed({}));
+  byId("add-offer").addEventListener("keydown", (event) => { // on a closed list, each arrow key would add a GPU
+    if (!/^(Arrow\w+|\w)$/.test(event.key) || event.ctrlKey || event.metaKey || !event.target.showPicker) return;
+    event.preventDefault();
+    event.target.showPicker();
+  });
   byId("offers").addEventListener("click", ({ target }) => {
     if (!target.dataset.remove) return;
     setOffers(offers().filter(([name]) => name !== target.dataset.remove));
@@ -131,15 +136,21 @@ export function showError({ error, field = "" } = {}) {
   control.ariaInvalid = "true";
   control.setAttribute("aria-describedby", "field-error");
   const text = control.name === "set" ? error : error.replace(`${field}: `, "");
-  control.closest("label").after(h("p", { id: "field-error", class: "error" }, text));
+  control.closest("label, .offer").after(h("p", { id: "field-error", class: "error" }, text));
   return control;
 }
 
 function controlOf(field, error) {
-  const state = values(), root = field.split(/[.[]/)[0];
-  const isSet = (state.set ?? "").split("\n").some((line) => line.split("=")[0].trim() === field);
-  if (isSet || error.startsWith("--set")) return named("set");
+  const state = values(), own = flags[loadOf(state)], [root, index] = field.split(/[.[\]]/);
+  const settings = (state.set ?? "").split("\n").map((line) => line.split("=")[0].trim());
+  if (error.startsWith("--set") || (state.set && (settings.includes(field) || error.includes("unknown key")))) return named("set");
   if (root === "model") return form.elements.model;
-  if (state.view === "compare" && (root === "gpus" || /^system\.(gpu|usd_per_gpu_hour)$/.test(field))) return byId("add-offer");
-  return named(flags[loadOf(state)][field]) ?? (field && state.set?.includes(field) ? named("set") : null);
+  if (state.view === "compare" && /^(gpus|system\.gpu$|system\.usd)/.test(field)) {
+    return byId("offers").querySelectorAll(".offer input")[index] ?? byId("add-offer");
+  }
+  const control = named(own[field]);
+  if (control) return state[control.dataset.insteadOf] ? named(control.dataset.insteadOf) : control;
+  // An error about a whole section, such as the plan, goes to the first of its fields that the user has given.
+  const given = Object.keys(own).filter((each) => each.startsWith(`${field}.`) && state[own[each]]);
+  return given.length ? named(own[given.find((each) => error.includes(own[each])) ?? given[0]]) : null;
 }

@@ -38,6 +38,7 @@ function restore(state) {
 function changed({ isTyping, name }) {
   rank = 0;
   if (name === "model" || name === "view") byId("imported").hidden = true;
+  if (name === "view") scrollTo(0, 0);
   setBusy();
   pause = setTimeout(update, isTyping ? TYPING_PAUSE_MS : 0);
 }
@@ -107,10 +108,16 @@ async function loadCharts(view, choice, isWhole) {
     const more = names.length ? await askCharts("page/charts", { job: choice.job, names }) : {};
     if (!more) return;
     charts = { ...charts, ...(more.error ? {} : more) };
-    showCharts(holder, charts, more.error ? [h("p", { class: "notice bad full" }, more.error)] : last);
+    const inOrder = Object.entries({ ...view.charts, ...charts }).filter(([name]) => name in charts); // as for any row
+    showCharts(holder, Object.fromEntries(inOrder), more.error ? [h("p", { class: "notice bad full" }, more.error)] : last);
     holder.classList.remove("stale");
   };
-  const onclick = ({ target }) => { target.textContent = "Drawing…"; add(later); };
+  const onclick = async ({ target }) => {
+    target.textContent = "Drawing…";
+    await add(later);
+    const hasLostFocus = document.activeElement === document.body; // with the button
+    if (hasLostFocus) holder.querySelector(`[data-name="${later[0]}"]`)?.focus({ preventScroll: true });
+  };
   const label = choice?.job.serve ? "Draw this fleet under other loads" : "Draw how this layout scales";
 
   askCharts.withdraw();
