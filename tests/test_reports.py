@@ -63,6 +63,7 @@ def in_root(monkeypatch):
         ("validate --case megatron-bridge/deepseek-v3-gb200", "step_breakdown_s"),
         ("chip examples/chips/h100.yaml --optimize examples/lstm.yaml --trials 4", "power"),
         ("calibrate examples/zero-bubble.yaml --step-time 1.3", "errors moves"),
+        ("sweep examples/lstm.yaml --vary kernel.batch=512,1k --vary kernel.seq_len=10,20 --workers 1", "heat_map"),
         ("model llama-3.2-1b", "flops"),
     ],
 )

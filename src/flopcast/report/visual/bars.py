@@ -5,7 +5,7 @@ Users' text is only ever data in a spec: never a field's name or a part of an ex
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from flopcast.report.visual.chart import HALF_PX, WIDE_PX, Spec, whole_spec
@@ -26,18 +26,18 @@ class Bar(NamedTuple):
     range: tuple[float, float] | None = None
 
 
-def colour_by(colours: Mapping[str, str], width: int, *, legend: bool = True) -> Spec:
-    """For a `group` field, from each group's colour by name. The legend wraps to the chart's width."""
+def colour_by(colours: Mapping[str, str], width: int, labels: Iterable[str] = ()) -> Spec:
+    """For a `group` field, from each group's colour by name. The legend wraps, and starts above any rows' `labels`."""
+    scale = {"domain": list(colours), "range": [LIGHT[each] for each in colours.values()]}
+    if len(colours) < 2:
+        return {"field": "group", "type": "nominal", "scale": scale, "legend": None}
     sizes_px = [min(len(name), _LONGEST_LABEL) * 5.3 + 28 for name in colours]
     room_px = width * (0.72 if width == HALF_PX else 0.9)
-    columns = len(colours) if sum(sizes_px) <= room_px else max(1, int(room_px / max(sizes_px)))
-    columns = math.ceil(len(colours) / math.ceil(len(colours) / columns)) if colours else 1
-    return {
-        "field": "group",
-        "type": "nominal",
-        "scale": {"domain": list(colours), "range": [LIGHT[each] for each in colours.values()]},
-        "legend": {"columns": columns} if legend and len(colours) > 1 else None,
-    }
+    rows = 1 if sum(sizes_px) <= room_px else math.ceil(len(colours) / max(1, int(room_px / max(sizes_px))))
+    legend: Spec = {"columns": math.ceil(len(colours) / rows)}
+    if indent := max(map(len, labels), default=0):
+        legend |= {"orient": "none", "direction": "horizontal", "legendX": -5.2 * indent, "legendY": -10 - 13 * rows}
+    return {"field": "group", "type": "nominal", "scale": scale, "legend": legend}
 
 
 def shortened(text: str, most: int = _LONGEST_LABEL) -> str:
@@ -83,7 +83,7 @@ def bars(
     axis = {"title": None, "labelColor": LIGHT["ink"], "labelFontSize": 12, "labelLimit": 0, "labelPadding": 8}
     y = {"field": "label", "type": "nominal", "scale": {"domain": labels, "paddingInner": 0.3}, "axis": axis}
     used = {name: each for name, each in (colours or {"": "blue"}).items() if any(row.group == name for row in rows)}
-    span = {"x": x("value"), "x2": {"field": "start"}, "color": colour_by(used, width)}
+    span = {"x": x("value"), "x2": {"field": "start"}, "color": colour_by(used, width, labels)}
     layers: list[Spec] = [{"mark": {"type": "bar", "cornerRadius": 2}, "encoding": span | TIP}]
     if any(each.range for each in rows):
         whisker = {"type": "rule", "color": LIGHT["ink"], "strokeWidth": 1.25, "aria": False}
@@ -141,7 +141,7 @@ def heat_map(
     }
     encoding["y"]["axis"] = {"title": titles[1], "labelLimit": 0}
     tile = {"type": "rect", "stroke": LIGHT["card"], "strokeWidth": 1.5, "cornerRadius": 3}
-    layers: list[Spec] = [{"mark": tile, "encoding": {"fill": colour_by(colours, width), **TIP}}]
+    layers: list[Spec] = [{"mark": tile, "encoding": {"fill": colour_by(colours, width, down.values()), **TIP}}]
     if _LETTER_PX * max(len(each.text) for each in cells) + 4 <= cell_px:
         ink = {"condition": {"test": "datum.strong", "value": LIGHT["card"]}, "value": LIGHT["ink"]}
         layers.append({"mark": {"type": "text", "aria": False}, "encoding": {"text": {"field": "text"}, "color": ink}})

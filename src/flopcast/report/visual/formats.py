@@ -112,7 +112,7 @@ def _cell(column: str, row: str, gain: float, is_marked: bool = False) -> Cell:
 
 
 def _map(title: str, note: str, cells: Sequence[Cell], titles: Sequence[str]) -> Chart:
-    columns, rows = (list(dict.fromkeys(cell[side] for cell in cells)) for side in (0, 1))
+    columns, rows = list({cell.column: 0 for cell in cells}), list({cell.row: 0 for cell in cells})
     kept = [thinned(each, MOST_CELLS_ACROSS) for each in (columns, rows)]
     note += " Some shapes are left out." * (kept != [columns, rows])
     shown = [cell for cell in cells if cell.column in kept[0] and cell.row in kept[1]]

@@ -144,7 +144,7 @@ def _compared(found: GpuComparison, key: str) -> Chart:
     known = sorted(
         (each for each in found.gpus if getattr(each, key)), key=lambda each: getattr(each, key), reverse=is_more_better
     )
-    rows = []
+    rows: list[Bar] = []
     for each in known:
         ends = each.result.step_time_range_s if key == "step_time_s" and isinstance(each.result, Prediction) else None
         rows.append(Bar(each.gpu, value := getattr(each, key), form(value), "others" if rows else "best", ends))

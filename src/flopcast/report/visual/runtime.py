@@ -30,7 +30,7 @@ def runtime_js() -> str:
     with contextlib.suppress(OSError, UnicodeError):
         if bundle := kept.read_text(encoding="utf-8"):
             return bundle + _DRAW
-    bundle = converter.javascript_bundle()
+    bundle = str(converter.javascript_bundle())
     with contextlib.suppress(OSError, InputError):  # a read-only home only costs the time again
         kept.parent.mkdir(parents=True, exist_ok=True)
         write_whole(kept, bundle)

@@ -6,6 +6,7 @@ from functools import cache
 from flopcast.explore.curves import Loaded, load_curve
 from flopcast.explore.fleet import FleetResult
 from flopcast.forecast.serving_result import ServingPrediction
+from flopcast.forecast.serving_speed import key_of
 from flopcast.report.serving import CAUSES
 from flopcast.report.text import duration, figure
 from flopcast.report.visual.bars import Bar, bars
@@ -125,18 +126,17 @@ def _against_load(curve: Sequence[Loaded], own: ServingPrediction, metric: str) 
     stable = [each for each in curve if not each.result.overloaded and getattr(each.result, f"{metric}_p50_s")]
     if len(stable) < 2:
         return None
+    limit_ms, statistic = _limit_ms(own, metric)
+    colours = _PERCENTILES | ({statistic: "violet"} if limit_ms and statistic not in _PERCENTILES else {})
     dots = [
         Dot(load, 1e3 * time_s, f"{figure(load)} {_load_name(own)}: {name} {duration(time_s)}", name, size=40)
-        for name in _PERCENTILES
+        for name in colours
         for load, each in stable
-        if (time_s := getattr(each, f"{metric}_{name}_s"))
+        if (time_s := getattr(each, key_of(metric, name)))
     ]
-    limit_ms, statistic = _limit_ms(own, metric)
     heights, loads = [*(dot.y for dot in dots), *([limit_ms] if limit_ms else [])], [each.load for each in stable]
     x = linear(_load_name(own), loads) if own.max_requests_per_s else logarithmic(_load_name(own), loads)
-    plane = Plane(
-        x, (logarithmic if max(heights) > 20 * min(heights) else linear)("milliseconds", heights), _PERCENTILES
-    )
+    plane = Plane(x, (logarithmic if max(heights) > 20 * min(heights) else linear)("milliseconds", heights), colours)
     for load in (each.load for each in stable if each.result is own):
         plane.rule("this load", "muted", x=load)
     if limit_ms:

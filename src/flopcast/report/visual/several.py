@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from flopcast.report.text import byte_size, duration, figure, merged_warnings, short
-from flopcast.report.visual.bars import MOST_BARS, Bar, bars
+from flopcast.report.visual.bars import MOST_BARS, Bar, bars, shortened
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.kinds import page_of, plots_of
 from flopcast.report.visual.page import MOST_ROWS, Figure, Page, counted, tables_of
@@ -46,9 +46,9 @@ def jobs_page(results: Sequence[Any]) -> Page:
         if misfits
         else "Every job has an answer.",
         figures=[
-            structs.replace(page.figures[0], label=f"{n}. {page.figures[0].label}")
+            structs.replace(page.figures[0], label=shortened(f"{n}. {page.title}", 26))
             for n, page in pages.items()
-            if n <= _MOST_DETAILED
+            if len(pages) <= _MOST_DETAILED
         ],
         tables=[
             *tables_of("Each job", [*rows, *[{}] * (len(results) - len(rows))]),

@@ -1,11 +1,10 @@
-"""The pages and charts of forecasts against measurements, and of a calibration."""
+"""The pages and charts of forecasts against measurements."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
 
 from flopcast.calibration.compare import Comparison, Gap
-from flopcast.calibration.fit import Calibrated
 from flopcast.calibration.score import Score, Validation
 from flopcast.report.validation import SCORE_KEY, amount_text, fit_verdict, percent_text
 from flopcast.report.visual.bars import MOST_BARS, Bar, bars, thinned
@@ -162,61 +161,3 @@ def _gap(gap: Gap) -> Chart | None:
         side = "above" if gap.gap > 0 else "below"
         note = f"The measured {gap.total} is {amount_text(gap.breakdown, abs(gap.gap))} {side} the forecast."
     return Chart(gap.breakdown, note, bars(rows, {"forecast": "blue", "measured": "amber"})) if rows else None
-
-
-def calibration_page(found: Calibrated) -> Page:
-    pairs = sorted(zip(found.before, found.after, strict=True), key=lambda pair: -pair[0].count)
-    before, after = pairs[0]
-    change = f"from {percent_text(before.error_percent)} to {percent_text(after.error_percent)}"
-    moves = [
-        {
-            "constant": each.name,
-            "before": f"{each.before:.3g}",
-            "after": f"{each.after:.3g}",
-            "at its bound": "yes" * each.at_bound,
-        }
-        for each in found.moves
-    ]
-    return Page(
-        kind="Calibration",
-        title="Constants fitted to measurements",
-        subtitle=f"{counted(len(moves), 'constant')} moved",
-        verdict=f"On the cases given, the median error in {before.metric} goes {change}.",
-        figures=[
-            Figure(
-                f"{new.suite}: {new.metric}",
-                percent_text(new.error_percent),
-                f"from {percent_text(old.error_percent)}, n = {new.count:,}",
-            )
-            for old, new in pairs[:4]
-        ],
-        limit="These errors are on the cases that were fitted. Validate on other runs to see what carries over.",
-        tables=tables_of("Constants that moved", moves),
-        assumed=found.assumed,
-        warnings=found.warnings,
-    )
-
-
-def calibration_plots(found: Calibrated) -> list[Plot]:
-    errors = []
-    for before, after in zip(found.before, found.after, strict=True):
-        if math.isfinite(before.error_percent + after.error_percent):
-            errors.append(
-                Bar(f"{before.suite}: {before.metric}", before.error_percent, f"{before.error_percent:.1f}%", "before")
-            )
-            errors.append(Bar("", after.error_percent, f"{after.error_percent:.1f}%", "after"))
-    moves = [
-        Bar(each.name.split(".", 1)[1], share := each.after / each.before - 1, f"{share:+.1%}")
-        for each in found.moves
-        if each.before
-    ]
-
-    def chart(title: str, note: str, rows: list[Bar], colours: dict[str, str] | None) -> Chart | None:
-        return Chart(title, note, bars(rows, colours, wide=True)) if rows else None
-
-    return [
-        Plot(
-            "errors", lambda: chart("Median error", "On the cases given.", errors, {"before": "grey", "after": "blue"})
-        ),
-        Plot("moves", lambda: chart("Constants that moved", "Each against its value before.", moves, None)),
-    ]

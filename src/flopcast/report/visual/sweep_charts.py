@@ -1,4 +1,4 @@
-"""The page and charts of a sweep: heat maps over pairs of fields, or a curve over one."""
+"""The charts of a sweep: heat maps over pairs of fields, or a curve over one."""
 
 import csv
 import math
@@ -12,80 +12,20 @@ import numpy as np
 
 from flopcast.errors import InputError
 from flopcast.extras import optional
-from flopcast.report.text import duration, figure
-from flopcast.report.training import TIME_PARTS
 from flopcast.report.visual.bars import MOST_BARS, MOST_CELLS_ACROSS, Bands, Bar, Cell, bars, heat_map, thinned
 from flopcast.report.visual.chart import Chart, Plot
-from flopcast.report.visual.page import Figure, Page, counted, tables_of
 from flopcast.report.visual.plane import Axis, Dot, Plane, linear, logarithmic
+from flopcast.report.visual.sweep_page import amount_text, given_text, measure_name
 from flopcast.sweeps.run import Sweep
 
 Row = Mapping[str, Any]
 Best = dict[tuple[str, ...], float | None]  # by the values of some fields; None where no point there has an answer
 
 MOST_FIELDS, MOST_MAPS, MOST_DOTS = 6, 6, 800
-_SHOWN = ("mfu", "days", "cost_usd", "latency_s", "usd_per_million_tokens", "limited_by", "bound")
-_MEASURES = {"step_time_s": "Step time", "tokens_per_s_per_gpu": "Tokens a second a GPU", "time_s": "Time"}
-_PLAN = tuple(f"plan.{axis}" for axis in ("dp", "tp", "pp", "cp", "ep"))
-
-
-def _given(value: Any) -> str:
-    return "default" if value in (None, "") else f"{value:,.6g}" if isinstance(value, float) else str(value)
-
-
-def _amount(key: str, value: Any) -> str:
-    if not isinstance(value, float):
-        return "" if value is None else str(value)
-    return (
-        f"{value:.1%}" if key == "mfu" else duration(value) if key.endswith(("time_s", "latency_s")) else figure(value)
-    )
-
-
-def _name(found: Sweep) -> str:
-    return _MEASURES.get(found.measure, found.measure)
 
 
 def _is_more_better(found: Sweep) -> bool:
     return not found.measure.endswith("time_s")
-
-
-def sweep_page(found: Sweep) -> Page:
-    outcomes = ", ".join(f"{count:,} {name}" for name, count in found.outcomes.items()).replace("fits", "fit")
-    figures, verdict, limit = [Figure("Points", f"{found.points:,}", outcomes)], "No point has an answer.", ""
-    if found.best:
-        best = found.best[0]
-        value, at = (
-            _amount(found.measure, best[found.measure]),
-            ", ".join(f"{name} {_given(best[name])}" for name in found.fields),
-        )
-        verdict = f"In the Pareto set, the best {_name(found)[0].lower()}{_name(found)[1:]} is {value}, at {at}."
-        aims = ", ".join([*(f"most {name}" for name in found.maximize), *(f"least {name}" for name in found.minimize)])
-        figures = [
-            Figure(_name(found), value, "at best"),
-            *figures,
-            Figure("Pareto set", f"{found.pareto_points:,}", aims),
-        ]
-        if cause := best.get("limited_by") or best.get("bound"):
-            limit = f"At that point: {TIME_PARTS[cause][0] if cause in TIME_PARTS else cause}."
-    rows = [
-        {"point": str(row["point"]), **{name: _given(row[name]) for name in found.fields}}
-        | {key: _amount(key, row.get(key)) for key in (found.measure, *_SHOWN, *_PLAN) if key not in found.fields}
-        for row in found.best
-    ]
-    return Page(
-        kind="Sweep",
-        title=f"{counted(found.points, 'point')} over {counted(len(found.fields), 'field')}",
-        subtitle=", ".join(found.fields),
-        verdict=verdict,
-        is_bad=not found.best,
-        figures=figures,
-        limit=limit,
-        tables=tables_of(
-            "The best of the Pareto set", rows, f"Every row is in {found.output}." if found.output else ""
-        ),
-        assumed=found.assumed,
-        warnings=found.warnings,
-    )
 
 
 def sweep_plots(found: Sweep) -> list[Plot]:
@@ -136,7 +76,7 @@ def _bests(found: Sweep, groups: list[tuple[str, ...]]) -> dict[tuple[str, ...],
     for row in _rows(found):
         value = float(row[found.measure]) if row.get(found.measure) else None
         for group, best in bests.items():
-            key = tuple(_given(row[name]) for name in group)
+            key = tuple(given_text(row[name]) for name in group)
             best[key] = better(old, value) if (old := best.get(key)) and value else old or value
     return bests
 
@@ -159,7 +99,7 @@ def _heat_map(found: Sweep, fields: tuple[str, ...], best: Best) -> Chart | None
     columns, rows = (thinned(each, MOST_CELLS_ACROSS) for each in every)
     cells = []
     for x, y in ((x, y) for y in rows for x in columns if (x, y) in best):
-        text = _amount(found.measure, value := best[x, y])
+        text = amount_text(found.measure, value := best[x, y])
         cells.append(Cell(x, y, value, text, f"{x}, {y}: {text or 'no answer'}"))
     if not (values := [cell.value for cell in cells if cell.value]):
         return None
@@ -169,12 +109,12 @@ def _heat_map(found: Sweep, fields: tuple[str, ...], best: Best) -> Chart | None
         [columns, rows] != every
     )
     spec = heat_map(cells, columns, rows[::-1], _bands(found, min(values), max(values)), fields)
-    return Chart(f"{_name(found)} by {' and '.join(name.rpartition('.')[2] for name in fields)}", note, spec)
+    return Chart(f"{measure_name(found)} by {' and '.join(name.rpartition('.')[2] for name in fields)}", note, spec)
 
 
 def _bands(found: Sweep, low: float, high: float) -> Bands:
     """Equal ratios, with the best in the strongest colour. Bands that would read alike are one."""
-    ends = list({_amount(found.measure, each): each for each in np.geomspace(low, high, 7).tolist()}.items())
+    ends = list({amount_text(found.measure, each): each for each in np.geomspace(low, high, 7).tolist()}.items())
     names = [
         f"{a} to {b}" if a.split()[1:] != b.split()[1:] else f"{a.split()[0]} to {b}"
         for (a, _), (b, _) in pairwise(ends)
@@ -193,15 +133,17 @@ def _curve(found: Sweep, fields: tuple[str, ...], best: Best) -> Chart | None:
     if not points:
         return None
     title, note = (
-        f"{_name(found)} by {fields[0]}",
+        f"{measure_name(found)} by {fields[0]}",
         "Points without an answer are left out." * (len(points) < len(best)),
     )
     if len(points) < 3 or not all(math.isfinite(_number(name)) for name, _ in points):
         return Chart(
-            title, note, bars([Bar(n, v, _amount(found.measure, v)) for n, v in thinned(points, MOST_BARS)], wide=True)
+            title,
+            note,
+            bars([Bar(n, v, amount_text(found.measure, v)) for n, v in thinned(points, MOST_BARS)], wide=True),
         )
     dots = [
-        Dot(_number(name), value, f"{name}: {_amount(found.measure, value)}")
+        Dot(_number(name), value, f"{name}: {amount_text(found.measure, value)}")
         for name, value in thinned(points, MOST_DOTS)
     ]
     plane = Plane(_axis(fields[0], [dot.x for dot in dots]), linear(found.measure, (dot.y for dot in dots)), wide=True)
@@ -225,9 +167,8 @@ def _pareto(found: Sweep) -> Chart | None:
     dots = []
     for group, is_in in (("others", False), ("Pareto set", True)):
         for row in thinned([row for row in rows if row["pareto"] == is_in], MOST_DOTS // 2):
-            tip = (
-                f"{', '.join(_given(row[name]) for name in found.fields)}: {_amount(found.measure, row[found.measure])}"
-            )
+            at = ", ".join(given_text(row[name]) for name in found.fields)
+            tip = f"{at}: {amount_text(found.measure, row[found.measure])}"
             dots.append(Dot(row[x], row[y], tip, group, size=70 if is_in else 40))
     plane = Plane(
         _axis(x, [dot.x for dot in dots]), _axis(y, [dot.y for dot in dots]), {"Pareto set": "blue", "others": "grey"}
