@@ -53,7 +53,7 @@ def _dates_s(table: Table, column: str) -> Array:
     if any(not np.allclose(one, other, rtol=0, atol=1e-3) for one, other in product(whole, whole)):
         problem = f"{quoted(first)} could have the day or the month first; write dates like 2025-03-01"
         raise InputError(f"{table.rows[0].place}: {table.headings[column]}: {problem}.")
-    return whole[0]
+    return np.asarray(whole[0])
 
 
 def _moment_s(cell: str, day: str | None) -> float | None:

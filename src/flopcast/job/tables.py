@@ -119,7 +119,7 @@ def _table(records: Iterator[tuple[str, list[str]]], separator: str, name: str) 
     if twice := [each for index, each in enumerate(names) if each and each in names[:index]]:
         raise InputError(f"{header_place}: the column {quoted(twice[0])} is given twice; keep one.")
     width = max(index for index, each in enumerate(names, 1) if each)
-    rows = []
+    rows: list[Row] = []
     for place, cells in records:
         # Blank rows, comments, Markdown's rule and fence, and the header again where files were joined.
         if not "".join(cells).strip("-: ") or _COMMENT.match(cells[0]) or cells == headings:

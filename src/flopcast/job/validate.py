@@ -71,7 +71,7 @@ def _refuse_other_kind(job: Job) -> None:
 
 def checked(raw: object, record: type[T], field: str) -> T:
     """A record from a table, which may be a whole stored file with its format version."""
-    return cast(T, _check_of(record)(unversioned(raw, field) if isinstance(raw, Mapping) else raw, field))
+    return cast(T, checked_value(unversioned(raw, field) if isinstance(raw, Mapping) else raw, record, field))
 
 
 def checked_value(raw: object, annotation: Any, field: str) -> Any:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from numbers import Real
 from os import PathLike, fspath
-from typing import Any, cast
+from typing import Any
 
 from flopcast.errors import InputError, quoted
 from flopcast.job.limits import MAX_NAME_LENGTH
@@ -24,7 +24,7 @@ def whole_number(least: Any, most: Any, *, is_decimal: bool = False) -> Check:
         if type(raw) is int and least <= raw <= most:
             return raw
         suffixes = DECIMAL if is_decimal else BYTES if field.endswith("bytes") else BINARY
-        number = parse_quantity(raw, suffixes) if isinstance(raw, str) else raw
+        number: Any = parse_quantity(raw, suffixes) if isinstance(raw, str) else raw
         _require_number(number, raw, field, "15T or 300B" if is_decimal else "8, 8192 or 8k")
         if not least <= number <= most or number % 1:
             raise InputError(f"{field}: {quoted(raw)} is not a whole number from {least:,} to {most:,}.")
@@ -93,6 +93,6 @@ def name(raw: Any, field: str) -> str:
             raise InputError(f"{field}: past the limit of {MAX_NAME_LENGTH:,} characters; shorten it.")
         # A name is echoed in results, where half of a surrogate pair cannot be written.
         if text.isascii() or not re.search("[\ud800-\udfff]", text):
-            return cast(str, text.strip())
+            return text.strip()
         raise InputError(f"{field}: {quoted(raw)} is not valid Unicode; spell it in UTF-8.")
     raise InputError(f"{field}: expected a name, not {quoted(raw)}.")

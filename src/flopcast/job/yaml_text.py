@@ -91,7 +91,8 @@ class _Reader:
 
     def _mapping(self, depth: int) -> dict[Any, Any]:
         table: dict[Any, Any] = {}
-        key = before = None
+        key: Any = None
+        before: Any = None  # the event of the last value
         for first in self._members():
             previous, key = key, self._value(first, depth)
             second = self._parser.get_event()
