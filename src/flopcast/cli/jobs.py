@@ -93,8 +93,8 @@ def _launch_in(text: str, file: str, fields: dict[str, Any]) -> "tuple[Configura
 
         try:
             return Configuration(text, fields, name, Path(file).parent), []
-        except UnknownFormatError:
-            pass
+        except UnknownFormatError as error:
+            problem = InputError(f"{name}: {error}") if Path(file).suffix in (".sh", ".py") else problem
         except InputError as error:
             raise InputError(str(error) if str(error).startswith(name) else f"{name}: {error}") from None
     if problem:

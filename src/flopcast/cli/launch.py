@@ -59,7 +59,7 @@ def import_command(file: str, form: str, output: Path | None, force: bool, **fla
 @job_options
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Write to this file; for chakra, this folder.")
 @_force_option
-def export(file: str, to: str, best: bool, scope: str | None, output: Path | None, force: bool, **flags: Any) -> None:
+def export(file: str, to: str, best: bool, scope: Any, output: Path | None, force: bool, **flags: Any) -> None:
     """A job's plan as a launch configuration, or as Chakra traces.
 
     FILE is a job or a launch configuration. A plan that the tool cannot run is refused, with the reason.
@@ -80,7 +80,7 @@ def export(file: str, to: str, best: bool, scope: str | None, output: Path | Non
             field.removeprefix("plan."): each for field, each in overrides(flags).items() if field.startswith("plan.")
         }
         job = best_for(job if isinstance(source, dict) else {**job, "plan": fixed}, None if to == "chakra" else to)
-    if to == "chakra":
+    if to == "chakra" and output:
         traces = api.export_chakra(job, output, scope=scope or "step")
         wrote = f"Wrote {traces.ranks:,} traces ({traces.nodes:,} nodes) to {traces.directory}. To simulate them:"
         emit(f"{paragraph(wrote)}\n{traces.command}", None)

@@ -36,8 +36,8 @@ def train(top: Any, form: str, output: Path | None, **flags: Any) -> None:
 def search(file: str, top: Any, form: str, output: Path | None, **flags: Any) -> None:
     """As train or serve, from a job file or a launch configuration.
 
-    Plan fields that a job leaves out are searched. A launch configuration's whole plan is searched, and shown beside the
-    best, with the settings to change. Flags override the file; - is standard input.
+    Plan fields that a job leaves out are searched. A launch configuration's whole plan is searched, and shown beside
+    the best, with the settings to change. Flags override the file; - is standard input.
     """
     source = job_or_launch(file, flags)
     if isinstance(source, dict):

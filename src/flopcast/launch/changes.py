@@ -13,7 +13,7 @@ from flopcast.launch.write.deepspeed import accelerate_layout, deepspeed_layout,
 from flopcast.launch.write.engines import commands_needed, sglang_layout, vllm_layout
 from flopcast.launch.write.megatron import RIVALS, megatron_layout, nemo_layout
 from flopcast.launch.write.nanotron import nanotron_layout
-from flopcast.launch.write.torchtitan import torchtitan_layout
+from flopcast.launch.write.torchtitan_layout import torchtitan_layout
 
 # Left out, these follow from the layout. So they must be stated when it changes, or the batch would change too.
 _BATCHES = ("global_batch_size", "training.global_batch_size", "training.num_tokens_per_train_step")

@@ -1,18 +1,13 @@
-"""Finding the launch among a script's commands, with the GPUs that it starts and the files that it names."""
+"""Finding the launch among a script's commands, and the GPUs that it starts."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from flopcast.errors import InputError, quoted
-from flopcast.job.files import parse_mapping
 from flopcast.launch.draft import Draft
-from flopcast.launch.options import FLAG, Words, flags_of, flattened, key_of
-from flopcast.launch.read.recipes import recipe_options
-from flopcast.launch.read.torchtitan import built_in_config
+from flopcast.launch.options import FLAG, flags_of, key_of
 from flopcast.launch.shell.script import Script
-from flopcast.launch.shell.values import as_run, is_known, shown, whole_number
+from flopcast.launch.shell.values import whole_number
 
 Reader = Callable[[str], str | None]
 _MEGATRON = {"num_layers", "tensor_model_parallel_size", "pipeline_model_parallel_size", "num_attention_heads"}
@@ -106,7 +101,7 @@ def count_gpus(launch: Launch, script: Script, draft: Draft) -> None:
     def count(names: str) -> int | None:
         """0 where it is stated but not known."""
         stated = next((flags[name] for name in names.split() if flags.get(name)), None)
-        return stated and max(0, whole_number(stated[0]) or 0)  # type: ignore[return-value]
+        return max(0, whole_number(stated[0]) or 0) if stated else None
 
     if launch.tool == "torchtitan" and launch.launcher and launch.launcher[-1].endswith(".sh"):
         flags["nproc_per_node"] = flags.get("NGPU") or [
@@ -119,61 +114,3 @@ def count_gpus(launch: Launch, script: Script, draft: Draft) -> None:
         per_node = None
     if per_node and nodes != 0:
         draft.count_gpus(per_node * (nodes or 1), per_node)
-
-
-def options_of(launch: Launch, script: Script, read: Reader, draft: Draft) -> dict[str, Any]:
-    """The tool's flags, on top of the file that they name."""
-    leading, flags = flags_of(launch.arguments)
-    by_key = {key_of(name): value for name, value in (flags_of(launch.launcher)[1] | flags).items()}
-
-    def named(flag: str, path: str | None = None) -> dict[str, Any]:
-        path = path or next(iter(by_key.get(key_of(flag), [])), None)
-        if not path:
-            return {}
-        if (text := script.files.get(path) or (read(path) if is_known(path) else None)) is None:
-            way_out = "give that file itself, or put it beside the script"
-            raise InputError(f"{flag}: the settings are in {quoted(shown(path))}, which is out of reach; {way_out}.")
-        return parse_mapping(shown(text), shown(path))
-
-    match launch.tool:
-        case "vllm" | "sglang":
-            model = {"--model-tag" if launch.tool == "vllm" else "--model": Words(leading[:1])} if leading else {}
-            return engine_keys(named("--config")) | model | flags
-        case "deepspeed":
-            return flattened(named("--deepspeed_config") or named("--deepspeed")) | _over_auto(flags)
-        case "accelerate":
-            own = {name: value for name, value in flags_of(launch.launcher)[1].items() if "num_" in key_of(name)}
-            return flattened(named("--config_file") or named("--config")) | own | flags
-        case "megatron":
-            file = flattened(named("--deepspeed_config"))
-            flags = {name: value for name, value in flags.items() if key_of(name) != "deepspeed_config"}
-            return {key: value for key, value in file.items() if key.startswith("zero_")} | flags
-    variables = {name: as_run("".join(script.values.get(name, ()))) for name in ("CONFIG_FILE", "MODULE", "CONFIG")}
-    modes = [word.partition(":")[2] for word in launch.arguments if key_of(word).startswith("activation_checkpoint:")]
-    flags |= {"activation_checkpoint.mode": mode.replace("-", "_") for mode in modes}
-    if "job.config_file" in by_key or variables["CONFIG_FILE"]:
-        return flattened(named("--job.config_file") or named("CONFIG_FILE", variables["CONFIG_FILE"])) | flags
-    module, config = (next(iter(by_key.get(each.lower(), [])), variables[each]) for each in ("MODULE", "CONFIG"))
-    return (_recipe(module, config, read, draft) if config else {}) | flags
-
-
-def engine_keys(table: Mapping[str, Any]) -> dict[str, Any]:
-    """An engine's YAML has its flags as keys, and tables where a flag takes JSON."""
-    flattened(table)  # which bounds its size
-    return {str(key): json.dumps(each, default=str) if isinstance(each, dict) else each for key, each in table.items()}
-
-
-def _over_auto(flags: dict[str, Any]) -> dict[str, Any]:
-    if "per_device_train_batch_size" in map(key_of, flags):
-        return {"--gradient_accumulation_steps": Words(["1"])} | flags  # the Trainer's default
-    return flags
-
-
-def _recipe(module: str, config: str, read: Reader, draft: Draft) -> dict[str, Any]:
-    stem = module.replace(".", "/")
-    if (text := read(f"{stem}.py") or read(f"{stem}/config_registry.py")) is not None:
-        return recipe_options(text, config, draft.notes)
-    if "." not in module and (keys := built_in_config(config)) is not None:
-        return keys
-    problem = f"{quoted(shown(config))} of {quoted(shown(module))} is out of reach"
-    raise InputError(f"--config: {problem}; give its Python file instead, as FILE.py:NAME.")

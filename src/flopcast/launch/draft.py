@@ -34,6 +34,7 @@ _FOLLOWERS = {
     "plan.recompute": "recompute_layers",
     "plan.virtual_stages": "schedule",
 }
+_STAY = ("model", "system.gpu", "system.gpus", "software")
 _STAND_INS = {"train.global_batch": "train.batch_tokens", "model": "model.base", "system.gpu": "system.gpu.base"}
 
 
@@ -42,6 +43,8 @@ class Draft:
         self.notes = Notes()
         self.environment = {name[4:]: str(value or "") for name, value in fields.items() if name.startswith("env.")}
         self.fields = dict(_dotted({name: value for name, value in fields.items() if not name.startswith("env.")}))
+        # A null removes a setting of the file, but never the model or the GPUs that it states.
+        self.fields = {name: each for name, each in self.fields.items() if each is not None or name not in _STAY}
         self.job: dict[str, Any] = {"model": None, "system": {}, "software": None}
         self.missing: dict[str, str] = {}
         self.unsaid: list[str] = []  # fields that this file cannot say, whether or not the user has

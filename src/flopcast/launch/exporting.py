@@ -71,7 +71,7 @@ def best_for(job: Job | Mapping[str, Any], to: str | None) -> Job:
     found = search(for_tool(job, to) if to else job, WINNERS_TRIED)
     if not found.plans:
         raise InputError("plan: none fits in memory and meets the limits; `flopcast search` shows what would help.")
-    refusals, trials = [], []
+    refusals, trials = [], list[tuple[bool, float, int, Job]]()
     for winner in found.plans if to else ():
         try:
             exported = export_launch(winner.job, str(to))
@@ -84,7 +84,7 @@ def best_for(job: Job | Mapping[str, Any], to: str | None) -> Job:
         trials.append((not actual.fits, actual.step_time_s, len(trials), winner.job))
     if refusals and not trials:
         raise refusals[0]
-    return cast(Job, min(trials)[-1] if trials else found.plans[0].job)
+    return min(trials)[-1] if trials else cast(Job, found.plans[0].job)
 
 
 def for_tool(job: Job | Mapping[str, Any], to: str) -> Job:
@@ -95,9 +95,8 @@ def for_tool(job: Job | Mapping[str, Any], to: str) -> Job:
     if given.kernel is not None:
         raise InputError("kernel: a single operation has no launch configuration; export a job that trains or serves.")
     if to not in targets:
-        raise InputError(
-            f"--to: {to} cannot run a job that {'serves' if given.serve else 'trains'}; choose from {', '.join(targets)}."
-        )
+        kind = "serves" if given.serve else "trains"
+        raise InputError(f"--to: {to} cannot run a job that {kind}; choose from {', '.join(targets)}.")
     return structs.replace(given, software=to, research=None)
 
 

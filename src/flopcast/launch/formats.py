@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 from flopcast.errors import InputError
 from flopcast.job.files import existing_path, parse_documents, read_text
 from flopcast.job.schema import Job
-from flopcast.launch.commands import count_gpus, engine_keys, engine_of, launch_in, options_of, script_of
+from flopcast.launch.commands import count_gpus, engine_of, launch_in, script_of
 from flopcast.launch.draft import Draft
+from flopcast.launch.named_files import engine_keys, options_of
 from flopcast.launch.options import Options, flattened, key_of
 from flopcast.launch.read.nemo import resolved
 from flopcast.launch.read.recipes import recipe_options
 from flopcast.launch.shell.script import Script
 from flopcast.launch.shell.values import MARK, OPAQUE
 
+MAX_LAUNCH_CHARS = 2**18
 COVERED = "Megatron-LM, NeMo, torchtitan, nanotron, DeepSpeed, Accelerate, vLLM or SGLang"
 _DEEPSPEED = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
 _PYTHON = re.compile(r"^from torchtitan[\w.]* import", re.MULTILINE)
-_SHELL = re.compile(r"(?<![\w-])--[A-Za-z]|vllm serve|sglang|run_train\.sh")
+_SHELL = re.compile(r"(?<![\w-])--[A-Za-z]|vllm serve|sglang|run_train\.sh|\bsource |\A#!")
 _TABLE_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _LIKE_OPTIONS = re.compile(r"ARGS|OPT|FLAGS|PARAMS", re.IGNORECASE)
 
@@ -35,6 +37,8 @@ class Source(NamedTuple):
 
 
 def source_of(text: str, name: str, folder: Path | None, draft: Draft) -> Source:
+    if len(text) > MAX_LAUNCH_CHARS:
+        raise UnknownFormatError(f"a launch configuration is limited to {MAX_LAUNCH_CHARS >> 10} KiB; shorten it.")
     if _PYTHON.search(text):
         function = found[1] if (found := re.search(r"\.py:(\w+)$", name)) else None
         keys = recipe_options(text, function, draft.notes)
@@ -91,10 +95,15 @@ def launch_format(text: str, name: str = "") -> str | None:
 
 def _from_script(text: str, folder: Path | None, draft: Draft) -> Source | None:
     def read(name: str) -> str | None:
-        """Scripts name files from their own folder, or from the one that they are started in."""
-        name = MARK.sub(".", name) if MARK.match(name) else name  # $(dirname "$0")/flags.sh
-        paths = (existing_path(name, each) for each in (folder, Path())) if folder else ()
-        return next((read_text(str(path)) for path in paths if path and path.is_file()), None)
+        """Scripts name files from their own folder, from the one that they are started in, or from one above."""
+        name = MARK.sub(".", name, count=1) if MARK.match(name) else name  # $(dirname "$0")/flags.sh
+        paths = (
+            (existing_path(name, each) for each in (folder, Path(), *folder.resolve().parents[:3])) if folder else ()
+        )
+        text = next((read_text(str(path)) for path in paths if path and path.is_file()), None)
+        if text and len(text) > MAX_LAUNCH_CHARS:
+            raise InputError(f"{name}: past the limit of {MAX_LAUNCH_CHARS >> 10} KiB; shorten it.")
+        return text
 
     script = script_of(text, draft.environment, read)
     if (launch := launch_in(script, draft)) is None:

@@ -13,7 +13,7 @@ from flopcast.forecast.result import Result
 from flopcast.job.files import decode
 from flopcast.job.validate import checked_job
 from flopcast.launch.draft import Draft
-from flopcast.launch.formats import launch_format, source_of
+from flopcast.launch.formats import MAX_LAUNCH_CHARS, launch_format, source_of
 from flopcast.launch.options import Options
 from flopcast.launch.read.accelerate import read_accelerate
 from flopcast.launch.read.deepspeed import read_deepspeed
@@ -72,7 +72,7 @@ class Configuration:
 
     def __init__(self, text: str, fields: Mapping[str, Any], name: str = "", folder: Path | None = None) -> None:
         self._start = Draft(fields)
-        text = decode(text.encode(errors="replace"), name or "the text")
+        text = decode(text[: 2 * MAX_LAUNCH_CHARS + 1].encode(errors="replace"), name or "the text")
         self.format, self.values = source_of(text, name, folder, self._start)
         self.tool, self.fields = self.format.partition("-")[0], self._start.fields
 

@@ -6,6 +6,7 @@ what the changed file would run.
 
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, structs
@@ -43,6 +44,16 @@ class ImprovedFleet(FleetResult, frozen=True, kw_only=True):
     changes: list[Change]
 
 
+def improve_launch(
+    text: str, fields: Mapping[str, Any] | None = None, top: int = 5, *, name: str = "", folder: Path | None = None
+) -> ImprovedSearch | ImprovedFleet:
+    """A search from a launch configuration, with its `present` plan, the `speedup` and the `changes` to make.
+
+    The other arguments are those of `import_launch`.
+    """
+    return improve(Configuration(text, fields or {}, name, folder), top)
+
+
 def improve(file: Configuration, top: Any = 5) -> ImprovedSearch | ImprovedFleet:
     """Plan fields among the user's are fixed in the search, unless they are facts that the file cannot say."""
     top = checked_value(top, Annotated[int, Meta(ge=1, le=1000)], "top")
@@ -51,7 +62,7 @@ def improve(file: Configuration, top: Any = 5) -> ImprovedSearch | ImprovedFleet
     fixed = {name: each for name, each in file.fields.items() if name not in facts and name not in unsaid}
     imported = file.imported(fields={name: each for name, each in file.fields.items() if name not in fixed})
     present = _forecast(imported)
-    found = _searched(file, imported.job, present, fixed, max(top, LEAST_TRIED))
+    found = _searched(file, imported, fixed, max(top, LEAST_TRIED))
     trials = [(present, list[Change]())] * (_meets(present) and not fixed)
     for winner in found.plans:
         with suppress(InputError):
@@ -67,14 +78,28 @@ def improve(file: Configuration, top: Any = 5) -> ImprovedSearch | ImprovedFleet
         raise InputError("plan: the file cannot say any of the plans that fit; search the job from `flopcast import`.")
     best, changes = trials[0] if trials else (None, [])
     speedup = _speed(best) / _speed(present) if best and present.fits else None
-    more = {"plans": _ranked([each for each, _ in trials[:top]]), "present": present, "changes": changes}
+    more: dict[str, Any] = {
+        "plans": _ranked([each for each, _ in trials[:top]]),
+        "present": present,
+        "changes": changes,
+    }
     more |= {"closest": None, "fixes": None} if trials else {}
     record = ImprovedFleet if present.job.serve else ImprovedSearch
-    return record(**structs.asdict(found) | more | {"speedup": speedup})
+    more["speedup"] = speedup
+    return record(**structs.asdict(found) | more)
 
 
-def _searched(file: Configuration, job: dict[str, Any], present: Any, fixed: Mapping[str, Any], top: int) -> Any:
-    plan, job = job["plan"], {name: part for name, part in job.items() if name != "plan"}
+def kept_plan(imported: Imported) -> dict[str, Any]:
+    """The fields of the plan that no change to the file could move."""
+    plan, tool = imported.job["plan"], imported.format.partition("-")[0]
+    if tool in ("deepspeed", "accelerate"):
+        return {name: plan.get(name, 1) for name in _IN_THE_SCRIPT}
+    is_sharded_elsewhere = tool == "megatron" and imported.job["software"] == "deepspeed"
+    return {name: plan[name] for name in ("zero", "dp_overlap", "cp")} if is_sharded_elsewhere else {}
+
+
+def _searched(file: Configuration, imported: Imported, fixed: Mapping[str, Any], top: int) -> Any:
+    plan, job = imported.job["plan"], {name: part for name, part in imported.job.items() if name != "plan"}
     if serve := job.get("serve"):
         if not any(serve.get(name) for name in ("concurrency", "rate", "trace")):
             way_out = "give --set serve.concurrency=N or --set serve.rate=N"
@@ -82,10 +107,7 @@ def _searched(file: Configuration, job: dict[str, Any], present: Any, fixed: Map
         # A rate may need fewer GPUs or more. Clients are served by the same ones.
         keeps_gpus = serve.get("concurrency") or "system.gpus" in file.fields
         return search(with_fields(job, {**({} if keeps_gpus else {"system.gpus": None}), **fixed}), top)
-    kept = _IN_THE_SCRIPT if file.tool in ("deepspeed", "accelerate") else ()
-    kept = (*kept, "zero", "dp_overlap") if file.tool == "megatron" and job["software"] == "deepspeed" else kept
-    usual = {"ep": present.job.plan.ep}
-    fields = {f"plan.{name}": plan.get(name, usual.get(name)) for name in kept}
+    fields = {f"plan.{name}": each for name, each in kept_plan(imported).items()}
     fields |= {f"software.launch.{name}": each for name, each in _LAUNCHABLE.get(file.tool, {}).items()}
     found = search(with_fields(job, {**fields, **fixed}), top)
     offloads = {f"plan.{name}": plan[name] for name in ("offload", "offload_activations") if name in plan}

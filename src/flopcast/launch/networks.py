@@ -62,20 +62,33 @@ _SIZES = ("kv_rank", "q_rank", "content_dim", "rope_dim", "value_dim", "top_k", 
 def network_of(decoder: Decoder) -> Network:
     style, sizes, layers = decoder.style, decoder.sizes, decoder.layers
     has_experts = "expert" in sizes
-    return _plain(
-        Network(
-            *(len(layers), sizes["embed"], sizes["heads"], sizes["kv_heads"], sizes["head_dim"]),
-            *(sizes.get("ffn", 0), sizes.get("vocab"), decoder.max_seq_len, style.gated, style.activation),
-            *(style.norm_bias, style.positions, style.mlp_bias, style.qkv_bias, bool(style.qk_norm), style.tied),
-            sinks=style.attention_sinks,
-            window=max(each.mask.window or 0 for each in layers),
-            windowed_layers=tuple(index for index, each in enumerate(layers) if each.mask.window),
-            experts=sizes.get("expert", 0),
-            shared_gate=style.shared_expert == "gated",
-            dense_layers=tuple(index for index, each in enumerate(layers) if has_experts and each.feed != "experts"),
-            extra_tokens=decoder.extra_tokens,
-        )._replace(**{name: sizes.get(name, 0) for name in _SIZES})  # type: ignore[arg-type]
+    network = Network(
+        layers=len(layers),
+        width=sizes["embed"],
+        heads=sizes["heads"],
+        kv_heads=sizes["kv_heads"],
+        head_dim=sizes["head_dim"],
+        ffn=sizes.get("ffn", 0),
+        vocab=sizes.get("vocab"),
+        length=decoder.max_seq_len,
+        gated=style.gated,
+        activation=style.activation,
+        layer_norm=style.norm_bias,
+        positions=style.positions,
+        biases=style.mlp_bias,
+        qkv_biases=style.qkv_bias,
+        qk_norm=bool(style.qk_norm),
+        tied=style.tied,
+        sinks=style.attention_sinks,
+        window=max(each.mask.window or 0 for each in layers),
+        windowed_layers=tuple(index for index, each in enumerate(layers) if each.mask.window),
+        experts=sizes.get("expert", 0),
+        shared_gate=style.shared_expert == "gated",
+        dense_layers=tuple(index for index, each in enumerate(layers) if has_experts and each.feed != "experts"),
+        extra_tokens=decoder.extra_tokens,
     )
+    alike: dict[str, Any] = {name: sizes.get(name, 0) for name in _SIZES}
+    return _plain(network._replace(**alike))
 
 
 def describes(decoder: Decoder) -> bool:
@@ -89,7 +102,7 @@ def describes(decoder: Decoder) -> bool:
 
 def config_of(network: Network, notes: Notes) -> dict[str, Any]:
     """The config.json of the family that comes nearest. Each is read back, so no difference goes unnoticed."""
-    wanted, trials = _plain(network), []
+    wanted, trials = _plain(network), list[Any]()
     for config in _candidates(wanted):
         config = {key: value for key, value in config.items() if value is not None}
         built = network_of(load_model(config, Notes()).decoder)
@@ -102,7 +115,7 @@ def config_of(network: Network, notes: Notes) -> dict[str, Any]:
     if apart:
         slight = ", ".join(_SLIGHT[name] for name in apart)
         notes.warn(f"The network is read as {config['model_type']}, which differs slightly, in its {slight}.")
-    return config
+    return dict(config)
 
 
 def _plain(net: Network) -> Network:
@@ -134,7 +147,7 @@ def _candidates(net: Network) -> Iterator[dict[str, Any]]:
     if net.experts or net.kv_rank:
         yield from _with_experts(net, common, windows)
     elif net.gated:
-        biases = {"attention_bias": net.biases or None, "mlp_bias": net.biases or None}
+        biases: dict[str, Any] = {"attention_bias": net.biases or None, "mlp_bias": net.biases or None}
         windows |= {"use_sliding_window": True} if net.window else {}
         yield {"model_type": "llama", **common, **biases}
         yield {"model_type": "mistral", **common, "sliding_window": net.window}
@@ -142,8 +155,8 @@ def _candidates(net: Network) -> Iterator[dict[str, Any]]:
         yield {"model_type": "qwen3", **common, "head_dim": net.head_dim, **windows}
     else:
         if "head_dim" not in common:
-            gpt = {"n_embd": net.width, "n_layer": net.layers, "n_head": net.heads, "n_inner": net.ffn}
-            gpt |= {"vocab_size": net.vocab, "n_positions": net.length}  # type: ignore[dict-item]
+            gpt: dict[str, Any] = {"n_embd": net.width, "n_layer": net.layers, "n_head": net.heads, "n_inner": net.ffn}
+            gpt |= {"vocab_size": net.vocab, "n_positions": net.length}
             changes = {"tie_word_embeddings": net.tied and None, "activation_function": net.activation}
             yield {"model_type": "gpt2", **gpt, **changes}
         biases = {"attention_bias": net.biases, "mlp_bias": net.biases}

@@ -99,6 +99,12 @@ class Options:
             raise InputError(f"{self.raw(names)[0]}: {quoted(word)} is not covered; only {', '.join(meanings)} are.")
         return meanings[word]
 
+    def nearest(self, names: str, meanings: Mapping[str, Any]) -> Any:
+        """As `choice`, but another value is only listed as not modelled."""
+        if (word := self.word(names)) and word not in meanings:
+            self.unread(*names.split())
+        return meanings.get(word)
+
     def items(self, names: str) -> list[str]:
         """Of a list, which flags may separate with spaces or commas."""
         name, value = self.raw(names)
@@ -143,9 +149,9 @@ class Options:
             text = (" ".join(value) or "true") if isinstance(value, Words) else quoted(value).strip("'")
             text = (as_run(text).strip() or "true").lower()
             usual = self._facts.get("usual", {}).get(key.rpartition(".")[2], "false|none|0|0.0|\\[\\]")
-            if key not in self._seen and value is not None and not re.fullmatch(usual, text):
-                if not self.is_harmless(key):
-                    yield key
+            is_usual = value is None or re.fullmatch(usual, text)
+            if key not in self._seen and not is_usual and not self.is_harmless(key):
+                yield key
 
     def _known(self, name: str, text: str) -> str:
         if mark := MARK.search(text):

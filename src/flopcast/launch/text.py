@@ -16,7 +16,8 @@ def yaml_text(table: Mapping[str, Any]) -> str:
     writer.default_flow_style, writer.width = False, 4096
     writer.representer.sort_base_mapping_type_on_output = False
     writer.dump(dict(table), text)
-    return text.getvalue().rstrip("\n")
+    # YAML 1.1, which the tools' parsers follow, takes 1e-08 for text.
+    return re.sub(r"(?m)(?<=: )(\d)(e[-+]\d+)$", r"\1.0\2", text.getvalue()).rstrip("\n")
 
 
 def nested(settings: Settings) -> dict[str, Any]:

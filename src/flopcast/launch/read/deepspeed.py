@@ -13,7 +13,7 @@ from flopcast.launch.read.trainer import put_batch, put_script_recompute, read_t
 Stage = Annotated[int, Meta(ge=0, le=3)]
 ZERO = "zero_optimization."
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-_OPTIMIZERS = {"muon": "muon", "sgd": "sgd"}
+_OPTIMIZERS = {"adam": None, "adamw": None, "muon": "muon", "sgd": "sgd"}
 
 
 def read_deepspeed(options: Options, draft: Draft) -> None:
@@ -22,12 +22,9 @@ def read_deepspeed(options: Options, draft: Draft) -> None:
     enabled = [name for name, keys in halves.items() if _unless_auto(options, keys, bool)]
     is_auto = any(options.raw(keys)[1] == "auto" for keys in halves.values())
     read_trainer(options, draft, next(iter(enabled), None), '"auto"' if is_auto else "fp32 is not covered")
-    optimizer = options.word("optimizer.type")
-    if optimizer not in (*_OPTIMIZERS, "", "adam", "adamw"):
-        options.unread("optimizer.type")
     draft.put(
         "train",
-        optimizer=_OPTIMIZERS.get(optimizer),
+        optimizer=options.nearest("optimizer.type", _OPTIMIZERS),
         grad_dtype=options.word("data_types.grad_accum_dtype") or None,
         clip_gradients=False if _unless_auto(options, "gradient_clipping", Rate) == 0 else None,
     )

@@ -19,6 +19,8 @@ def read_megatron(options: Options, draft: Draft) -> None:
     draft.job["software"] = "megatron"
     put_network(options, draft, read_network)
     tp, pp, cp = (options.degree(f"--{axis}-parallel-size") for axis in ("tensor-model", "pipeline-model", "context"))
+    ulysses = options.degree("--ds-sequence-parallel-size")
+    cp *= ulysses
     _read_train(options, draft)
     dp = draft.split(tp=tp, pp=pp, cp=cp)
     _read_batch(options, draft, dp)
@@ -29,7 +31,9 @@ def read_megatron(options: Options, draft: Draft) -> None:
     is_split = options.switch("--sequence-parallel") and tp > 1
     draft.put("plan", sequence_parallel=is_split, tp_overlap=options.switch("--tp-comm-overlap") and is_split)
     styles = CP_STYLES | {"a2a+p2p": "ring"}
-    draft.put("plan", cp_style=options.choice("--cp-comm-type", styles, "p2p") if cp > 1 else None)
+    draft.put(
+        "plan", cp_style=options.choice("--cp-comm-type", styles, "a2a" if ulysses > 1 else "p2p") if cp > 1 else None
+    )
     if cp > 1 and options.word("--cp-comm-type") == "a2a+p2p":
         options.unread("--cp-comm-type")
     if options.switch("--deepspeed"):
@@ -72,7 +76,8 @@ def _read_batch(options: Options, draft: Draft, dp: int | None) -> None:
         draft.notes.assume("train.global_batch", "the size at the end of its schedule")
     if batch is None and micro and dp:
         batch = draft.notes.default("--global-batch-size", None, micro * dp, "micro-batch x dp")
-    draft.put("train", global_batch=batch)
+    if batch or not micro:
+        draft.need("train.global_batch", batch)
 
 
 def _read_train(options: Options, draft: Draft) -> None:
@@ -103,7 +108,7 @@ def _read_train(options: Options, draft: Draft) -> None:
         weight_dtype="fp8" if options.switch("--fp8-param-gather") and is_fp8 else None,
         master_dtype=options.word("--main-params-dtype") or None,
         optimizer_dtype=moments.pop() if len(moments) == 1 and "fp32" not in moments else None,
-        optimizer=options.choice("--optimizer", optimizers),
+        optimizer=options.nearest("--optimizer", optimizers),
         dropout=any(dropouts),
         fused_cross_entropy=options.switch("--cross-entropy-loss-fusion"),
         clip_gradients=False if options.get("--clip-grad", Rate) == 0 else None,

@@ -15,7 +15,7 @@ POSITIONS = {"learned_absolute": "learned", "rope": "rotary", "yarn": "rotary", 
 def read_network(options: Options) -> Network:
     layers = required(options, "--num-layers", Layers)
     width, heads = required(options, "--hidden-size", Size), required(options, "--num-attention-heads", Size)
-    gated, biases = options.switch("--swiglu"), not options.switch("--disable-bias-linear")
+    gated, biases = options.switch("--swiglu --quick-geglu"), not options.switch("--disable-bias-linear")
     groups = options.size("--num-query-groups")
     is_rotary = options.switch("--use-rotary-position-embeddings")
     positions = options.choice("--position-embedding-type", POSITIONS, None if is_rotary else "learned_absolute")

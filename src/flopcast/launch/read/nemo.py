@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from flopcast.errors import InputError
 from flopcast.job.schema import LayerCount, Length
 from flopcast.launch.draft import Draft
 from flopcast.launch.networks import Network
@@ -48,6 +49,8 @@ def read_nemo(options: Options, draft: Draft) -> None:
     stages = stages_between(layers_of(draft) or 0, pp, first, last, False, False) if is_uneven else None
     put_pipeline(draft, pp, stages, options.degree("model.virtual_pipeline_model_parallel_size"))
 
+    if "virtual_stages" not in draft.job["plan"] or draft.job["plan"]["virtual_stages"] == 1:
+        options.has("model.overlap_p2p_comm model.batch_p2p_comm")  # only interleaving overlaps its sends
     is_split = options.switch("model.sequence_parallel") and tp > 1
     zero = int("distributed" in options.word("model.optim.name"))
     if options.switch("model.fsdp"):
@@ -95,6 +98,8 @@ _ENGINE_KEYS = ("model.mcore_gpt", "model.transformer_engine")
 
 
 def _network(options: Options) -> Network:
+    if re.search("falcon|gemma", str(options.peek("model.name"))):
+        raise InputError("model.name: changes the layers in a way that is not read; give the network with --model.")
     layers = required(options, "model.num_layers", Layers)
     width, heads = required(options, "model.hidden_size", Size), required(options, "model.num_attention_heads", Size)
     name, biases = options.word("model.activation", "gelu").removeprefix("fast-"), options.switch("model.bias", True)

@@ -15,7 +15,7 @@ from flopcast.launch.options import flattened
 from flopcast.launch.read.torchtitan import CONTEXT, TOKENS
 from flopcast.notes import Notes
 
-MAX_STEPS, MAX_CALL_DEPTH, MAX_RECIPE_CHARS = 100_000, 20, 2**18
+MAX_STEPS, MAX_CALL_DEPTH = 100_000, 20
 _BUILDERS = ("build_model_config", "model_registry")
 _SUMS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
 _MODES = {"FullAC": "full", "FullActivationRematConfig": "full", "SelectiveAC": "selective"}
@@ -25,8 +25,6 @@ UNKNOWN = "an expression that is not followed"
 
 
 def recipe_options(text: str, function: str | None, notes: Notes) -> dict[str, Any]:
-    if len(text) > MAX_RECIPE_CHARS:
-        raise InputError(f"a recipe is limited to {MAX_RECIPE_CHARS >> 10} KiB; give only its function.")
     try:
         with warnings.catch_warnings(action="ignore"):
             module = _Module(ast.parse(text), notes)
@@ -59,8 +57,9 @@ def _options(config: dict[str, Any], notes: Notes) -> dict[str, Any]:
     if _kind(model) not in _BUILDERS:
         raise InputError("model: the recipe does not call build_model_config or model_registry; nothing else is read.")
     is_current = _kind(model) == _BUILDERS[0]
-    remat = next((config.pop(key) for key in ("activation_remat", "activation_checkpoint") if key in config), {})
-    converters, transforms, loss = _listed(model.get("converters")), config.pop("transforms", []), config.pop("loss", 0)
+    remat: Any = next((config.pop(key) for key in ("activation_remat", "activation_checkpoint") if key in config), {})
+    converters, loss = _listed(model.get("converters")), config.pop("loss", 0)
+    transforms = [*_listed(config.pop("transforms", [])), *_listed(model.get("transforms"))]
     keys = {TOKENS: 16384, CONTEXT: 2048, "model.name": model["module"], "model.flavor": model["flavor"]}
     keys |= {key: value for key, value in flattened(config).items() if not key.endswith("()")}
     keys |= {key: model[key] for key in ("moe_comm_backend", "tp_gemm_backend", "num_mtp_layers") if key in model}
@@ -168,7 +167,11 @@ class _Module:
         keywords = {each.arg: self._value(each.value, scope) for each in node.keywords if each.arg}
         if name in self.functions:
             return self.call(name, arguments, keywords)
-        if name == "apply_transforms" and len(arguments) == 2 and isinstance(config := arguments[0], dict):
+        if (
+            name in ("apply_transforms", "transform_model_config_")
+            and len(arguments) == 2
+            and isinstance(config := arguments[0], dict)
+        ):
             return config | {"transforms": [*_listed(config.get("transforms")), *_listed(arguments[1])][:100]}
         if name in _BUILDERS:
             context = keywords.get("seq_len") or self._contexts.get(self._name, UNKNOWN)

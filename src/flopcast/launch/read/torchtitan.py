@@ -85,7 +85,9 @@ def _read_train(options: Options, draft: Draft) -> None:
         draft.notes.warn("enable_fsdp_float8_all_gather is off, but the forecast gathers the weights in fp8.")
     for key in ("filter_fqns", "precompute_float8_dynamic_scale_for_fsdp"):
         options.has(_FLOAT8.format(key))
-    options.has("quantize.grouped_mm.float8.fqns float8.moe_fqns_prototype quantize.linear.mx.filter_fqns")
+    options.has(
+        "quantize.grouped_mm.float8.fqns float8.moe_fqns_prototype quantize.linear.mx.filter_fqns quantize.grouped_mm.mx.fqns"
+    )
     is_on, parts = options.switch("compile.enable training.compile"), options.items("compile.components")
     if is_on and parts == ["loss"]:
         draft.notes.warn("Only the loss is compiled. That is not modelled: the run needs less time and memory for it.")
@@ -96,7 +98,7 @@ def _read_train(options: Options, draft: Draft) -> None:
         compiled=is_on and (not parts or "model" in parts),
         loss_chunks=options.size("loss.num_chunks"),
         clip_gradients=False if options.get("training.max_norm optim.max_norm", Rate) == 0 else None,
-        optimizer=options.choice("optimizer.name", {"adam": None, "adamw": None, "distmuon": "muon", "muon": "muon"}),
+        optimizer=options.nearest("optimizer.name", {"adam": None, "adamw": None, "distmuon": "muon", "muon": "muon"}),
         **dict.fromkeys(("weight_dtype", "grad_dtype", "optimizer_dtype"), narrow),
     )
 

@@ -8,14 +8,13 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import takewhile
-from os.path import commonprefix
 
 from flopcast.errors import InputError
 from flopcast.launch.shell.syntax import Assignment, Command, Compound, Statement, parse
 from flopcast.launch.shell.values import as_run, holds, is_known, matches, opaque, shown, whole_number
 from flopcast.launch.shell.variables import Values, Variables
 
-MAX_SCRIPT_CHARS = 2**18
+MAX_ROUNDS = 1000
 _SUM_ASSIGNMENT = re.compile(r"[\s(]*([A-Za-z_]\w*)\s*([-+*/]?)=(?!=)(.*)", re.DOTALL)
 _SILENT = ("echo", "printf", "export", "local", "declare", "readonly", "typeset", "set", "mkdir", "cd", ":")
 Outcome = bool | None
@@ -29,27 +28,31 @@ class Script(Variables):
         self.files: dict[str, str] = {}  # that the script writes from here-documents
         self.unread: list[str] = []
         self._read, self._functions, self._has_left = read, dict[str, Statement](), False
+        self._has_broken = False
         self._follow(text)
 
     def output_of(self, source: str) -> str:
+        """Known only if it ends in `echo`, `expr` or `cat` of a here-document, after nothing but assignments."""
+        self.spend(len(source) + len(self.values))
         try:
-            bodies = getattr(parse(source, self.depth), "bodies", [])
+            commands = parse(source, self.depth).bodies
         except InputError:
             return opaque()
-        self.depth += 1
-        self.spend(len(source))
-        is_simple = len(bodies) == 1 and isinstance(bodies[0], Command)
-        words = self.fields(bodies[0].words) if is_simple else []
-        if words == ["cat"] and "<<" in bodies[0].redirects:
-            words = ["echo", self.text(bodies[0].redirects["<<"]).rstrip("\n")]
-        self.depth -= 1
+        simple = [each for each in commands if isinstance(each, Command)]
+        if not simple or simple != commands or any(each.words for each in simple[:-1]):
+            return opaque()
+        outer, self.values, self.depth = self.values, dict(self.values), self.depth + 1
+        for command in simple[:-1]:
+            self._run(command)
+        words = self.fields(simple[-1].words)
+        if words == ["cat"] and "<<" in simple[-1].redirects:
+            words = ["echo", self.text(simple[-1].redirects["<<"]).rstrip("\n")]
+        self.values, self.depth = outer, self.depth - 1
         if words[:1] == ["expr"]:
             return self.arithmetic(" ".join(words[1:]))
         return " ".join(words[1:]) if words[:1] == ["echo"] else opaque()
 
     def _follow(self, text: str) -> Outcome:
-        if len(text) > MAX_SCRIPT_CHARS:
-            raise InputError(f"a script is limited to {MAX_SCRIPT_CHARS >> 10} KiB; give only its launch command.")
         self.spend(len(text))
         return self._run(parse(text, self.depth))
 
@@ -80,16 +83,30 @@ class Script(Variables):
                 self.note_absent(subject)
                 self._choose([partial(self._selects, as_run(subject), arm) for arm in node.bodies], node.bodies)
             case "while":
-                self._choose([partial(self._run, node.bodies[0])], node.bodies[1:])
+                self._repeat(partial(self._run, node.bodies[0]), node.bodies[1], "")
+            case "for" if node.names[0].count(";") == 2:
+                start, test, step = node.names[0][1:-1].split(";")
+                self._sum(start)
+                self._repeat(partial(self._sum, test), node.bodies[0], step)
             case "for":
-                is_counted = not node.names[0].isidentifier()
-                for item in [opaque()] if is_counted else self.fields(node.words):
+                for item in self.fields(node.words):
                     self.assign(node.names[0], [item])
                     self._run(node.bodies[0])
         return None
 
+    def _repeat(self, test: Callable[[], Outcome], body: Statement, step: str) -> None:
+        self._has_broken = False
+        for _ in range(MAX_ROUNDS):
+            if not (outcome := test()) or self._has_broken:
+                break
+            self._run(body)
+            self._sum(step)
+        if outcome is None:  # how often it runs is not known, so neither is what it sets
+            self._choose([lambda: None], [body])
+        self._has_broken = False
+
     def _selects(self, subject: str, arm: Statement) -> Outcome:
-        patterns = [self.text(each) for each in arm.words]
+        patterns = [self.text(each) for each in arm.words] if isinstance(arm, Compound) else []
         if "*" in patterns or is_known(subject):
             return any(matches(subject, each) for each in patterns)
         return None
@@ -131,13 +148,13 @@ class Script(Variables):
         self.spend(sum(len(item) for way in ways for item in way))
         is_array = any(len(way) > 1 for way in ways)
         words = [list(way) if is_array else " ".join(way).split() for way in ways]
-        start = list(commonprefix(words))  # type: ignore[arg-type]
+        start = [each[0] for each in takewhile(lambda each: len(set(each)) == 1, zip(*words, strict=False))]
         rest = " ".join(word for each in words for word in each[len(start) :])
         mark = opaque(name, "".join(f",{each}" for each in dict.fromkeys(re.findall(r"--[\w.-]+", rest))))
         return [*start, mark] if is_array else [" ".join([*start, mark])]
 
     def _sum(self, source: str) -> Outcome:
-        if target := _SUM_ASSIGNMENT.fullmatch(source):
+        if target := _SUM_ASSIGNMENT.fullmatch(source.replace("++", "+=1")):
             name, sign, rest = target.groups()
             self.assign(name, [self.arithmetic(f"{name}{sign}({rest})" if sign else rest)])
             return True
@@ -169,12 +186,17 @@ class Script(Variables):
                 return False
             case ["exit", *_]:
                 self._has_left = True
+            case ["break", *_]:
+                self._has_broken = True
             case ["let", *sums]:
                 self._sum(" ".join(sums))
+            case ["printf", "-v", name, form, *items]:
+                is_plain = form.count("%") == 1 == len(items) and "%s" in form
+                self.assign(name, [form.replace("%s", items[0]) if is_plain else opaque()])
             case ["unset", *names]:
                 self.values = {name: items for name, items in self.values.items() if name not in names}
-            case ["shift", *_]:
-                self.arguments = self.arguments[1:]
+            case ["shift", *count]:
+                self.arguments = self.arguments[whole_number("".join(count)) or 1 :]
             case ["eval", *source]:
                 return self._follow(" ".join(source))
             case ["source" | ".", path, *_]:

@@ -43,7 +43,7 @@ class Compound(NamedTuple):
 Statement = Command | Compound
 
 
-def parse(text: str, depth: int = 0) -> Statement:
+def parse(text: str, depth: int = 0) -> Compound:
     parser = _Parser(text, depth)
     script = parser.block()
     if parser.at < len(text):
@@ -150,7 +150,7 @@ class _Parser(Scanner):
         self._took("in")
         while not self._took("esac"):
             self.skip("(")
-            patterns = []
+            patterns: list[Word] = []
             while self.take(_BLANKS) and (not patterns or self.skip("|")) and self.take(_BLANKS):
                 patterns.append(self.word())
             if not self.skip(")"):

@@ -8,7 +8,7 @@ from flopcast.launch.shell.values import MARK, OPAQUE, UNSET, as_run, is_known, 
 from flopcast.launch.shell.words import MAX_DEPTH, Part, Word, template
 
 MAX_WORK = 4_000_000  # in characters handled; a statement or a part of a word counts as several
-STEP_WORK = 20
+STEP_WORK, MAX_ARGUMENTS = 20, 100
 Values = dict[str, tuple[str, ...]]
 
 
@@ -16,7 +16,8 @@ class Variables:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
         self.values: Values = {name: (value,) for name, value in environment.items()}
-        self.arguments = [environment[str(n)] for n in range(1, 10) if str(n) in environment]
+        count = max((n for n in range(MAX_ARGUMENTS) if str(n) in environment), default=0)
+        self.arguments = [environment.get(str(n), unset(str(n))) for n in range(1, count + 1)]
         self.absent: dict[str, None] = {}  # the variables that a default or a test has found unset
         self.depth, self._work = 0, 0
 
@@ -45,7 +46,8 @@ class Variables:
             is_open = False
             for part in word:
                 items = self._expanded(part)
-                if not part.quoted and part.kind != "text":
+                is_quoted_default = any(each.quoted for each in part.inner) and items == [self.text(part.inner)]
+                if not part.quoted and part.kind != "text" and not is_quoted_default:
                     items = re.split(r"\s+", " ".join(items))
                 for index, item in enumerate(items):
                     is_open = is_open and index == 0
@@ -81,7 +83,8 @@ class Variables:
                 items = [self.output_of(part.text)]
             case "variable":
                 items = self._operated(part, self._items(part.text, part.subscript))
-                items = [" ".join(items)] if "*" in (part.text, part.subscript) else items
+                separator = "".join(self.values.get("IFS", " "))[:1]
+                items = [separator.join(items)] if "*" in (part.text, part.subscript) else items
         self.spend(sum(map(len, items)) + len(items))
         return items
 

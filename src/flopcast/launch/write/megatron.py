@@ -2,13 +2,13 @@
 
 from itertools import groupby
 
-from flopcast.launch.networks import Network, describes, network_of
+from flopcast.launch.networks import describes, network_of
 from flopcast.launch.read.megatron import CP_STYLES, FP8_RECIPES, SHARDING, SMALL_OPS
 from flopcast.launch.text import Settings, command_text, present
 from flopcast.launch.write.common import Planned, refusal, refuse_lora
+from flopcast.launch.write.megatron_network import POSITIONS, network_flags
 
 TOOL = "Megatron-LM"
-_POSITIONS = {"learned": "learned_absolute", "rotary": "rope"}
 _TRIAL = {"--mock-data": True, "--tokenizer-type": "NullTokenizer", "--train-iters": 20, "--lr": "1e-4"}
 _TRIAL |= {"--log-interval": 1, "--eval-iters": 0, "--eval-interval": 1000}
 # Other ways to say what `megatron_layout` says, which must go when it is applied to a script.
@@ -21,15 +21,16 @@ RIVALS = """--num-layers-per-virtual-pipeline-stage --decoder-first-pipeline-num
 def megatron_text(job: Planned) -> str:
     refuse_lora(job, TOOL)
     network = network_of(job.decoder)
-    if describes(job.decoder) and network.positions in _POSITIONS and network.activation in ("silu", "gelu", "relu2"):
-        shapes = _network_flags(network, job.train.seq_len)
+    if describes(job.decoder) and network.positions in POSITIONS and network.activation in ("silu", "gelu", "relu2"):
+        shapes = network_flags(network, job.train.seq_len)
     else:
         shapes = {}
         job.notes.warn(f"{TOOL}'s flags cannot describe {job.result.model_name}; add your own for the network.")
     flags = present(shapes | _train_flags(job) | megatron_layout(job) | _TRIAL | {"--vocab-size": network.vocab})
     # Sequence parallelism relies on kernels starting in order; FSDP and overlapped experts need them not to.
     in_order = job.plan.tp * job.plan.cp > 1 and job.plan.zero < 2 and not job.plan.ep_overlap
-    lines = ["#!/bin/bash", job.title(TOOL), "# Run it on every node. It takes 20 steps on mock data; add your own."]
+    lines = ["#!/bin/bash", job.title(TOOL), "# Run it on every node. It takes 20 steps on mock data."]
+    lines += ["# Add your data, optimizer settings, rotary base and norm epsilon: a job has none of them."]
     lines += ["export CUDA_DEVICE_MAX_CONNECTIONS=1"] * in_order
     return "\n".join([*lines, command_text(f"{job.torchrun()} \\\n    pretrain_gpt.py", flags)])
 
@@ -47,6 +48,8 @@ def megatron_layout(job: Planned) -> Settings:
         )
     if plan.offload_activations and (plan.pp > 1 or plan.recompute != "none"):
         raise refusal(TOOL, "plan.offload_activations", "it works with neither a pipeline nor recompute; turn it off")
+    if (plan.expert_tp or 1) > 1 and job.decoder.style.mlp_bias:
+        raise refusal(TOOL, "plan.expert_tp", "it does not split experts that have biases; set it to 1")
     if plan.offload and not plan.zero:
         raise refusal(TOOL, "plan.offload", "it needs the distributed optimizer; set zero to 1")
     return {
@@ -148,49 +151,3 @@ def _train_flags(job: Planned) -> Settings:
         "--moe-expert-capacity-factor": has_experts and train.capacity_factor,
         "--moe-pad-expert-input-to-capacity": has_experts and bool(train.capacity_factor),
     }
-
-
-def _network_flags(net: Network, seq_len: int) -> Settings:
-    is_grouped, is_latent = net.kv_heads != net.heads, net.kv_rank > 0
-    flags = {
-        "--num-layers": net.layers,
-        "--hidden-size": net.width,
-        "--ffn-hidden-size": net.ffn or net.expert_ffn,
-        "--num-attention-heads": net.heads,
-        "--group-query-attention": is_grouped,
-        "--num-query-groups": is_grouped and net.kv_heads,
-        "--kv-channels": net.head_dim or net.value_dim,
-        "--max-position-embeddings": max(net.length or 0, seq_len),
-        "--position-embedding-type": _POSITIONS[net.positions],
-        "--normalization": "LayerNorm" if net.layer_norm else "RMSNorm",
-        "--swiglu": net.gated,
-        "--squared-relu": net.activation == "relu2",
-        "--disable-bias-linear": not net.biases,
-        "--add-qkv-bias": net.qkv_biases and not net.biases,
-        "--qk-layernorm": net.qk_norm or is_latent,
-        "--untie-embeddings-and-output-weights": not net.tied,
-        "--softmax-type": net.sinks and "learnable",
-        "--window-size": net.window and f"{net.window - 1},0",
-        "--window-attn-skip-freq": 0 < len(net.windowed_layers) < net.layers and _pattern(net.windowed_layers, net),
-        "--multi-latent-attention": is_latent,
-        "--q-lora-rank": net.q_rank,
-        "--kv-lora-rank": net.kv_rank,
-        "--qk-head-dim": net.content_dim,
-        "--qk-pos-emb-head-dim": net.rope_dim,
-        "--v-head-dim": is_latent and net.value_dim,
-        "--num-experts": net.experts,
-        "--moe-router-topk": net.top_k,
-        "--moe-router-pre-softmax": net.top_k == 1,
-        "--moe-ffn-hidden-size": net.expert_ffn,
-        "--moe-shared-expert-intermediate-size": net.shared_ffn,
-        "--moe-shared-expert-gate": net.shared_gate,
-        "--moe-layer-freq": net.dense_layers and _pattern(net.dense_layers, net, chosen=0),
-        "--mtp-num-layers": net.extra_tokens,
-    }
-    return {flag: value for flag, value in flags.items() if value}
-
-
-def _pattern(layers: tuple[int, ...], net: Network, chosen: int = 1) -> str:
-    marks = [chosen if each in layers else 1 - chosen for each in range(net.layers)]
-    runs = [f"[{mark}]*{len(list(alike))}" for mark, alike in groupby(marks)]
-    return f"({'+'.join(runs)})" if len(runs) < 4 else str(marks).replace(" ", "")

@@ -1,0 +1,90 @@
+"""The commands on launch configurations, and the settings that a search says to change."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from test_launch_import import ACCELERATE, LOAD, MEGATRON, NANOTRON, NEMO, TORCHTITAN
+
+from flopcast import import_launch, predict
+from flopcast.cli.commands import flopcast
+from flopcast.launch.importing import Configuration
+from flopcast.launch.improving import improve
+
+EXAMPLES = Path(__file__).parents[1] / "examples/launch"
+SCRIPT = str(EXAMPLES / "megatron.sh")
+
+
+def command(*words, stdin=None):
+    return CliRunner().invoke(flopcast, [str(each) for each in words], input=stdin, catch_exceptions=False)
+
+
+def test_run_on_the_script_is_run_on_its_import(tmp_path):
+    flags = ("--gpu", "h100", "--set", "env.NODES=8")
+    assert command("import", SCRIPT, *flags, "-o", tmp_path / "job.yaml").exit_code == 0
+    direct = json.loads(command("run", SCRIPT, *flags, "--format", "json").stdout)
+    later = json.loads(command("run", tmp_path / "job.yaml", "--format", "json").stdout)
+    assert (direct["step_time_s"], direct["job"]["system"]["gpus"]) == (later["step_time_s"], 64)
+
+
+def test_the_imports_warnings_reach_the_result():
+    result = command("run", "-", "--gpu", "h100", "--gpus", 8, "--format", "json", stdin=f"{MEGATRON} --use-sharp")
+    assert "--use-sharp" in json.loads(result.stdout)["warnings"][0] and "--use-sharp" in result.stderr
+
+
+def test_all_that_is_missing_is_named_at_once():
+    result = command("run", EXAMPLES / "deepspeed.json")
+    assert result.exit_code == 2
+    assert all(each in result.stderr for each in ("--gpu ", "--gpus", "--model", "--seq-len", "--micro-batch"))
+
+
+@pytest.mark.parametrize("words", [("import",), ("export", "--to", "megatron")])
+def test_no_file_is_overwritten_unasked(words, tmp_path):
+    (target := tmp_path / "out").write_text("mine")
+    assert command(*words, SCRIPT, "--gpu", "h100", "-o", target).exit_code == 2
+    assert target.read_text() == "mine"
+    assert command(*words, SCRIPT, "--gpu", "h100", "-o", target, "--force").exit_code == 0
+    assert "8192" in target.read_text()
+
+
+def test_following_the_advice_gives_the_best_plan():
+    text = f"{MEGATRON} --global-batch-size 64 --pipeline-model-parallel-size 4 --recompute-activations"
+    text += " --num-layers-per-virtual-pipeline-stage 2"
+    flags = ("--gpu", "h100", "--gpus", 8)
+    found = json.loads(command("search", "-", *flags, "--format", "json", stdin=text).stdout)
+    for change in found["changes"]:
+        text = re.sub(rf"{change['setting']}( \d+)?", "", text)
+        if change["best"] is not None:
+            text += f" {change['setting']} {'' if change['best'] is True else change['best']}"
+    after = json.loads(command("run", "-", *flags, "--format", "json", stdin=text).stdout)
+    assert after["step_time_s"] == found["plans"][0]["step_time_s"]
+    assert (
+        found["speedup"] == pytest.approx(found["present"]["step_time_s"] / after["step_time_s"])
+        and found["speedup"] > 1.1
+    )
+    assert "No plan that this file can say beats" in command("search", "-", *flags, stdin=text).stdout
+
+
+SCRIPT_FACTS = {"model": "llama-3.2-1b", "train.seq_len": 1024, "train.global_batch": 64, "plan.micro_batch": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [
+        (NEMO, {"model.vocab_size": 32000}),
+        (NANOTRON, {}),
+        (TORCHTITAN, {"system.gpus": 8}),
+        (ACCELERATE, SCRIPT_FACTS),
+        ((EXAMPLES / "deepspeed.json").read_text(), SCRIPT_FACTS | {"system.gpus": 8}),
+        ("vllm serve Qwen/Qwen3-0.6B -tp 4", LOAD | {"serve.concurrency": 64, "serve.requests": 64}),
+    ],
+    ids=["nemo", "nanotron", "torchtitan", "accelerate", "deepspeed", "vllm"],
+)
+def test_a_search_improves_every_format_and_keeps_its_batch(text, fields):
+    fields = {"system.gpu": "h100", **fields}
+    found = improve(Configuration(text, fields))
+    assert found.present.job == predict(import_launch(text, fields).job).job
+    assert found.speedup > 1.05 and found.changes
+    assert all(each.job.train == found.present.job.train for each in found.plans)
