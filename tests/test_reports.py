@@ -158,6 +158,13 @@ def test_a_report_leads_with_the_answer_and_follows_the_theme(tab, marked_up):  
     assert said_s == pytest.approx([result.step_time_s, *result.step_time_range_s], rel=0.005)
     assert flopcast.predict(json.loads(page.text_content("pre"))).step_time_s == result.step_time_s
 
+    cut_off = """texts => texts.filter(text => {
+        const own = text.getBoundingClientRect(), whole = text.ownerSVGElement.getBoundingClientRect();
+        return ["left", "top"].some(side => own[side] < whole[side] - 2)
+            || ["right", "bottom"].some(side => own[side] > whole[side] + 2);
+    }).map(text => text.textContent)"""
+    assert page.locator("svg text").evaluate_all(cut_off) == []
+
     def is_dark():
         fill = page.locator("svg > rect").first.evaluate("element => getComputedStyle(element).fill")
         return int(re.search(r"\d+", fill)[0]) < 64

@@ -40,6 +40,20 @@ def colour_by(colours: Mapping[str, str], width: int, labels: Iterable[str] = ()
     return {"field": "group", "type": "nominal", "scale": scale, "legend": legend}
 
 
+def _room_for(colour: Spec) -> list[Spec]:
+    """Vega leaves no room for a legend that is placed by hand, but it does for an unseen mark."""
+    if not colour["legend"]:
+        return []
+    corner = {axis: {"value": colour["legend"][f"legend{axis.upper()}"]} for axis in "xy"}
+    return [
+        {
+            "data": {"values": [{}]},
+            "mark": {"type": "point", "size": 1, "opacity": 0, "aria": False},
+            "encoding": corner,
+        }
+    ]
+
+
 def shortened(text: str, most: int = _LONGEST_LABEL) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 + most // 2 - most :]}"
 
@@ -98,7 +112,7 @@ def bars(
         name = {"type": "text", "y": "height", "dy": 11, "color": LIGHT["muted"], "text": limit[1], "aria": False}
         at = {"data": {"values": [{"at": limit[0]}]}, "encoding": {"x": x("at")}}
         chart.insert(0, at | {"layer": [{"mark": line}, {"mark": name}]})
-    return whole_spec(chart, width, len(rows) * min(max(_ROW_PX, 200 // len(rows)), 40))
+    return whole_spec(chart + _room_for(span["color"]), width, len(rows) * min(max(_ROW_PX, 200 // len(rows)), 40))
 
 
 class Cell(NamedTuple):
@@ -140,8 +154,9 @@ def heat_map(
         "y": {"field": "row", "type": "ordinal", "scale": {"domain": [*down.values()]}},
     }
     encoding["y"]["axis"] = {"title": titles[1], "labelLimit": 0}
+    fill = colour_by(colours, width, down.values())
     tile = {"type": "rect", "stroke": LIGHT["card"], "strokeWidth": 1.5, "cornerRadius": 3}
-    layers: list[Spec] = [{"mark": tile, "encoding": {"fill": colour_by(colours, width, down.values()), **TIP}}]
+    layers: list[Spec] = [{"mark": tile, "encoding": {"fill": fill, **TIP}}]
     if _LETTER_PX * max(len(each.text) for each in cells) + 4 <= cell_px:
         ink = {"condition": {"test": "datum.strong", "value": LIGHT["card"]}, "value": LIGHT["ink"]}
         layers.append({"mark": {"type": "text", "aria": False}, "encoding": {"text": {"field": "text"}, "color": ink}})
@@ -149,7 +164,9 @@ def heat_map(
         frame = tile | {"filled": False, "stroke": LIGHT["ink"], "strokeWidth": 2, "aria": False}
         layers.append({"transform": [{"filter": "datum.marked"}], "mark": frame})
     height = len(rows) * min(max(18, 200 // len(rows)), 52)
-    return whole_spec([{"data": {"values": values}, "encoding": encoding, "layer": layers}], width, height)
+    return whole_spec(
+        [{"data": {"values": values}, "encoding": encoding, "layer": layers}, *_room_for(fill)], width, height
+    )
 
 
 def thinned(items: Sequence[T], most: int) -> list[T]:

@@ -55,18 +55,15 @@ def _rows(found: Sweep) -> Iterator[Row]:
     if found.rows is not None or found.output is None:
         yield from found.rows or ()
         return
+    columns = [*dict.fromkeys((*found.fields, found.measure))]
     try:
         if found.output.lower().endswith(".parquet"):
-            yield from (
-                optional("polars")
-                .read_parquet(found.output, columns=[*{*found.fields, found.measure}])
-                .iter_rows(named=True)
-            )
+            yield from optional("polars").read_parquet(found.output, columns=columns).iter_rows(named=True)
         else:
             with Path(found.output).open(encoding="utf-8", newline="") as file:
-                yield from csv.DictReader(file)
-    except OSError as error:
-        raise InputError(f"cannot read the sweep's rows in {found.output}: {error.strerror}; run it again.") from None
+                yield from ({name: row[name] for name in columns} for row in csv.DictReader(file))
+    except (OSError, KeyError, UnicodeError):
+        raise InputError(f"{found.output} has gone or changed since the sweep; run it again.") from None
 
 
 def _bests(found: Sweep, groups: list[tuple[str, ...]]) -> dict[tuple[str, ...], Best]:
