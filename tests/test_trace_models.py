@@ -42,6 +42,7 @@ def traced_llama(backward=True, **more):
         ("GPT2LMHeadModel", {"n_embd": 64, "n_layer": 3, "n_head": 4}, 3),
         ("MixtralForCausalLM", SMALL | {"num_key_value_heads": 2}, 3),
         ("BertForMaskedLM", SMALL, 3),
+        ("AlbertForMaskedLM", SMALL, 1),  # its layers share their weights, so no pipeline can part them
         ("ViTForImageClassification", SMALL, 3),
         ("ResNetForImageClassification", {"depths": [1, 3], "hidden_sizes": [64, 128]}, 4),
     ],
@@ -188,6 +189,7 @@ def test_the_command_traces_a_class_on_the_meta_device(tmp_path):
         (["{}"], "is not FILE.py:NAME"),
         (["{}x:f", "4"], "no file"),
         (["{}:ff", "4"], "nearest: f"),
+        (["{}:Net", "4"], "Net needs arguments"),
         (["{}:f"], "needs a shape"),
         (["{}:f", "4xfour"], "not a number"),
         (["{}:f", "4x4:bf17"], "nearest: bf16"),
@@ -198,7 +200,9 @@ def test_the_command_traces_a_class_on_the_meta_device(tmp_path):
 )
 def test_bad_input_to_the_command_gets_one_line(tmp_path, words, message):
     pytest.importorskip("jax")
-    (file := tmp_path / "f.py").write_text("import jax\ndef f(x):\n    return x @ x\n")
+    (file := tmp_path / "f.py").write_text(
+        "import jax\ndef f(x):\n    return x @ x\nclass Net:\n    def __init__(self, n): ...\n"
+    )
     done = run(*(each.format(file) for each in words))
     assert (done.exit_code, len(done.stderr.splitlines())) == (2, 1)
     assert message in done.stderr

@@ -146,6 +146,18 @@ def test_attention_that_is_written_out_costs_what_the_fused_op_does_once_compile
     assert own.eager_time_s > 5 * own.time_s
 
 
+def test_attention_with_learned_sinks_is_recognised():
+    def with_sinks(q, k, v, sinks):
+        scores = torch.cat([q @ k.mT, sinks.expand(8, 16, 1024, 1)], -1)
+        return (scores - scores.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
+
+    args = [meta(8, 16, 1024, 64, grad=True) for _ in range(3)]
+    own = trace_torch(with_sinks, *args, meta(16, 1, 1, grad=True), backward=True).predict()
+    fused = trace_torch(F.scaled_dot_product_attention, *args, backward=True).predict()
+    assert own.breakdown_s["attention"] == pytest.approx(fused.time_s)
+    assert own.time_s < 1.1 * fused.time_s
+
+
 def mlp(blocks=1):
     return nn.Sequential(
         *(nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)) for _ in range(blocks))

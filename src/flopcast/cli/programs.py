@@ -125,6 +125,11 @@ def _program(names: dict[str, Any], name: str) -> tuple[Any, list[Any]]:
     if not callable(program := names.get(name)):
         own = [key for key, each in names.items() if callable(each) and getattr(each, "__module__", "") == _MODULE]
         raise unknown("trace", "function or module", name, own or [key for key in names if key[0] != "_"] or ["none"])
+    if inspect.isclass(program):
+        try:
+            inspect.signature(program).bind()
+        except TypeError:
+            raise InputError(f"trace: {name} needs arguments; name a function without any that makes it.") from None
     if inspect.isclass(program) or (inspect.isfunction(program) and not inspect.signature(program).parameters):
         program = program()
     program, *given = program if isinstance(program, tuple | list) and program else (program,)

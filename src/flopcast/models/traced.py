@@ -143,15 +143,10 @@ class _Builder:
             return Op("pointwise", step.name, inputs, step.saves, per_element, step.is_sum, stated=stated)
         has_weight = [each.role == "weight" for each in inputs]
         if step.kind == "attend" and not any(has_weight):
-            return self._attend(
-                step, tuple(replace(x, role="activation") if x.role == "data" else x for x in inputs), stated
-            )
-        if (
-            len(inputs) < 2
-            or has_weight[0]
-            or step.kind == "attend"
-            or not all(has_weight[1 + (step.kind == "product") :])
-        ):
+            inputs = tuple(replace(each, role="activation") if each.role == "data" else each for each in inputs)
+            return self._attend(step, inputs, stated)
+        first_weight = 2 if step.kind == "product" else 1
+        if step.kind == "attend" or len(inputs) < 2 or has_weight[0] or not all(has_weight[first_weight:]):
             raise ValueError(f"a {step.kind} step has the wrong operands")
         if step.kind == "lookup":
             _, _ = inputs

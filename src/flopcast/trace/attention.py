@@ -20,7 +20,6 @@ from flopcast.trace.record import (
 
 MOST_HEAD_DIM = 576  # of DeepSeek's absorbed keys, the widest that a fused kernel takes
 _EXPONENTIALS = ("exp", "exp2", "_softmax", "_safe_softmax")
-_PASSES = (*FUSIBLE, "hold")  # a loop holds the scores that it saves for its backward pass
 
 
 def with_attention(calls: Sequence[Call], results: Iterable[Operand]) -> list[Call]:
@@ -32,7 +31,7 @@ def with_attention(calls: Sequence[Call], results: Iterable[Operand]) -> list[Ca
         if first in replaced or not _may_be_scores(first):
             continue
         members = _without_biases(sorted(_around_scores(first, readers, makers), key=position.__getitem__))
-        between = {each.array for call in members if call is first or call.kind in _PASSES for each in call.outputs}
+        between = {each.array for call in members if call is first or _passes_on(call) for each in call.outputs}
         if kept.isdisjoint(between) and replaced.keys().isdisjoint(members) and (work := _attention(members, between)):
             replaced |= _joined(members, work, readers)
     remaining = [new for call in calls if (new := replaced.get(call, call))]
@@ -44,6 +43,11 @@ def with_attention(calls: Sequence[Call], results: Iterable[Operand]) -> list[Ca
         else call
         for call in remaining
     ]
+
+
+def _passes_on(call: Call) -> bool:
+    """A loop holds the scores that it saves, and the gradient of a row's maximum is a scatter."""
+    return call.kind in (*FUSIBLE, "hold") or (call.name == "scatter" and call.phase == "backward")
 
 
 def _is_plain(call: Call) -> bool:
@@ -63,13 +67,13 @@ def _around_scores(first: Call, readers: dict[Array, list[Call]], makers: dict[A
     while waiting:
         call = waiting.pop()
         found = [reader for each in call.outputs for reader in readers.get(each.array, ())]
-        if call.phase == "backward" and call.kind in FUSIBLE:
-            sources = (makers.get(each.array) for each in call.inputs if each.elements == size)
+        if call.phase == "backward" and call.kind != "hold" and _passes_on(call):
+            sources = (makers.get(each.array) for each in call.inputs if each.elements >= size)
             found += [each for each in sources if each and each.phase == "backward"]
         for each in found:
             if each not in members:
                 members.add(each)
-                waiting += [each] * (each.kind in _PASSES)
+                waiting += [each] * _passes_on(each)
     return members
 
 
@@ -87,7 +91,7 @@ def _without_biases(members: list[Call]) -> list[Call]:
 
 def _attention(members: list[Call], between: set[Array]) -> Attention | None:
     first, *others = members
-    heavy = [each for each in others if each.kind not in _PASSES]
+    heavy = [each for each in others if not _passes_on(each)]
     forward = [each for each in heavy if each.phase != "backward"]
     light = [each for each in others if each.kind in FUSIBLE and each.phase != "backward"]
     has_softmax = any(each.name in _EXPONENTIALS for each in light) and any(each.kind == "reduce" for each in light)
