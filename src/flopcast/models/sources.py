@@ -51,7 +51,7 @@ def load_model(source: str | dict[str, Any], notes: Notes) -> LoadedModel:
     if base is None:
         config = _text_part(changes, notes)
     else:
-        config = _text_part(with_plain_keys(_config_of(base, notes), "model", levels=0), notes) | changes
+        config = _text_part(with_plain_keys(config_of(base, notes), "model", levels=0), notes) | changes
     model_type, decoder, keys = _read(config, notes)
     if base is not None:
         for key in sorted(changes.keys() - keys.seen - {"model_type", _NAME}, key=str):
@@ -113,7 +113,7 @@ def _text_part(config: Table, notes: Notes) -> Table:
     return config | {"model_type": TEXT_PARTS[model_type]}
 
 
-def _config_of(name: str, notes: Notes) -> Table:
+def config_of(name: str, notes: Notes) -> Table:
     if preset := _preset_named(name, notes):
         return _preset_config(preset)
     if path := existing_path(name):

@@ -9,7 +9,7 @@ from flopcast.errors import InputError, quoted
 from flopcast.job.files import existing_path
 from flopcast.launch.draft import Draft
 from flopcast.launch.shell.values import is_known, shown
-from flopcast.models.sources import _config_of, load_model, presets
+from flopcast.models.sources import config_of, load_model, presets
 from flopcast.notes import Notes
 
 # Parts of a name that mark a fine-tune, a release or a number format, and leave the shapes alone.
@@ -40,7 +40,7 @@ def put_checkpoint(draft: Draft, written: Any) -> str | None:
         draft.job["model"] = {"_name_or_path": name, **config}
         return _format_of(name, preset)
     try:
-        config = _config_of(name, Notes())
+        config = config_of(name, Notes())
     except InputError:
         draft.need("model", None, f"the config.json of {quoted(name)} is out of reach")
         return format_in_name(name)
@@ -54,7 +54,7 @@ def weights_of(model: Any) -> str | None:
     if not isinstance(model, str):
         return _format_in_config(model) if isinstance(model, Mapping) else None
     preset = None if existing_path(model) else preset_of(model)
-    return _format_of(model, preset) if preset else _format_in_config(_config_of(model, Notes()))
+    return _format_of(model, preset) if preset else _format_in_config(config_of(model, Notes()))
 
 
 def preset_of(name: str) -> str | None:
