@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from flopcast.job.schema import Job
     from flopcast.launch.exporting import export_launch
     from flopcast.launch.importing import import_launch
+    from flopcast.launch.improving import improve_launch
     from flopcast.report.charts import Chart, charts
     from flopcast.report.html import write_report
     from flopcast.sweeps.run import Sweep, sweep
@@ -74,6 +75,7 @@ __all__ = [
     "export_launch",
     "fewest_gpus",
     "import_launch",
+    "improve_launch",
     "job_schema",
     "largest_batch",
     "layer_graph",
@@ -128,6 +130,7 @@ _HOMES = {
     "export_launch": "launch.exporting",
     "fewest_gpus": "explore.gpus",
     "import_launch": "launch.importing",
+    "improve_launch": "launch.improving",
     "job_schema": "forecast.json_schema",
     "largest_batch": "explore.largest",
     "layer_graph": "timeline.graphviz",
