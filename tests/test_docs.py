@@ -24,6 +24,8 @@ pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 @pages
 def test_the_commands_and_the_python_run(page, tmp_path, monkeypatch):
     blocks = [(kind, text) for kind, text in BLOCK.findall(page.read_text()) if kind in ("sh", "python")]
+    if page.stem == "README":
+        blocks += [("sh", each) for each in re.findall(r"\| `(flopcast (?!web|trace).*)` \|", page.read_text())]
     for package in {package for word, package in NEEDS.items() if any(word in text for _, text in blocks)}:
         pytest.importorskip(package)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
