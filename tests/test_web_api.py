@@ -1,5 +1,6 @@
 """The JSON API and its guards, against a server that these tests start."""
 
+import base64
 import json
 import select
 import socket
@@ -156,6 +157,21 @@ def test_nothing_is_downloaded_or_run(server, hub, folder):
     server.ask("/api/import", {"text": "TP=$(touch made)\nvllm serve nobody/nothing -tp `touch made`"})
     assert not (folder / "made").exists()
     assert select.select([hub], [], [], 0)[0] == []
+
+
+def test_a_worker_opens_no_connection_even_if_some_code_tries(hub):
+    attempt = f"import socket, flopcast.web.worker as w; w._confine(); socket.socket().connect({hub.getsockname()})"
+    done = subprocess.run([sys.executable, "-c", attempt], capture_output=True, text=True, timeout=120)
+    assert "downloads nothing" in done.stderr
+    assert select.select([hub], [], [], 0)[0] == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_dropped_config_opens_as_people_save_it(server, encoding):
+    text = FILES["config.json"].replace("{", '{\r\n"_name_or_path": "modèle", "limit": [0.0, Infinity],\r\n')
+    content = base64.b64encode(text.encode(encoding)).decode()
+    config = json.loads(server.ask("/page/open", {"name": "config.json", "content": content})[1]["config"])
+    assert (config["_name_or_path"], config["n_layer"], "limit" in config) == ("modèle", 2, False)
 
 
 def test_host_and_origin(server):

@@ -128,7 +128,7 @@ def test_two_results_side_by_side_by_keyboard_and_a_link_that_restores_them(visi
     assert again.evaluate(background) == page.evaluate(background)
 
 
-def test_serving_and_its_export(visit):
+def test_serving_its_export_and_then_a_link_to_a_comparison(visit, server, tmp_path, monkeypatch):
     load = {"input-len": 128, "output-len": 16, "concurrency": 4, "tp": 2}
     page = visit({"view": "serve", "model": "llama-3.2-1b", "gpu": "h100-sxm"} | load)
     assert figure(printed(taken(page, "Command"))["plans"][0]["tpot_s"] * 1e3) in page.inner_text("#answer")
@@ -137,9 +137,7 @@ def test_serving_and_its_export(visit):
         page.click("#save")
     assert download.value.path().read_text().strip() == page.text_content("#take-text").strip()
 
-
-def test_comparing_gpus(visit, tmp_path, monkeypatch):
-    page = visit(TRAINING | {"view": "compare", "offers": "a100-sxm-80gb=1"})
+    page.goto(f"{server.url}#{urlencode(TRAINING | {'view': 'compare', 'offers': 'a100-sxm-80gb=1'})}")
     page.select_option("#add-offer", "h200-sxm")
     page.get_by_label("Dollars an hour for h200-sxm").fill("4")
     rows = settled(page).locator("#ranking tr:has(input)").all_inner_texts()
@@ -176,7 +174,7 @@ def test_a_pasted_script_asks_for_what_it_lacks_and_is_pinned_beside_the_best(vi
     script = """torchrun --nproc_per_node 4 --nnodes 1 pretrain_gpt.py --bf16 --num-layers 4 --hidden-size 1024 \\
       --num-attention-heads 8 --seq-length 1024 --max-position-embeddings 1024 --vocab-size 32000 \\
       --micro-batch-size 1 --global-batch-size 16 --tensor-model-parallel-size 4"""
-    page = visit()
+    page = visit(TRAINING | {"gpus": 1})
     page.click("#import-open")
     page.fill("#import-text", script)
     page.click("dialog .primary")

@@ -13,6 +13,7 @@ from flopcast.errors import InputError
 from flopcast.job.files import decode, parse_mapping
 from flopcast.job.validate import plain_key
 from flopcast.launch.importing import import_launch, launch_format
+from flopcast.launch.improving import kept_plan
 from flopcast.models.sources import load_model
 from flopcast.notes import Notes
 from flopcast.web.api import bounded
@@ -61,7 +62,8 @@ def _launch(text: str, upload: Upload) -> dict[str, Any]:
         whys = {field: re.split("(?:^|: )--", way)[0] for field, way in imported.missing.items()}  # without the flag
         return {"missing": whys, "text": text}
     notes = {"format": imported.format, "assumed": imported.assumed, "warnings": imported.warnings}
-    return _job(imported.job) | notes
+    searched = _job(imported.job | {"plan": kept_plan(imported)})["fields"] if "train" in imported.job else None
+    return _job(imported.job) | notes | {"searched": searched}
 
 
 def _job(job: Mapping[str, Any]) -> dict[str, Any]:

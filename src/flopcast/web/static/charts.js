@@ -6,7 +6,9 @@ const LEAST_PX = 460; // on a narrower screen a chart is drawn this wide and shr
 const RESIZE_PAUSE_MS = 120;
 
 let runtime; // Vega is most of the page's weight, so the form and the figures do not wait for it
-const loaded = () => (runtime ??= new Promise((onload, onerror) => document.head.append(h("script", { src: "page/charts.js", onload, onerror }))));
+const loaded = () => (runtime ??= new Promise((onload, onerror) => {
+  document.head.append(h("script", { src: "page/charts.js", onload, onerror }));
+}));
 
 let queue; // one chart at a time, with a pause between them in which the browser paints and takes keys
 const pause = () => new Promise((resume) => setTimeout(resume));
@@ -29,7 +31,7 @@ function draw(element) {
 }
 
 const nearness = new IntersectionObserver((entries) => {
-  for (const { target, isIntersecting } of entries) target.isNear = isIntersecting, draw(target);
+  for (const { target, isIntersecting } of entries) draw(Object.assign(target, { isNear: isIntersecting }));
 }, { rootMargin: "300px" });
 
 const sizes = new ResizeObserver((entries) => {
@@ -39,8 +41,6 @@ const sizes = new ResizeObserver((entries) => {
   }
 });
 
-addEventListener("beforeprint", () => document.querySelectorAll(".chart").forEach((each) => draw(Object.assign(each, { isNear: true }))));
-
 /** Shows these charts, by name, followed by `last`. A card that is there already stays, so nothing flickers. */
 export function showCharts(holder, charts, last = []) {
   const old = new Map([...holder.querySelectorAll("figure")].map((card) => [card.dataset.name, card]));
@@ -49,7 +49,10 @@ export function showCharts(holder, charts, last = []) {
     old.delete(name);
     card.classList.toggle("full", spec.width >= WIDE_PX);
     card.firstChild.replaceChildren(h("h3", {}, title), h("p", { class: "hint" }, note));
-    if (JSON.stringify(spec) !== JSON.stringify(element.spec)) element.classList.add("stale"), (element.drawnAs = null);
+    if (JSON.stringify(spec) !== JSON.stringify(element.spec)) {
+      element.classList.add("stale");
+      element.drawnAs = null;
+    }
     element.spec = spec;
     return card;
   });

@@ -100,7 +100,8 @@ function showParts() {
     part.hidden = part.disabled = part.dataset.load ? part.dataset.load !== load : !part.dataset.view.includes(view);
   }
   for (const details of form.querySelectorAll("details")) { // a closed section must not hide that it has an effect
-    const count = [...details.querySelectorAll("[name]")].flatMap((each) => each.value.split("\n")).filter((line) => line.trim()).length;
+    const lines = [...details.querySelectorAll("[name]")].flatMap((each) => each.value.split("\n"));
+    const count = lines.filter((line) => line.trim()).length;
     if (count) details.firstElementChild.dataset.count = `${count} set`;
     else delete details.firstElementChild.dataset.count;
   }
@@ -129,7 +130,10 @@ function setOffers(pairs) {
 /** Shows an error beside the control that it is about, and returns that control. With no error, clears the last. */
 export function showError({ error, field = "" } = {}) {
   byId("field-error")?.remove();
-  for (const each of form.querySelectorAll("[aria-invalid]")) each.ariaInvalid = null, each.removeAttribute("aria-describedby");
+  for (const each of form.querySelectorAll("[aria-invalid]")) {
+    each.removeAttribute("aria-invalid");
+    each.removeAttribute("aria-describedby");
+  }
   const control = error && controlOf(field, error);
   if (!control) return null;
   if (control.closest("details")) control.closest("details").open = true;

@@ -10,7 +10,8 @@ let name = PASTED, opened;
 
 export function setUp(start, onOpened) {
   opened = onOpened;
-  const suggestions = (id, groups) => h("datalist", { id }, groups.flatMap(([, each]) => each).map(([value]) => h("option", { value })));
+  const suggestions = (id, groups) =>
+    h("datalist", { id }, groups.flatMap(([, each]) => each).map(([value]) => h("option", { value })));
   dialog.append(suggestions("for-model", start.choices.model), suggestions("for-system.gpu", start.choices.gpu));
   byId("import-open").onclick = () => dialog.showModal();
   byId("import-close").onclick = () => dialog.close();
@@ -72,9 +73,12 @@ const read = (blob) => new Promise((resolve, reject) => {
 function askFor(hints, given = {}) {
   const fields = Object.keys({ ...given, ...hints });
   const input = (field) => h("input", { name: field, value: given[field], required: true, list: `for-${field}` });
-  const label = (field) => h("label", {}, h("span", {}, h("b", {}, field), hints[field] && ` (${hints[field]})`), input(field));
+  const label = (field) =>
+    h("label", {}, h("span", {}, h("b", {}, field), hints[field] && ` (${hints[field]})`), input(field));
   const suggested = byId("for-model");
-  for (const { text } of dropped()) if (![...suggested.options].some((each) => each.value === text)) suggested.prepend(h("option", { value: text }));
+  for (const { text } of dropped()) {
+    if (![...suggested.options].some((each) => each.value === text)) suggested.prepend(h("option", { value: text }));
+  }
   fill(missing, h("legend", {}, "The file does not say"), fields.map(label)).hidden = !fields.length;
   [...missing.elements].find((each) => !each.value)?.focus();
 }

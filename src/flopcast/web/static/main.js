@@ -7,7 +7,7 @@ import { showAnswer, showPair, showRanking } from "./results.js";
 import { ask, latestOnly } from "./server.js";
 import * as take from "./take.js";
 
-const TYPING_PAUSE_MS = 200;
+const TYPING_PAUSE_MS = 150;
 const askView = latestOnly(), askCharts = latestOnly();
 let shown = null; // {values, view}
 let rank = 0; // the chosen row, from 1; 0 until the user picks one
@@ -103,7 +103,8 @@ function showChoice() {
 async function loadCharts(view, choice, isWhole) {
   const holder = byId("charts"), own = choice?.chart_names ?? [];
   let charts = Object.fromEntries(Object.entries(view.charts).filter(([name]) => isWhole || !own.includes(name)));
-  const lacking = own.filter((name) => !(name in charts)), later = lacking.filter((name) => choice.on_request.includes(name));
+  const lacking = own.filter((name) => !(name in charts));
+  const later = lacking.filter((name) => choice.on_request.includes(name));
   const add = async (names, last = []) => {
     const more = names.length ? await askCharts("page/charts", { job: choice.job, names }) : {};
     if (!more) return;
@@ -139,7 +140,8 @@ async function showPinned() {
   const note = view.error
     ?? (!areAlike ? `A ${kind === "serve" ? "serving" : "training"} result is pinned. It shows beside another of its kind.`
       : !differ && "Change anything, or pick another row, to compare it with this one.");
-  const sides = [exact ? "As imported" : "Pinned", "Now"].map((name, side) => ({ name, facts: choices[side]?.facts ?? {} }));
+  const sides = [exact ? "As imported" : "Pinned", "Now"]
+    .map((name, side) => ({ name, facts: choices[side]?.facts ?? {} }));
   const swap = () => { byId("pin").focus(); restore({ ...left, pinned: right }); };
   const unpin = () => { byId("pin").focus(); pin(null); };
   showPair(...sides, note, exact ? { Unpin: unpin } : { Swap: swap, Unpin: unpin });
@@ -162,13 +164,12 @@ function pin(state) {
 }
 
 /** A model replaces the model alone. A launch configuration's own plan is pinned, beside the best for the same job. */
-function opened({ model, config, model_notes, load, fields, format, ...notes }, name) {
+function opened({ model, config, model_notes, load, fields, searched, format, ...notes }, name) {
   const chosen = config ? { config } : { model };
   if (fields) {
-    const stateOf = (pairs) => ({ ...form.stateOf(load, Object.fromEntries(pairs)), ...chosen });
-    const pairs = Object.entries(fields), isCompared = format && load === "train";
-    form.write(stateOf(pairs.filter(([field]) => !(isCompared && field.startsWith("plan.")))));
-    pinned = isCompared ? { values: { ...stateOf(pairs), exact: "1" }, rank: 0 } : null;
+    const stateOf = (own) => ({ ...form.stateOf(load, own), ...chosen });
+    form.write(stateOf(searched ?? fields));
+    pinned = searched ? { values: { ...stateOf(fields), exact: "1" }, rank: 0 } : null;
   } else {
     form.setModel(chosen);
   }
