@@ -20,7 +20,7 @@ FORMS = {
     "2023-11-16 18:15:46.6805900,1200,30\n2023-11-16 18:15:47.1805900,80,7\n",
     "day first": "time;input_len;output_len\n14.03.2025 23:59:59.5;1200;30\n15.03.2025 00:00:00;80;7\n",
     "either first": "time,input_len,output_len\n3/1/2025 14:05:09,1200,30\n3/1/2025 14:05:09.5,80,7\n",
-    "units": HEADER + "(s),,\n0 s,1200,30\n0.5s,80,7\n",
+    "units": HEADER + "(s),tokens,\n0 s,1200,30\n0.5s,80,7\n",
     "fenced": '```json\n{"time": 0, "input_len": 1200, "output_len": 30}\n'
     '{"time": 0.5, "input_len": 80, "output_len": 7}\n```\n',
     "mooncake": '{"timestamp": 0, "input_length": 1200, "output_length": 30, "hash_ids": [1]}\n'

@@ -124,8 +124,8 @@ def _table(records: Iterator[tuple[str, list[str]]], separator: str, name: str) 
         # Blank rows, comments, Markdown's rule and fence, and the header again where files were joined.
         if not "".join(cells).strip("-: ") or _COMMENT.match(cells[0]) or cells == headings:
             continue
-        if not rows and not any(map(_without_unit, (each.strip("()[]") for each in cells), names)):
-            continue  # a row of units
+        if not rows and _are_units(cells, names):
+            continue
         if any(cells[len(names) :]):
             way_out = "put quotes around a cell that holds the separator, and write decimals with a point"
             raise InputError(f"{place}: has {len(cells)} cells, but the header has {width}; {way_out}.")
@@ -137,6 +137,13 @@ def _table(records: Iterator[tuple[str, list[str]]], separator: str, name: str) 
     columns = {column: heading for column, heading in zip(names, headings, strict=True) if column}
     marks = {column: _column_mark([row.cells[column] for row in rows], separator) for column in columns}
     return Table(name, columns, rows, {column: mark for column, mark in marks.items() if mark})
+
+
+def _are_units(cells: list[str], names: list[str]) -> bool:
+    """No number, and somewhere the unit that ends its column's name."""
+    units = [each.strip("()[]") for each in cells]
+    has_own = any(unit and not _without_unit(unit, name) for unit, name in zip(units, names, strict=False))
+    return has_own and not re.search(r"\d", "".join(cells))
 
 
 def _decimal_mark(digits: str) -> str | None:

@@ -32,12 +32,14 @@ def _refusal(hub_id: str, error: Exception, presets: Iterable[str]) -> InputErro
 
     from huggingface_hub import errors
 
+    unreached = f"the hub could not be reached or did not serve it ({type(error).__name__})"
     causes = {
+        errors.LocalEntryNotFoundError: unreached,
         errors.GatedRepoError: "it is gated: accept its licence and set HF_TOKEN",
         errors.RepositoryNotFoundError: "it does not exist, or is private and needs HF_TOKEN",
         errors.EntryNotFoundError: "the repository has no such file",
         errors.OfflineModeIsEnabled: "HF_HUB_OFFLINE is set, and the hub's cache has no copy",
-        Exception: f"the hub could not be reached or did not serve it ({type(error).__name__})",
+        Exception: unreached,
     }
     cause = next(text for kind, text in causes.items() if isinstance(error, kind))
     nearest = ", ".join(get_close_matches(hub_id.split("/")[1].lower(), presets, cutoff=0))
