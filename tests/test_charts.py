@@ -103,6 +103,7 @@ def test_a_heat_map_has_the_best_over_other_fields(tmp_path, monkeypatch, kept):
     assert [(each["column"], each["row"]) for each in cells] == [
         (m, k) for k in ("512", "1024") for m in ("512", "4096")
     ]
+    assert pytest.importorskip("polars") and found.to_frame().height == 8
     least_s = flopcast.predict(GEMM | {"kernel": {"op": "gemm", "m": 4096, "k": 1024, "n": 256}}).time_s
     assert float(cells[-1]["text"].removesuffix(" us")) == pytest.approx(least_s * 1e6, rel=0.005)
 

@@ -106,6 +106,13 @@ def test_a_timeline_and_a_report_leave_the_output_as_it_was(tmp_path):
     assert "Pipeline schedule" in ElementTree.parse(tmp_path / "a.svg").getroot().itertext()
 
 
+def test_a_job_that_does_not_fit_is_still_answered_without_its_timeline(tmp_path):
+    line = "serve llama-3.1-70b --gpu h100 --input-len 128 --output-len 8 --concurrency 1 --tp 1 --timeline"
+    done = run(line, tmp_path / "a.pftrace")
+    assert (done.exit_code, list(tmp_path.iterdir())) == (0, [])
+    assert "DOES NOT FIT" in done.stdout and "No timeline is written" in done.stderr
+
+
 def test_a_trace_has_its_roofline_and_its_table(tmp_path):
     torch = pytest.importorskip("torch")
     layer, rows = torch.nn.Linear(1024, 1024, bias=False, device="meta"), torch.empty(1024, 1024, device="meta")

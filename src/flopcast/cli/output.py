@@ -93,14 +93,20 @@ def write_views(result: Any) -> None:
     if "--timeline" in views:
         if isinstance(result, list):
             raise InputError(f"--timeline: shows one job, but there are {len(result):,}; run one at a time.")
-        api.write_timeline(_simulated(result), views["--timeline"])
+        if simulated := _simulated(result):
+            api.write_timeline(simulated, views["--timeline"])
+        else:  # not fitting is an answer, which is still shown
+            warn(["No timeline is written: nothing fits, or nothing meets the limits."])
     if "--report" in views:
         api.write_report(result, views["--report"])
 
 
 def _simulated(result: Any) -> Any:
-    """A sizing is shown by the plan that it found, or else the closest."""
-    return (result.best or result.closest) if hasattr(result, "tried") else result
+    """What a timeline would show: of a sizing, the plan that it found. None where there is no such thing."""
+    if hasattr(result, "tried"):
+        return result.best
+    is_idle = getattr(result, "plans", None) == [] or (hasattr(result, "kv_cache_gib") and not result.fits)
+    return None if is_idle else result
 
 
 def show(result: object, rows: Iterable[object], text: Callable[[], str], form: str, output: Path | None) -> None:

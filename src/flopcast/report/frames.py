@@ -1,10 +1,12 @@
 """A result's main table as a data frame."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from flopcast.errors import InputError
 from flopcast.extras import optional
 
 # The first of these keys that a result has, and that is not empty, holds its rows.
@@ -14,7 +16,17 @@ _ROWS = ("frontier", "plans", "fixes", "closest", "changes", "rows", "points", "
 def frame_of(result: object) -> Any:
     """A column for each dotted path. Lists of plain values stay lists."""
     polars = optional("polars")
-    rows = [dict(_flattened(row, "")) for row in _rows(msgspec.to_builtins(result))]
+    plain = msgspec.to_builtins(result)
+    if "pareto_points" in plain and "rows" not in plain:  # a large sweep keeps its rows only in its file
+        if not Path(path := plain["output"]).is_file():
+            raise InputError(f"{path} has gone since the sweep; run it again.")
+        is_parquet = path.lower().endswith(".parquet")
+        return (
+            polars.read_parquet(path, glob=False)
+            if is_parquet
+            else polars.read_csv(path, infer_schema_length=None, glob=False)
+        )
+    rows = [dict(_flattened(row, "")) for row in _rows(plain)]
     return polars.DataFrame(rows, infer_schema_length=None, strict=False)
 
 
