@@ -83,6 +83,13 @@ def vectorised_pass() -> float:
     return layouts / (time.perf_counter() - started_s)
 
 
+def whole_search_s() -> float:
+    from flopcast.explore.portions import forget_portions
+
+    forget_portions()
+    return timed_s(flopcast.search, LARGE_JOB)
+
+
 def forecast_s(*, new_jobs: bool, tokens: str | None = None) -> float:
     """Llama 3.1 8B on 32 GPUs in a pipeline of 2 or 4, under 32 plans in turn. A new job has a new length too."""
     times_s = []
@@ -102,7 +109,7 @@ def in_process() -> Iterator[Figure]:
     measures = {
         "peer": peer_layout_s,
         "rate": vectorised_pass,
-        "search": lambda: timed_s(flopcast.search, LARGE_JOB),
+        "search": whole_search_s,
         "new plan": lambda: forecast_s(new_jobs=False),
         "new job": lambda: forecast_s(new_jobs=True),
         "whole run": lambda: forecast_s(new_jobs=True, tokens="1T"),

@@ -178,7 +178,7 @@ def test_output_file(tmp_path):
         (f"{SMALL} --set train.seqlen=1", "nearest: seq_len"),
         (f"{SMALL} --set seq_len", "not FIELD=VALUE"),
         (f"{SMALL} --set train.seq_len.x=1", "no field 'x'"),
-        (f"{SMALL} --price 2,5", "'2,5' is not a number"),
+        (f"{SMALL} --price 2,5,0", "'2,5,0' is not a number"),
         (f"{SMALL} --top 0", "top: "),
         (f"{SMALL} -o no/such/folder/out.txt", "cannot write"),
         (f"{SMALL} --set tp=8", "nearest: plan.tp"),
@@ -206,16 +206,3 @@ def test_a_single_job_leaves_heavy_packages_unloaded():
         [sys.executable, "-c", script, repr(job())], capture_output=True, text=True, check=True
     ).stdout
     assert not {"huggingface_hub", "yaml", "scipy", "sympy"} & set(loaded.split())
-
-
-def documented_commands():
-    texts = (path.read_text().replace("\\\n", "") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
-    scripts = (script for text in texts for script in re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
-    return [line for script in scripts for line in re.findall(r"^flopcast (.+)$", script, re.MULTILINE)]
-
-
-@pytest.mark.parametrize("command", documented_commands())
-def test_documented_commands_run(command, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    done = call(command)
-    assert done.exit_code == 0 and done.stdout

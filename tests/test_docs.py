@@ -40,6 +40,7 @@ def test_the_commands_and_the_python_run(page, tmp_path, monkeypatch):
                 if words[0] == "flopcast":
                     done = CliRunner().invoke(flopcast, words[1:], catch_exceptions=False)
                     assert done.exit_code == 0, f"{line}\n{done.output}"
+                    assert done.stdout or "-o" in words, line
                 else:
                     assert ".venv/" in line, f"not a command that this test can run: {line}"
 

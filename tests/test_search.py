@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from flopcast import InputError, predict, search
 from flopcast.explore import race, screen, space
+from flopcast.explore.portions import forget_portions
 from flopcast.explore.search import fastest_plan
 from flopcast.explore.space import legal_plans
 from flopcast.forecast.plan import written
@@ -191,6 +192,7 @@ def test_a_search_in_portions_finds_the_same(monkeypatch):
     raw = job(system={"gpus": 32}, tp=2)
     whole = search(raw)
     monkeypatch.setattr(space, "SKELETONS_AT_ONCE", 50)
+    forget_portions()
     in_portions = search(raw)
     assert (in_portions.layouts, in_portions.plans) == (whole.layouts, whole.plans)
 
@@ -214,7 +216,9 @@ def test_a_run_of_searches_finds_what_each_finds_alone():
     ]
     for change in changes:
         raw = job(system={"gpus": 16} | change)
-        assert fastest_plan(checked_job(raw)).job == search(raw, 1).plans[0].job
+        in_turn = fastest_plan(checked_job(raw))
+        forget_portions()
+        assert in_turn.job == search(raw, 1).plans[0].job
 
 
 def test_when_nothing_fits_the_closest_plan_says_by_how_much():

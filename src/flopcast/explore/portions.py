@@ -49,6 +49,10 @@ def portions_of(work: Workload, fixed: Plan) -> Iterator[Portion]:
 _remembered: list[tuple[object, list[Portion]]] = []  # the last space alone
 
 
+def forget_portions() -> None:
+    _remembered.clear()
+
+
 def remembered_portions(work: Workload, fixed: Plan) -> Iterator[Portion]:
     """For a run of searches, of which many differ only in the hardware's rates and sizes."""
     key = _shape_of(work, fixed)
@@ -56,7 +60,7 @@ def remembered_portions(work: Workload, fixed: Plan) -> Iterator[Portion]:
         if known == key:
             yield from portions
             return
-    _remembered.clear()
+    forget_portions()
     kept: list[Portion] = []
     layouts = 0
     for portion in portions_of(work, fixed):

@@ -8,7 +8,7 @@ from msgspec import Meta, structs
 
 from flopcast.errors import InputError
 from flopcast.explore.fixes import Fix, fixes_for
-from flopcast.explore.portions import portions_of, remembered_portions
+from flopcast.explore.portions import remembered_portions
 from flopcast.explore.race import Race
 from flopcast.explore.screen import Screen
 from flopcast.explore.variants import is_serving, training_job
@@ -69,7 +69,7 @@ def _search(job: Job, top: int, *, counts: bool) -> SearchResult:
         stack = structs.replace(work.machine.stack, launch=ANYTHING)
         work = structs.replace(work, machine=structs.replace(work.machine, stack=stack))
     race, layouts, fitting, leanest = Race(work, fixed, top), 0, 0, []
-    for portion in (portions_of if counts else remembered_portions)(work, fixed):
+    for portion in remembered_portions(work, fixed):
         screen = Screen(work, portion, fixed)
         if counts:
             screen.weigh()
