@@ -1,6 +1,5 @@
 """A result's main table as a data frame."""
 
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import msgspec
 
 from flopcast.errors import InputError
 from flopcast.extras import optional
+from flopcast.report.machine import flattened
 
 # The first of these keys that a result has, and that is not empty, holds its rows.
 _ROWS = ("frontier", "plans", "fixes", "closest", "changes", "rows", "points", "tried", "recipes", "moves", "by_scope")
@@ -26,7 +26,7 @@ def frame_of(result: object) -> Any:
             if is_parquet
             else polars.read_csv(path, infer_schema_length=None, glob=False)
         )
-    rows = [dict(_flattened(row, "")) for row in _rows(plain)]
+    rows = [dict(flattened(row)) for row in _rows(plain)]
     return polars.DataFrame(rows, infer_schema_length=None, strict=False)
 
 
@@ -39,14 +39,3 @@ def _rows(plain: dict[str, Any]) -> list[Any]:
         if (rows := plain.get(key)) and isinstance(rows, list | dict):
             return rows if isinstance(rows, list) else [rows]
     return [plain]
-
-
-def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for key, inner in value.items():
-            yield from _flattened(inner, f"{path}.{key}" if path else key)
-    elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
-        keys = dict.fromkeys(key for each in value for key in each)
-        yield from _flattened({key: [each.get(key) for each in value] for key in keys}, path)
-    else:
-        yield path, list(value) if isinstance(value, tuple) else value

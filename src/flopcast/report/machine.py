@@ -16,7 +16,7 @@ def json_line(result: object) -> str:
 
 def csv_text(results: Iterable[object]) -> str:
     """A row for each result, and a column for each dotted path in any of them."""
-    rows = [dict(_flattened(msgspec.to_builtins(each), "")) for each in results]
+    rows = [{path: _cell(leaf) for path, leaf in flattened(msgspec.to_builtins(each))} for each in results]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
     writer.writeheader()
@@ -24,17 +24,20 @@ def csv_text(results: Iterable[object]) -> str:
     return text.getvalue().removesuffix("\n")
 
 
-def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """By dotted path. A list of tables becomes a list for each of their keys."""
     if isinstance(value, Mapping):
         for key, inner in value.items():
-            yield from _flattened(inner, f"{path}.{key}" if path else key)
+            yield from flattened(inner, f"{path}.{key}" if path else key)
     elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         keys = dict.fromkeys(key for each in value for key in each)
-        yield from _flattened({key: [each.get(key) for each in value] for key in keys}, path)
-    elif isinstance(value, list | tuple):
-        yield from _flattened(" | ".join("" if each is None else str(each) for each in value), path)
+        yield from flattened({key: [each.get(key) for each in value] for key in keys}, path)
     else:
-        yield path, inert(value)
+        yield path, list(value) if isinstance(value, tuple) else value
+
+
+def _cell(leaf: Any) -> object:
+    return inert(" | ".join("" if each is None else str(each) for each in leaf) if isinstance(leaf, list) else leaf)
 
 
 def without(result: object, *keys: str) -> dict[str, Any]:
