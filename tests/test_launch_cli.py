@@ -54,7 +54,7 @@ def test_following_the_advice_gives_the_best_plan():
     text += " --num-layers-per-virtual-pipeline-stage 2"
     flags = ("--gpu", "h100", "--gpus", 8)
     found = json.loads(command("search", "-", *flags, "--format", "json", stdin=text).stdout)
-    for change in found["changes"]:
+    for change in (each for each in found["changes"] if each["setting"].startswith("--")):
         text = re.sub(rf"{change['setting']}( \d+)?", "", text)
         if change["best"] is not None:
             text += f" {change['setting']} {'' if change['best'] is True else change['best']}"
@@ -88,3 +88,11 @@ def test_a_search_improves_every_format_and_keeps_its_batch(text, fields):
     assert found.present.job == predict(import_launch(text, fields).job).job
     assert found.speedup > 1.05 and found.changes
     assert all(each.job.train == found.present.job.train for each in found.plans)
+
+
+def test_a_fact_that_the_user_gave_is_among_the_changes():
+    text = ACCELERATE.replace("checkpointing: true", "checkpointing: false")
+    found = improve(Configuration(text, {"system.gpu": "h100", "plan.recompute": "full", **SCRIPT_FACTS}))
+    assert ("--gradient_checkpointing", True, False) in [
+        (each.setting, each.present, each.best) for each in found.changes
+    ]

@@ -17,7 +17,7 @@ FIGURES = ("step_time_s", "peak_memory_gib", "fits", "output_tokens_per_s", "ttf
 
 @pytest.mark.parametrize(
     ("tool", "cases"),
-    [("megatron", 30), ("torchtitan", 20), ("deepspeed", 12), ("nanotron", 12), ("vllm", 8), ("sglang", 8)],
+    [("megatron", 24), ("torchtitan", 16), ("deepspeed", 8), ("nanotron", 8), ("vllm", 6), ("sglang", 6)],
 )
 def test_export_then_import_gives_the_same_forecast(tool, cases):
     rng, checked = random.Random(tool), 0

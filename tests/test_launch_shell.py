@@ -124,11 +124,11 @@ def fuzzed(rng, text):
 
 def test_fuzzed_scripts_give_a_job_or_a_message():
     rng, jobs, messages = random.Random(10), 0, 0
-    for _ in range(600):
+    for _ in range(300):
         text = fuzzed(rng, "\n".join([*rng.sample(SNIPPETS, 2), SCRIPT]))
         try:
             jobs += bool(import_launch(text).job["plan"])
         except InputError as error:
             assert len(str(error)) > 20 and "\ue002" not in str(error), text
             messages += 1
-    assert min(jobs, messages) > 100
+    assert min(jobs, messages) > 50

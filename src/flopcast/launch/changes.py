@@ -1,7 +1,9 @@
 """The settings of a launch configuration that must change for it to run another plan."""
 
+from contextlib import suppress
 from typing import Any
 
+from flopcast.errors import InputError
 from flopcast.forecast.result import Result
 from flopcast.launch.importing import Configuration
 from flopcast.launch.options import Words, key_of
@@ -11,12 +13,14 @@ from flopcast.launch.text import Settings
 from flopcast.launch.write.common import Planned, planned
 from flopcast.launch.write.deepspeed import accelerate_layout, deepspeed_layout, trainer_layout
 from flopcast.launch.write.engines import commands_needed, sglang_layout, vllm_layout
-from flopcast.launch.write.megatron import RIVALS, megatron_layout, nemo_layout
+from flopcast.launch.write.megatron import ANY_CONNECTIONS, RIVALS, connections, megatron_layout, nemo_layout
 from flopcast.launch.write.nanotron import nanotron_layout
 from flopcast.launch.write.torchtitan_layout import torchtitan_layout
 
 # Left out, these follow from the layout. So they must be stated when it changes, or the batch would change too.
 _BATCHES = ("global_batch_size", "training.global_batch_size", "training.num_tokens_per_train_step")
+# Changes outside the tool's options.
+COPIES, CONNECTIONS = "copies of the command", "$CUDA_DEVICE_MAX_CONNECTIONS"
 _SHARDING = ("optimizer", "fsdp", "sharding", "ckpt", "overlap-grad", "overlap-param")
 
 
@@ -28,35 +32,41 @@ class Change(Result, frozen=True, kw_only=True):
 
 def changes_between(file: Configuration, present: Any, best: Any) -> list[Change]:
     written = {key_of(name): name for name, value in file.values.items() if value is not None}
-    new = _layout(file, planned(best))
-    try:
-        old = _layout(file, planned(present))
-    except ValueError:  # a present plan that is no longer written that way
-        old = {}
+    before, after = planned(present), planned(best)
+    old, new = Settings(), _layout(file, after)
+    with suppress(InputError):  # the tool's current release may refuse the present plan
+        old = _layout(file, before)
     rivals = [written[key] for key in map(key_of, RIVALS.split()) if key in written and file.tool == "megatron"]
     changes = []
     for names in {**old, **new}:
         own = next((written[key] for key in map(key_of, names.split()) if key in written), None)
         own = own or next((each for each in written.values() if _abbreviates(each, names, file)), None)
-        stated = _value(file.values[own]) if own else None
-        before, after = old.get(names), new.get(names)
-        is_flag = file.format.endswith("-flags") and file.tool in ("megatron", "vllm", "sglang")
-        after = None if after is False and is_flag else after
-        is_same = ((before or None) == (after or None) and before != 0) or before == after
-        is_silent = stated in (None, "auto") or (key_of(names) in _BATCHES and str(stated) == "-1")
-        if is_silent and after and (key_of(names) in _BATCHES or (rivals and _has_rival(names, rivals))):
-            changes.append(Change(setting=own or _spelled(names, file), present=None, best=after))
-        elif not is_same and str(stated) != str(after) and (own or after is not None):
-            setting = own if own and stated != "auto" else _spelled(names, file)
-            changes.append(Change(setting=setting, present=before or None if is_silent else stated, best=after))
+        must_state = key_of(names) in _BATCHES or _has_rival(names, rivals)
+        changes += _changed(file, names, own, old.get(names), new.get(names), must_state)
     changes += [Change(setting=name, present=_value(file.values[name]), best=None) for name in rivals]
-    if best.job.serve and (
-        copies := [commands_needed(planned(each), lay) for each, lay in ((present, old), (best, new)) if lay]
-    ):
-        changes += [Change(setting="replicas of the command", present=copies[0], best=copies[-1])] * (
-            len(set(copies)) > 1
-        )
+    if best.job.serve and old:
+        counts = commands_needed(before, old), commands_needed(after, new)
+        changes += [Change(setting=COPIES, present=counts[0], best=counts[1])] * (counts[0] != counts[1])
+    if file.tool == "megatron" and (limit := connections(after)) not in (connections(before), ANY_CONNECTIONS):
+        changes.append(Change(setting=CONNECTIONS, present=None, best=limit))
     return changes
+
+
+def _changed(file: Configuration, names: str, own: str | None, old: Any, new: Any, must_state: bool) -> list[Change]:
+    """`own` is the file's spelling of the setting, if it has it. `old` is its value in effect."""
+    stated = _value(file.values[own]) if own else None
+    is_derived = stated in (None, "auto", -1, "-1")
+    old = stated if old is None and new is False else old
+    if new is False and file.format in ("megatron-flags", "vllm-flags", "sglang-flags"):
+        old, new = old or None, None  # such a switch is turned off by removing it
+    setting = own if own and stated != "auto" else _spelled(names, file)
+    if is_derived and must_state and new:
+        return [Change(setting=setting, present=None, best=new)]
+    is_same = old == new or all(each is None or each is False for each in (old, new))
+    fills_the_gpus = is_derived and own is not None and "shard_degree" in names
+    if is_same or fills_the_gpus or str(stated) == str(new) or (own is None and new is None):
+        return []
+    return [Change(setting=setting, present=old or None if is_derived else stated, best=new)]
 
 
 def _has_rival(names: str, rivals: list[str]) -> bool:
@@ -89,6 +99,10 @@ def _layout(file: Configuration, job: Planned) -> Settings:
         case "megatron":
             is_deepspeed = "deepspeed" in keys
             layout = megatron_layout(job)
+            if job.plan.ep_overlap:  # which works with neither of these
+                is_gathering = _value(keys.get("moe_token_dispatcher_type")) in (None, "allgather")
+                layout |= {"--moe-token-dispatcher-type": "alltoall"} if is_gathering else {}
+                layout |= {"--moe-shared-expert-overlap": False}
             return {
                 name: each for name, each in layout.items() if not (is_deepspeed and any(w in name for w in _SHARDING))
             }
@@ -104,7 +118,8 @@ def _layout(file: Configuration, job: Planned) -> Settings:
                 return trainer | {name: each for name, each in layout.items() if name.startswith("zero_")}
             return layout | {"--gradient_checkpointing": trainer["--gradient_checkpointing"]}
         case "accelerate":
-            return accelerate_layout(job, "fsdp_config.fsdp_sharding_strategy" not in keys)
+            recomputes = keys.get("fsdp_config.fsdp_activation_checkpointing") is True
+            return accelerate_layout(job, "fsdp_config.fsdp_sharding_strategy" not in keys, recomputes)
         case "vllm":
             return vllm_layout(job)
     return sglang_layout(job, "enable_dp_attention" in keys)

@@ -20,7 +20,7 @@ from flopcast.forecast.result import Prediction
 from flopcast.forecast.serving_result import ServingPrediction
 from flopcast.job.edit import with_fields
 from flopcast.job.validate import checked_value
-from flopcast.launch.changes import Change, changes_between
+from flopcast.launch.changes import CONNECTIONS, COPIES, Change, changes_between
 from flopcast.launch.importing import Configuration, Imported
 
 LEAST_TRIED = 8  # a file may not be able to say all of a winner, and the next may then be faster
@@ -69,7 +69,9 @@ def improve(file: Configuration, top: Any = 5) -> ImprovedSearch | ImprovedFleet
             changes = changes_between(file, present, winner)
             own = facts | ({"system.gpus": winner.gpus} if present.job.serve else {})
             result = _forecast(
-                file.imported({each.setting: each.best for each in changes if " " not in each.setting}, own)
+                file.imported(
+                    {each.setting: each.best for each in changes if each.setting not in (COPIES, CONNECTIONS)}, own
+                )
             )
             if _meets(result) and all(result.job != other.job for other, _ in trials):
                 trials.append((result, changes))

@@ -1,5 +1,6 @@
 """A search from a launch configuration, for people: the present plan beside the best, and the settings to change."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,6 +61,7 @@ def _changes(changes: Sequence[Any]) -> str:
     for each in changes:
         before, after = _shown(each.present, ""), _shown(each.best, "")
         before = before if len(before) <= _MOST_VALUE_CHARS else before[: _MOST_VALUE_CHARS - 3] + "..."
+        after = shlex.quote(after) if isinstance(each.best, str) else after
         is_switch = each.best is True and each.setting.startswith("-")
         action = (
             "remove"
@@ -71,7 +73,9 @@ def _changes(changes: Sequence[Any]) -> str:
             else f"set {after}"
         )
         line = f"  {printable(each.setting):<{width}}  {action}"
-        lines.append(line if len(line) <= WIDTH else f"  {printable(each.setting)}\n{paragraph(action, indent=6)}")
+        lines.append(
+            line if len(line) <= WIDTH else f"  {printable(each.setting)}\n      {action}"
+        )  # never cut a value
     return "\n".join(lines)
 
 

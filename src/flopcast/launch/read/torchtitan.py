@@ -72,9 +72,10 @@ def read_torchtitan(options: Options, draft: Draft) -> None:
 
 def _read_train(options: Options, draft: Draft) -> None:
     draft.put("train", seq_len=options.get("training.seq_len", Length) or options.get(CONTEXT, Length, 2048))
-    names = [each.rpartition(".")[2] for each in options.items("model.converters") if "grouped" not in each]
+    converters = options.items("model.converters")
+    names = [each.rpartition(".")[2] for each in converters if "grouped" not in each]
     kinds = {_CONVERTERS.get(each) for each in names} | {"float8" * options.switch("float8.enable_float8_linear")}
-    if None in kinds:
+    if None in kinds or (converters and not names):  # the experts alone cannot be given a precision
         options.unread("model.converters")
     recipe = options.choice(_FLOAT8.format("recipe_name"), FP8_RECIPES, "tensorwise" if "float8" in kinds else None)
     precision = recipe if "float8" in kinds else next((each for each in ("mxfp8", "nvfp4") if each in kinds), "bf16")
@@ -85,9 +86,8 @@ def _read_train(options: Options, draft: Draft) -> None:
         draft.notes.warn("enable_fsdp_float8_all_gather is off, but the forecast gathers the weights in fp8.")
     for key in ("filter_fqns", "precompute_float8_dynamic_scale_for_fsdp"):
         options.has(_FLOAT8.format(key))
-    options.has(
-        "quantize.grouped_mm.float8.fqns float8.moe_fqns_prototype quantize.linear.mx.filter_fqns quantize.grouped_mm.mx.fqns"
-    )
+    options.has("quantize.grouped_mm.float8.fqns quantize.grouped_mm.mx.fqns")  # idle without their converters
+    options.has("float8.moe_fqns_prototype quantize.linear.mx.filter_fqns")
     is_on, parts = options.switch("compile.enable training.compile"), options.items("compile.components")
     if is_on and parts == ["loss"]:
         draft.notes.warn("Only the loss is compiled. That is not modelled: the run needs less time and memory for it.")

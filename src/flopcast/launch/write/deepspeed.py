@@ -33,8 +33,8 @@ def deepspeed_layout(job: Planned) -> Settings:
     }
 
 
-def accelerate_layout(job: Planned, has_switch: bool) -> Settings:
-    """FSDP2 has a switch where FSDP has a strategy."""
+def accelerate_layout(job: Planned, has_switch: bool, recomputes: bool) -> Settings:
+    """FSDP2 has a switch where FSDP has a strategy. Unless the file `recomputes`, that is left to the script."""
     plan = job.plan
     if job.result.job.software == "deepspeed":
         offloads = {"optimizer": bool(plan.offload), "param": plan.offload == "parameters"}
@@ -46,9 +46,10 @@ def accelerate_layout(job: Planned, has_switch: bool) -> Settings:
     sharding = (
         {f"{FSDP}reshard_after_forward": plan.zero == 3} if has_switch else {f"{FSDP}sharding_strategy": strategy}
     )
-    recompute = {f"{FSDP}activation_checkpointing --gradient_checkpointing": plan.recompute == "full"}
-    layout = {name: each for name, each in trainer_layout(job).items() if "checkpointing" not in name}
-    return layout | sharding | recompute | {f"{FSDP}offload_params": bool(plan.offload)}
+    layout = trainer_layout(job)
+    if recomputes:
+        layout[f"{FSDP}activation_checkpointing"] = layout.pop("--gradient_checkpointing")
+    return layout | sharding | {f"{FSDP}offload_params": bool(plan.offload)}
 
 
 def deepspeed_text(job: Planned) -> str:

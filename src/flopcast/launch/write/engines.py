@@ -42,7 +42,8 @@ def sglang_layout(job: Planned, is_old: bool = False) -> Settings:
         "--enable-dp-attention" if is_old else "--attn-dp-size": ranks > 1 and (is_old or ranks),
         "--ep-size --expert-parallel-size --ep": plan.ep,
         "--chunked-prefill-size": job.serve.max_batch_tokens * ranks,
-        "--max-running-requests": job.serve.max_batch_size * ranks,
+        # Its own default follows from the cache, and a larger figure would reserve memory.
+        "--max-running-requests": None if job.is_assumed("serve.max_batch_size") else job.serve.max_batch_size * ranks,
     }
 
 
@@ -101,6 +102,10 @@ def _engine(job: Planned, tool: str) -> tuple[str, Settings]:
         raise refusal(tool, "serve.weights", f"{serve.weights} is none of {', '.join((*_HALVES, *_METHODS))}")
     if serve.draft_tokens and not job.decoder.extra_tokens:
         job.notes.warn("Replace DRAFT_MODEL with the checkpoint of the draft model.")
+    if job.is_assumed("serve.max_model_len"):
+        job.notes.warn(
+            f"The context is limited to the longest request, {serve.max_model_len:,}; see serve.max_model_len."
+        )
     name, stored = _checkpoint(job)
     half = serve.weights if serve.weights in _HALVES else serve.kv_cache if serve.kv_cache in _HALVES else None
     is_usable = name and (stored == serve.weights or (stored is None and serve.weights in (*_HALVES, "fp8")))

@@ -8,7 +8,7 @@ from flopcast.launch.text import Settings, command_text, present
 from flopcast.launch.write.common import Planned, refusal, refuse_lora
 from flopcast.launch.write.megatron_network import POSITIONS, network_flags
 
-TOOL = "Megatron-LM"
+TOOL, ANY_CONNECTIONS = "Megatron-LM", "any"
 _TRIAL = {"--mock-data": True, "--tokenizer-type": "NullTokenizer", "--train-iters": 20, "--lr": "1e-4"}
 _TRIAL |= {"--log-interval": 1, "--eval-iters": 0, "--eval-interval": 1000}
 # Other ways to say what `megatron_layout` says, which must go when it is applied to a script.
@@ -27,21 +27,22 @@ def megatron_text(job: Planned) -> str:
         shapes = {}
         job.notes.warn(f"{TOOL}'s flags cannot describe {job.result.model_name}; add your own for the network.")
     flags = present(shapes | _train_flags(job) | megatron_layout(job) | _TRIAL | {"--vocab-size": network.vocab})
-    # Sequence parallelism relies on kernels starting in order; FSDP and overlapped experts need them not to.
-    in_order = job.plan.tp * job.plan.cp > 1 and job.plan.zero < 2 and not job.plan.ep_overlap
     lines = ["#!/bin/bash", job.title(TOOL), "# Run it on every node. It takes 20 steps on mock data."]
     lines += ["# Add your data, optimizer settings, rotary base and norm epsilon: a job has none of them."]
-    lines += ["export CUDA_DEVICE_MAX_CONNECTIONS=1"] * in_order
+    lines += ["export CUDA_DEVICE_MAX_CONNECTIONS=1"] * (connections(job) == 1)
     return "\n".join([*lines, command_text(f"{job.torchrun()} \\\n    pretrain_gpt.py", flags)])
 
 
-def megatron_layout(job: Planned) -> Settings:
-    plan, chunks = job.plan, job.chunks()
-    is_even, is_fsdp, is_split = len(set(chunks)) == 1, plan.zero > 1, plan.sequence_parallel and plan.tp > 1
-    every = max(plan.stage_layers or chunks)
-    is_full, is_partial = plan.recompute == "full", (plan.recompute_layers or every) < every
-    has_experts = plan.ep is not None
-    small_ops = [each for each in SMALL_OPS if each != "mla_up_proj" or "kv_rank" in job.decoder.sizes]
+def connections(job: Planned) -> int | str | None:
+    """CUDA_DEVICE_MAX_CONNECTIONS. Tensor parallelism needs kernels to start in order; FSDP and ep_overlap do not."""
+    if job.plan.zero > 1 or job.plan.ep_overlap:
+        return None
+    return 1 if job.plan.tp * job.plan.cp > 1 else ANY_CONNECTIONS
+
+
+def _check(job: Planned) -> None:
+    """What validate_args refuses, beyond the launch rules of the profile."""
+    plan, train = job.plan, job.train
     if plan.ep_overlap and (plan.ep == 1 or job.decoder.extra_tokens > 1):
         raise refusal(
             TOOL, "plan.ep_overlap", "it needs ep above 1, and at most one extra predicted token; turn it off"
@@ -52,6 +53,21 @@ def megatron_layout(job: Planned) -> Settings:
         raise refusal(TOOL, "plan.expert_tp", "it does not split experts that have biases; set it to 1")
     if plan.offload and not plan.zero:
         raise refusal(TOOL, "plan.offload", "it needs the distributed optimizer; set zero to 1")
+    is_narrow = train.master_dtype == "fp16" or train.optimizer_dtype in ("bf16", "fp16", "fp8")
+    if not plan.zero and (is_narrow or train.weight_dtype == "fp8"):
+        raise refusal(TOOL, "plan.zero", "narrow weights and state need the distributed optimizer; set zero to 1")
+    if train.optimizer == "muon" and plan.zero > 1:
+        raise refusal(TOOL, "train.optimizer", "Megatron-FSDP has no Muon; set zero to 0 or 1")
+
+
+def megatron_layout(job: Planned) -> Settings:
+    _check(job)
+    plan, chunks = job.plan, job.chunks()
+    is_even, is_fsdp, is_split = len(set(chunks)) == 1, plan.zero > 1, plan.sequence_parallel and plan.tp > 1
+    every = max(plan.stage_layers or chunks)
+    is_full, is_partial = plan.recompute == "full", (plan.recompute_layers or every) < every
+    has_experts = plan.ep is not None
+    small_ops = [each for each in SMALL_OPS if each != "mla_up_proj" or "kv_rank" in job.decoder.sizes]
     return {
         "--tensor-model-parallel-size": plan.tp,
         "--pipeline-model-parallel-size": plan.pp,
@@ -109,10 +125,14 @@ def _key_for(table: dict[str, str] | dict[str, int], value: object) -> str:
 
 def _layout(chunks: list[int], extra_tokens: int) -> str:
     """E is the embedding, t a layer, m a layer of multi-token prediction and L the loss."""
-    stages = ["t" * count if count < 3 else f"t*{count}" for count in chunks]
-    stages[0], stages[-1] = f"E{stages[0]}", f"{stages[-1]}{',' * bool(extra_tokens)}{'m' * extra_tokens}L"
-    runs = ((stage, len(list(alike))) for stage, alike in groupby(stages[:-1]))
-    return "".join(f"({s}|)*{n}" if n > 2 and "*" not in s else f"{s}|" * n for s, n in runs) + stages[-1]
+
+    def layers(count: int) -> str:
+        return "t" * count if count < 3 else f"t*{count}"
+
+    # A repeated group cannot hold a repeat of its own.
+    runs = ((count, len(list(alike))) for count, alike in groupby(chunks[1:-1]))
+    middle = "".join(f"({'t' * count}|)*{n}" if n > 2 else f"{layers(count)}|" * n for count, n in runs)
+    return f"E{layers(chunks[0])}|{middle}{layers(chunks[-1])}{'m' * extra_tokens}L"
 
 
 def _train_flags(job: Planned) -> Settings:
@@ -121,12 +141,8 @@ def _train_flags(job: Planned) -> Settings:
     narrow = {"--main-params-dtype": train.master_dtype == "fp16" and "fp16"}
     moments = train.optimizer_dtype in ("bf16", "fp16", "fp8") and train.optimizer_dtype
     narrow |= {"--exp-avg-dtype": moments, "--exp-avg-sq-dtype": moments}
-    if not job.plan.zero and (any(narrow.values()) or train.weight_dtype == "fp8"):
-        raise refusal(TOOL, "plan.zero", "narrow weights and state need the distributed optimizer; set zero to 1")
     if train.optimizer != "adam" and (any(narrow.values()) or job.plan.offload):
         raise refusal(TOOL, "train.optimizer", "only Adam has narrow or offloaded state; change one of them")
-    if train.optimizer == "muon" and job.plan.zero > 1:
-        raise refusal(TOOL, "train.optimizer", "Megatron-FSDP has no Muon; set zero to 0 or 1")
     has_experts, is_flex = job.plan.ep is not None, (job.plan.ep or 1) > 1 and not train.capacity_factor
     return {
         "--seq-length": train.seq_len,

@@ -28,6 +28,8 @@ def torchtitan_text(job: Planned) -> str:
     if plan.pp > 1 and job.decoder.style.tied:
         raise refusal(TOOL, "plan.pp", "it has no pipeline for a model with tied embeddings; set pp to 1")
     if is_toml(job):
+        if name == "gpt_oss" or flavor in ("1B", "3B"):
+            raise refusal(TOOL, "train.precision", f"0.4 has no fp8, and 0.2 has no {name} {flavor}; use bf16 or mxfp8")
         job.notes.warn(f"torchtitan 0.4 has no {train.precision}, so this is a TOML file for release 0.2.")
         return _toml(job, name, flavor)
     if plan.ep and plan.ep < plan.tp:
