@@ -1,23 +1,24 @@
 """The text of the files that are written."""
 
-import io
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 Settings = dict[str, Any]  # by flag or dotted key; True is a flag without a value
+_NUMBER_OR_WORD = re.compile(r"(?:[-+]?[\d._]+(?:e[-+]?\d+)?|[-+]?\.(?:inf|nan)|true|false|null)$", re.IGNORECASE)
 
 
 def yaml_text(table: Mapping[str, Any]) -> str:
-    from ruamel.yaml import YAML
+    """YAML that reads the same under version 1.1, which the tools follow, and 1.2, which flopcast does."""
+    import yaml
 
-    writer, text = YAML(typ="safe", pure=True), io.StringIO()
-    writer.default_flow_style, writer.width = False, 4096
-    writer.representer.sort_base_mapping_type_on_output = False
-    writer.dump(dict(table), text)
-    # YAML 1.1, which the tools' parsers follow, takes 1e-08 for text.
-    return re.sub(r"(?m)(?<=: )(\d)(e[-+]\d+)$", r"\1.0\2", text.getvalue()).rstrip("\n")
+    class Writer(yaml.SafeDumper):
+        def ignore_aliases(self, data: Any) -> bool:
+            return True
+
+    Writer.add_implicit_resolver("tag:yaml.org,2002:float", _NUMBER_OR_WORD, None)  # so that such text is quoted
+    return yaml.dump(dict(table), Dumper=Writer, sort_keys=False, width=4096, allow_unicode=True).rstrip("\n")
 
 
 def nested(settings: Settings) -> dict[str, Any]:

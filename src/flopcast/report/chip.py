@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from flopcast.hardware.silicon.budgets import RESOURCES, UNITS
 from flopcast.hardware.silicon.records import ChipDesign, Part, Use
+from flopcast.launch.text import yaml_text
 from flopcast.report.text import assumed_text, figure, joined, listing, paragraph, printable, table
 
 if TYPE_CHECKING:
@@ -132,10 +133,4 @@ def chip_file_text(design: ChipDesign, suffix: str) -> str:
     """The chip as a file of its own: JSON for that suffix, and otherwise YAML."""
     if suffix.lower() == ".json":
         return json.dumps(design.chip, indent=2) + "\n"
-    from io import StringIO
-
-    from ruamel.yaml import YAML
-
-    text = StringIO()
-    YAML().dump(design.chip, text)
-    return text.getvalue()
+    return yaml_text(design.chip) + "\n"
