@@ -16,6 +16,7 @@ from msgspec import structs
 from flopcast.errors import InputError
 from flopcast.explore.workers import worker_count
 from flopcast.forecast.result import Result
+from flopcast.job.cache import cache_folder
 from flopcast.job.schema import Job
 from flopcast.notes import Notes
 from flopcast.sweeps.crews import dask_crew, local_crew
@@ -135,8 +136,8 @@ def _journal_path(output: Path | None, fingerprint: str) -> Path:
     """Beside the output. Without a file to sit beside, it is among the user's caches."""
     if output and (output.is_file() or not output.exists()):
         return output.with_name(f"{output.name}.progress")
-    with suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flopcast"
+    with suppress(OSError):
+        folder = cache_folder()
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             return folder / f"sweep-{fingerprint[:16]}.progress"

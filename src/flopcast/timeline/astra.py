@@ -16,6 +16,7 @@ import msgspec
 
 from flopcast.errors import InputError, quoted
 from flopcast.forecast.result import Result
+from flopcast.job.cache import cache_folder
 from flopcast.job.files import require_files, write_whole
 from flopcast.job.versions import FORMAT_VERSION
 from flopcast.timeline.chakra import write_files
@@ -90,8 +91,7 @@ def _cache_entry(program: Path, workload: Workload) -> Path:
     for name, content in workload.files():
         digest.update(f"{name} {len(content)}\n".encode())
         digest.update(content)
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path's may raise)
-    return Path(home, "flopcast", "astra-sim", f"{digest.hexdigest()}.json")
+    return cache_folder() / "astra-sim" / f"{digest.hexdigest()}.json"
 
 
 def _stored_s(entry: Path) -> float | None:

@@ -1,12 +1,11 @@
 """The JavaScript that draws charts in a browser, with no network. Reports need none: they hold finished SVG."""
 
 import contextlib
-import os
 from functools import cache
-from pathlib import Path
 
 from flopcast.errors import InputError
 from flopcast.extras import optional
+from flopcast.job.cache import cache_folder
 from flopcast.job.files import write_whole
 
 # Vega's interpreter stands in for eval, and its own tooltip is the element's title, so a strict policy holds.
@@ -25,8 +24,7 @@ _DRAW = """
 def runtime_js() -> str:
     """Vega, Vega-Lite and `flopcastDraw(element, spec)`. Bundling takes seconds, so the bundle is kept on disk."""
     converter = optional("vl_convert")
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path's may raise)
-    kept = Path(home) / "flopcast" / f"vega-{converter.__version__}.js"
+    kept = cache_folder() / f"vega-{converter.__version__}.js"
     with contextlib.suppress(OSError, UnicodeError):
         if bundle := kept.read_text(encoding="utf-8"):
             return bundle + _DRAW
