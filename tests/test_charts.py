@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -9,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import flopcast
-from flopcast.explore.curves import load_curve, replica_curve
+from flopcast.explore.curves import load_curve, memory_curve, replica_curve
 from flopcast.forecast.ops import op_costs
+from flopcast.report.visual.kinds import page_of
 from flopcast.report.visual.labels import Room
 from flopcast.report.visual.over_time import MOST_SPANS, _merged, _peaks
 from flopcast.timeline.spans import Counter, Span
@@ -83,6 +85,36 @@ def test_curves_are_forecasts_that_run_would_give():
     again = flopcast.predict(SERVE | {"serve": SERVE["serve"] | {"rate": rate}})
     assert (busiest.ttft_p99_s, busiest.tpot_s) == pytest.approx((again.ttft_p99_s, again.tpot_s))
     assert busiest.ttft_p99_s > curve[0].result.ttft_p99_s
+
+
+def test_the_trade_off_is_what_searches_with_headroom_find():
+    job = {"model": "gpt2", "system": {"gpu": "h100", "gpus": 1}, "train": {"seq_len": 1024, "global_batch": 32}}
+    found = flopcast.search(job)
+    dots = rows_of(chart(found, "trade_off"), "size")
+    assert len(dots) > 2 and "trade_off" not in flopcast.charts(found, quick=True)
+    assert all(b["x"] < 0.76 * a["x"] and a["y"] <= b["y"] <= 2 * dots[0]["y"] for a, b in pairwise(dots))
+    headroom = float(re.search(r"--headroom ([\d.]+)", dots[-1]["tip"])[1])
+    leanest = flopcast.search(job | {"system": job["system"] | {"headroom_gib": headroom}}, 1).plans[0]
+    assert (dots[-1]["y"], memory_curve(found.plans[0])[-1].job) == (leanest.step_time_s, leanest.job)
+    labels = [row["label"].split(" ", 1)[1] for row in rows_of(chart(found, "layouts"), "label")]
+    assert len(set(labels)) == len(labels) > 2  # one GPU has one split, so that cannot name them
+
+
+def test_a_pools_counters_end_with_its_own_simulation():
+    pools = {"serve": SERVE["serve"] | {"requests": None}, "plan": {"dp": 1, "prefill": {"dp": 2}}}
+    points = rows_of(chart(flopcast.predict(SERVE | pools), "kv_use"), "order")
+    assert max(row["x"] for row in points if row["y"] > 0) > 0.95 * points[-1]["x"]
+
+
+def test_a_comparison_states_its_prices_its_budget_and_the_range_of_its_costs():
+    job = {"model": "gpt2", "system": {"gpu": "h100", "gpus": 1}, "train": {"seq_len": 1024, "global_batch": 4}}
+    found = flopcast.compare_gpus(job, ["a100=1.5", "h100=2.5"])
+    page, fastest = page_of(found), found.gpus[0].result
+    assert page.subtitle.endswith("1T in all") and page.tables[0].note == "Speed-ups are over a100-sxm-80gb."
+    assert "2.50" in page.tables[0].rows[0]
+    bar = next(row for row in rows_of(chart(found, "cost_usd"), "high") if row["label"] == "h100-sxm")
+    assert bar["high"] / bar["value"] == pytest.approx(fastest.step_time_range_s[1] / fastest.step_time_s)
+    assert bar["text"] in page_of(fastest).verdict and " to $" in bar["text"]
 
 
 def test_a_map_of_shapes_agrees_with_single_forecasts():

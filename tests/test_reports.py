@@ -42,7 +42,7 @@ def in_root(monkeypatch):
     [
         (
             f"train {JOB} --gpus 4 --pp 2 --top 2",
-            "step_time memory_by_stage memory_over_step schedule layouts scaling roofline",
+            "step_time memory_by_stage memory_over_step schedule layouts trade_off scaling roofline",
         ),
         (
             "serve llama-3.2-1b --gpu h100 --tp 1 --pp 1 --input-len 128 --output-len 8 --rate 50 --requests 40",

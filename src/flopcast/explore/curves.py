@@ -1,4 +1,4 @@
-"""Forecasts around one result, for its charts: the same deployment under other loads, the same layout on more GPUs."""
+"""Forecasts around one result, for its charts: under other loads, on more GPUs, in less memory."""
 
 import contextlib
 import copy
@@ -7,16 +7,19 @@ from typing import NamedTuple
 from msgspec import structs
 
 from flopcast.errors import InputError
+from flopcast.explore.search import fastest_plan
 from flopcast.forecast.result import Prediction
 from flopcast.forecast.service import Service
 from flopcast.forecast.serving import fleets_of, forecast
 from flopcast.forecast.serving_load import REQUESTS_PER_CLIENT
 from flopcast.forecast.serving_result import ServingPrediction
 from flopcast.forecast.training import predict_training
+from flopcast.job.schema import Plan
 from flopcast.notes import Notes
 
 LOAD_SHARES = (0.1, 0.3, 0.5, 0.65, 0.8, 0.9, 0.95)  # of the highest rate that the deployment keeps up with
 MOST_LOADS, REPLICA_DOUBLINGS = 8, 3
+MOST_LEANER, LEANER_SHARE, MOST_SLOWDOWN = 5, 0.75, 2.0
 
 
 class Loaded(NamedTuple):
@@ -72,3 +75,22 @@ def replica_curve(result: Prediction) -> list[Prediction]:
         with contextlib.suppress(InputError):  # the batch, the experts or the network do not divide
             results.append(predict_training(structs.replace(job, plan=changed, system=system)))
     return sorted(results, key=lambda each: each.job.system.gpus or 0)
+
+
+def memory_curve(result: Prediction) -> list[Prediction]:
+    """The result, and then again and again the fastest plan in three quarters of the memory of the one before.
+
+    Each is what a search with that much `headroom_gib` finds. A result does not say which fields its search kept
+    fixed, so all are open but those that no search varies.
+    """
+    job, results = result.job, [result]
+    plan = Plan(offload=job.plan.offload, offload_activations=job.plan.offload_activations)
+    with contextlib.suppress(InputError):  # too many layouts, or none that the software launches
+        for _ in range(MOST_LEANER):
+            room_gib = LEANER_SHARE * (results[-1].peak_reserved_gib + result.non_framework_gib)
+            system = structs.replace(job.system, headroom_gib=round(max(0.0, result.usable_memory_gib - room_gib), 1))
+            leaner = fastest_plan(structs.replace(job, plan=plan, system=system))
+            if not leaner.fits or leaner.step_time_s > MOST_SLOWDOWN * result.step_time_s:
+                break
+            results.append(leaner)
+    return results

@@ -88,7 +88,7 @@ def bars(
     marks = [start, *(limit or ())[:1], *(end for row in rows for end in (row.value, *(row.range or ())))]
     low, high = min(marks), max(marks)
     plot_px = width - _LETTER_PX * max(map(len, labels))
-    text_share = min(0.6, (8 + _LETTER_PX * max(len(each.text) for each in rows)) / plot_px)
+    text_share = min(0.6, (14 + _LETTER_PX * max(len(each.text) for each in rows)) / plot_px)
     scale = {"domain": [low, low + (high - low or 1) / (1 - text_share)], "nice": False, "zero": False}
 
     def x(field: str) -> Spec:

@@ -14,16 +14,17 @@ from flopcast.report.training import scaled
 from flopcast.report.visual.bars import Bar, bars
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.kinds import page_of, plots_of
-from flopcast.report.visual.page import Figure, Page, counted, likely, tables_of, times
+from flopcast.report.visual.page import Figure, Page, counted, dollars, likely, ranged, tables_of, times
 from flopcast.report.visual.serving_page import fleet_name
 from flopcast.report.visual.training_charts import split_text
+from flopcast.report.visual.training_page import run_range
 
 _MEASURES = {"step_time_s": "step time", "tokens_per_s_per_gpu": "tokens a second a GPU", "latency_s": "latency"}
 _LEAST_GAIN = 1.005
 # What GPUs are compared by: the chart's title, how a figure is written, and whether more is better.
 _COMPARED: dict[str, tuple[str, Callable[[float], str], bool]] = {
     "step_time_s": ("Step time", duration, False),
-    "cost_usd": ("Cost of the run", lambda usd: f"${short(usd)}", False),
+    "cost_usd": ("Cost of the run", dollars, False),
     "days": ("Days for the run", figure, False),
     "energy_kwh": ("Energy of the run", lambda kwh: scaled(kwh, "kWh", "MWh"), False),
     "tokens_per_s_per_gpu": ("Tokens a second a GPU", figure, True),
@@ -112,23 +113,26 @@ def comparison_page(found: GpuComparison) -> Page:
             figures.append(Figure(f"{label}: {name}", _COMPARED[key][1](getattr(row, key)), note))
     rows = [
         {"GPU": each.gpu, "GPUs": f"{each.gpus:,}" if each.gpus else "", "layout": _layout(each.result)}
+        | {"$ a GPU-hour": "" if each.usd_per_gpu_hour is None else f"{each.usd_per_gpu_hour:,.2f}"}
         | {"speed-up": times(each.speedup) if each.speedup else each.outcome}
         | {title.lower(): form(value) for key, (title, form, _) in _COMPARED.items() if (value := getattr(each, key))}
         | {"why": each.reason or ""}
         for each in found.gpus
     ]
     said = [f"{name} is the {label.lower()}" for label, name in list(leaders.items())[:2] if name]
+    against = next((f"Speed-ups are over {each.gpu}." for each in found.gpus if each.speedup == 1), "")
+    tokens = first.job.train and first.job.train.tokens
     return Page(
         kind="GPU comparison",
         title=base.title.replace(" × each GPU", " of each GPU"),
-        subtitle=base.subtitle,
+        subtitle=base.subtitle + (f", {short(tokens)} in all" if tokens else ""),
         verdict=f"Of {counted(len(rows), 'GPU')}, {' and '.join(said)}."
         if said
         else "The job works on none of these GPUs.",
         is_bad=not said,
         figures=figures,
         limit=f"On {first.gpu_name}: {base.limit[:1].lower()}{base.limit[1:]}",
-        tables=tables_of("Each with its best layout", rows),
+        tables=tables_of("Each with its best layout", rows, against),
         assumed=found.assumed,
         warnings=found.warnings,
     )
@@ -146,8 +150,9 @@ def _compared(found: GpuComparison, key: str) -> Chart:
     )
     rows: list[Bar] = []
     for each in known:
-        ends = each.result.step_time_range_s if key == "step_time_s" and isinstance(each.result, Prediction) else None
-        rows.append(Bar(each.gpu, value := getattr(each, key), form(value), "others" if rows else "best", ends))
+        value, result = getattr(each, key), each.result
+        ends = run_range(result, value) if key != "energy_kwh" and isinstance(result, Prediction) else None
+        rows.append(Bar(each.gpu, value, ranged(value, ends, form), "others" if rows else "best", ends))
     note = f"{'More' if is_more_better else 'Less'} is better." + " The thin line is the likely range." * bool(
         rows[0].range
     )

@@ -11,7 +11,7 @@ from flopcast.report.visual.page import Page
 # By the result's class: the modules of its page and of its charts, and the stem of `STEM_page` and `STEM_plots` there.
 _KINDS = {
     "Prediction": ("training_page", "training_charts", "prediction"),
-    "SearchResult": ("training_page", "training_charts", "search"),
+    "SearchResult": ("training_page", "search_charts", "search"),
     "ServingPrediction": ("serving_page", "serving_charts", "serving"),
     "FleetResult": ("serving_page", "serving_charts", "fleet"),
     "KernelPrediction": ("kernels", "kernels", "kernel"),

@@ -41,7 +41,7 @@ def schedule(events: Events) -> Chart:
     is_roomy = np.quantile([row["x2"] - row["x"] for row in rows], 0.25) * WIDE_PX / events.length_s > 4
     mark = {"type": "rect", "stroke": LIGHT["card"], "strokeWidth": 0.75} if is_roomy else {"type": "rect"}
     encoding = {"x": x, "x2": {"field": "x2"}, "y": y, "fill": colour_by(colours, WIDE_PX), **TIP}
-    note = "What each stage computes over one simulated step. Gaps are waits for another stage or for the network."
+    note = "One simulated step. A pass includes its layers' collectives; gaps are waits for other stages or replicas."
     note += f" {len(tracks)} of the {len(every)} stages are shown." * (len(tracks) < len(every))
     note += " Tasks too short to draw are merged; --timeline has each." * (_BLENDED in groups)
     height = len(tracks) * (34 if len(tracks) <= 4 else 24 if len(tracks) <= 8 else 18)

@@ -1,6 +1,6 @@
 """The words of a report. All of it is plain text, which whatever shows it must escape."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct, field
@@ -60,8 +60,22 @@ def optional_figure(number: float | None, form: str = "{}") -> str:
 
 def likely(low_s: float, high_s: float) -> str:
     """likely 343 to 683 ms"""
-    (low, unit), high = duration(low_s).split(), duration(high_s)
-    return f"likely {low} to {high}" if high.endswith(f" {unit}") else f"likely {low} {unit} to {high}"
+    return f"likely {_span(duration(low_s), duration(high_s))}"
+
+
+def _span(low: str, high: str) -> str:
+    """With their unit once, if they share it."""
+    number, _, unit = low.partition(" ")
+    return f"{number if high.endswith(f' {unit}') else low} to {high}"
+
+
+def ranged(amount: float, ends: Sequence[float] | None, text_of: Callable[[float], str] = duration) -> str:
+    """313 days (292 to 336 days)"""
+    return f"{text_of(amount)} ({_span(*map(text_of, ends))})" if ends else text_of(amount)
+
+
+def dollars(usd: float) -> str:
+    return f"${short(usd)}"
 
 
 def times(ratio: float) -> str:

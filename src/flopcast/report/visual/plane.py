@@ -12,7 +12,7 @@ from flopcast.report.visual.theme import LIGHT
 _LEFT_AXIS_PX = 55
 _NUMBER = (
     "datum.value >= 1e9 ? format(datum.value / 1e9, '~g') + 'B' :"
-    " format(datum.value, datum.value >= 1e4 ? '~s' : ',~g')"
+    " format(datum.value, datum.value >= {suffix_from} ? '~s' : ',~g')"
 )
 
 
@@ -34,7 +34,8 @@ class Axis(NamedTuple):
     def encoding(self, field: str, count: int) -> Spec:
         scale = {"type": "log" if self.is_log else "linear", "domain": [self.low, self.high], "nice": False}
         axis: Spec = {"title": self.title, "labelOverlap": "greedy", "labelSeparation": 6, "labelFlush": False}
-        axis |= {"format": self.format} if self.format else {"labelExpr": _NUMBER}
+        number = _NUMBER.format(suffix_from="1e3" if self.high >= 1e5 else "1e5")  # never 8,000 beside 10k
+        axis |= {"format": self.format} if self.format else {"labelExpr": number}
         axis |= {"tickCount": count} if self.ticks is None else {"values": list(self.ticks)}
         return {"field": field, "type": "quantitative", "scale": scale, "axis": axis, "stack": None}
 

@@ -12,7 +12,7 @@ from flopcast.report.text import duration, figure
 from flopcast.report.visual.bars import Bar, bars
 from flopcast.report.visual.chart import Chart, Plot, Spec
 from flopcast.report.visual.over_time import counters_spec
-from flopcast.report.visual.page import counted, optional_figure
+from flopcast.report.visual.page import counted, optional_figure, ranged
 from flopcast.report.visual.plane import Dot, Plane, linear, logarithmic
 from flopcast.report.visual.serving_page import fleet_name, is_unbounded
 from flopcast.report.visual.theme import SERIES
@@ -50,7 +50,7 @@ def serving_plots(result: ServingPrediction, found: FleetResult | None = None) -
         Plot("ttft", lambda: _percentiles(result, "ttft")),
         Plot("tpot", lambda: _percentiles(result, "tpot")),
         Plot("kv_use", lambda: _kv_use(events()), is_slow=True),
-        Plot("requests", lambda: _requests(events()), is_slow=True),
+        Plot("requests", lambda: _requests(events(), is_unbounded(result)), is_slow=True),
         *([busy_time] if fleets else []),
         memory,
     ]
@@ -156,7 +156,8 @@ def _limit_ms(result: ServingPrediction, metric: str) -> tuple[float, str]:
 def _percentiles(result: ServingPrediction, metric: str) -> Chart | None:
     if not (mean_s := getattr(result, f"{metric}_s")) or (metric == "ttft" and is_unbounded(result)):
         return None
-    rows = [Bar("mean", mean_s, duration(mean_s), "mean", getattr(result, f"{metric}_range_s"))]
+    range_s = getattr(result, f"{metric}_range_s")  # the text stands at its end, so it must name that too
+    rows = [Bar("mean", mean_s, ranged(mean_s, range_s), "mean", range_s)]
     for name in ("p50", "p90", "p95", "p99"):
         rows.append(Bar(name, time_s := getattr(result, f"{metric}_{name}_s"), duration(time_s), "percentiles"))
     limit_ms, statistic = _limit_ms(result, metric)
@@ -165,17 +166,24 @@ def _percentiles(result: ServingPrediction, metric: str) -> Chart | None:
     return Chart(_TIMES[metric], "Over the requests at this load. The thin line is the mean's likely range.", spec)
 
 
+def _length_s(events: Events, group: str) -> float:
+    """Each pool is simulated alone, so one may end long before the other."""
+    return max(each.times_s[-1] for each in events.counters if each.group == group)
+
+
 def _kv_use(events: Events) -> Chart:
     *_, counter = (each for each in events.counters if each.name == "KV cache")  # the decoding pool's, if there is one
-    spec = counters_spec({counter.group: counter}, events.length_s, "GiB a GPU", "the cache holds")
+    spec = counters_spec({counter.group: counter}, _length_s(events, counter.group), "GiB a GPU", "the cache holds")
     peak = f" It peaks at {max(counter.values) / counter.limit:.0%} of the cache." if counter.limit else ""
     return Chart("KV cache in use", f"On one {counter.group}, over the simulation.{peak}", spec)
 
 
-def _requests(events: Events) -> Chart:
+def _requests(events: Events, is_endless: bool) -> Chart:
     counters = {each.name: each for each in events.counters if each.name in ("running", "waiting")}
-    note = f"On one {counters['running'].group}, over the simulation."
-    return Chart("Requests running and waiting", note, counters_spec(counters, events.length_s, "requests"))
+    group = counters["running"].group
+    note = f"On one {group}, over the simulation."
+    note += " The queue drains only because the simulated arrivals end." * is_endless
+    return Chart("Requests running and waiting", note, counters_spec(counters, _length_s(events, group), "requests"))
 
 
 def _busy_time(result: ServingPrediction) -> Chart:
@@ -194,7 +202,11 @@ def _memory(result: ServingPrediction) -> Chart:
         "working memory": result.working_memory_gib,
         "KV cache": result.kv_cache_gib,
     }
-    rows = [Bar(name, gib, f"{figure(gib)} GiB") for name, gib in parts.items()]
+    rows = [Bar(name, gib, f"{figure(gib)} GiB", "needed") for name, gib in parts.items()]
     rows += [Bar("lacking", gib, f"{figure(gib)} GiB", "lacking")] if (gib := result.shortfall_gib or 0.0) else []
     note = f"A replica's cache holds {result.kv_cache_tokens:,} tokens, or {result.most_requests:,} of these requests."
-    return Chart("What each GPU holds", note, bars(rows, {"": "blue", "lacking": "red"}))
+    if not result.fits:
+        note = "Lacking is what finds no room, once one request's cache is counted."
+    return Chart(
+        f"What each GPU {'holds' if result.fits else 'needs'}", note, bars(rows, {"needed": "blue", "lacking": "red"})
+    )

@@ -48,7 +48,8 @@ def fleet_page(found: FleetResult) -> Page:
         return structs.replace(page, verdict=f"{found.warnings[0]} The closest is shown.", is_bad=True)
     page = structs.replace(page, warnings=[*found.warnings, *page.warnings])
     if found.closest:
-        verdict = f"None of {found.layouts:,} layouts fits in memory. {page.verdict}"
+        lacking = figure(found.closest.shortfall_gib or 0)
+        verdict = f"None of {found.layouts:,} layouts fits in memory. In the closest, each GPU lacks {lacking} GiB."
         return structs.replace(
             page, verdict=verdict, tables=_fleets("Changes that fit, cheapest first", found.fixes or [])
         )
@@ -94,7 +95,7 @@ def _verdict(result: ServingPrediction) -> str:
         return f"Overloaded: {gpus} can serve at most {figure(result.max_requests_per_s or 0)} requests a second."
     later = f" and each later one in {duration(result.tpot_s)}" if result.tpot_s else ""
     cost = optional_figure(result.usd_per_million_tokens, ", for ${} a million output tokens")
-    return f"On {gpus}, the first token comes in {duration(result.ttft_s or 0)}{later}{cost}."
+    return f"On {gpus}, the first token comes in {duration(result.ttft_s or 0)}{later} on average{cost}."
 
 
 def _figures(result: ServingPrediction) -> Iterator[Figure]:
@@ -118,9 +119,8 @@ def _figures(result: ServingPrediction) -> Iterator[Figure]:
         yield Figure("A million tokens", f"${figure(result.usd_per_million_tokens)}", hourly)
     if not result.fits:
         yield Figure("Weights a GPU", f"{figure(result.weights_gib)} GiB")
-    yield Figure(
-        "KV cache a GPU", f"{figure(result.kv_cache_gib)} GiB", f"{counted(result.most_requests, 'request')} a replica"
-    )
+    room = f"a replica has room for {counted(result.most_requests, 'request')}"
+    yield Figure("KV cache a GPU", f"{figure(result.kv_cache_gib)} GiB", room)
 
 
 def _limit(result: ServingPrediction) -> str:

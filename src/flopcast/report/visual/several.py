@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec import structs
 
-from flopcast.report.text import byte_size, duration, figure, merged_warnings, short
+from flopcast.report.text import byte_size, figure, merged_warnings, short
 from flopcast.report.visual.bars import MOST_BARS, Bar, bars, shortened
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.kinds import page_of, plots_of
-from flopcast.report.visual.page import MOST_ROWS, Figure, Page, counted, tables_of
+from flopcast.report.visual.page import MOST_ROWS, Figure, Page, counted, ranged, tables_of
 
 # The times that jobs are compared by: the chart's title, and the key of the likely range.
 _TIMES = {
@@ -83,7 +83,7 @@ def _times(results: Sequence[Any], key: str) -> Chart:
         if time_s := getattr(each, key, None):
             name = f"{number}. {getattr(each, 'model_name', None) or each.job.kernel.op} on {each.gpu_name}"
             group = "does not fit" if each.fits is False else "forecast"
-            rows.append(Bar(name, time_s, duration(time_s), group, getattr(each, range_key, None)))
+            rows.append(Bar(name, time_s, ranged(time_s, ends := getattr(each, range_key, None)), group, ends))
     note = "The thin line is the likely range." * bool(range_key) + f" The first {MOST_BARS} jobs." * (
         len(rows) > MOST_BARS
     )

@@ -23,11 +23,14 @@ def trace_page(result: TracePrediction) -> Page:
     modes = f"It takes {duration(result.eager_time_s)} run eagerly, and {duration(result.compiled_time_s)} compiled."
     unpriced = f" That leaves out {counted(len(result.unpriced), 'kind')} of op without a rule." * bool(result.unpriced)
     rate = result.flops / result.time_s if result.time_s else 0.0
-    links = [Figure(f"Over {axis}", byte_size(size), "on the links") for axis, size in result.link_bytes.items()]
+    each_gpu = ". Every figure is for one GPU" * (result.gpus > 1)
+    links = [
+        Figure("Link traffic", byte_size(size), f"over the {axis} axis") for axis, size in result.link_bytes.items()
+    ]
     return Page(
         kind="Traced program",
         title=f"{result.name} on {f'{result.gpus:,} × ' * (result.gpus > 1)}{result.gpu_name}",
-        subtitle=f"The charts and tables show it {'compiled' if result.compiled else 'run eagerly'}",
+        subtitle=f"The charts and tables show it {'compiled' if result.compiled else 'run eagerly'}{each_gpu}",
         verdict="It does not fit in memory. " * (not result.fits) + modes + unpriced,
         is_bad=not result.fits,
         figures=[
@@ -56,7 +59,7 @@ def _rows(key: str, rows: Sequence[TraceRow], total_s: float) -> list[dict[str, 
             "time": duration(row.time_s),
             "share": f"{row.time_s / (total_s or 1):.1%}",
         }
-        | {"GFLOP": optional_figure(row.flops / 1e9 or None), "HBM": byte_size(row.hbm_bytes)}
+        | {"GFLOP": optional_figure(row.flops / 1e9 or None), "HBM": byte_size(row.hbm_bytes) if row.hbm_bytes else ""}
         | {"FLOPs a byte": optional_figure(row.intensity or None), "limit": row.bound}
         for row in rows
     ]

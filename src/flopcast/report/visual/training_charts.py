@@ -1,16 +1,14 @@
-"""The charts of a training forecast, and of a search for one."""
+"""The charts of a training forecast."""
 
-import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from flopcast.explore.curves import replica_curve
-from flopcast.explore.search import SearchResult
 from flopcast.forecast.ops import op_costs
 from flopcast.forecast.result import Prediction
 from flopcast.report.text import duration, figure, short
-from flopcast.report.training import TIME_PARTS, memory_parts_gib, needed_gib, plan_flags
+from flopcast.report.training import TIME_PARTS, memory_parts_gib, needed_gib
 from flopcast.report.visual.bars import Bar, bars, thinned
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.over_time import counters_spec, schedule
@@ -47,14 +45,8 @@ def prediction_plots(result: Prediction, *more: Plot) -> list[Plot]:
         *more,
         Plot("scaling", lambda: _replicas(result), is_slow=True),
         Plot("roofline", lambda: roofline(*ops())),
-        Plot("ops", lambda: _longest_ops(ops()[0], wide=bool(more))),
+        Plot("ops", lambda: _longest_ops(ops()[0], wide=len(more) == 1)),
     ]
-
-
-def search_plots(found: SearchResult) -> list[Plot]:
-    if found.closest:
-        return [Plot("fixes", lambda: _fixes(found)), *prediction_plots(found.closest)[1:4]]
-    return prediction_plots(found.plans[0], Plot("layouts", lambda: _layouts(found.plans)))
 
 
 def split_text(result: Prediction) -> str:
@@ -133,25 +125,6 @@ def _longest_ops(ops: Sequence[Op], wide: bool) -> Chart:
     return Chart("The longest ops", note, bars(rows, KINDS, wide=wide))
 
 
-def _layouts(plans: Sequence[Prediction]) -> Chart | None:
-    if len(plans) < 2:
-        return None
-    colours, dots = {"fastest": "blue", "too close to call": "teal", "slower": "grey"}, []
-    for rank, plan in enumerate(plans, 1):
-        group = "fastest" if rank == 1 else "too close to call" if plan.too_close_to_call else "slower"
-        tip = f"{rank}. {duration(plan.step_time_s)}, {needed_gib(plan):,.1f} GiB: {' '.join(plan_flags(plan))}"
-        label = f"{rank}. {split_text(plan)}" * (rank <= 10)
-        dots.append(Dot(needed_gib(plan), plan.step_time_s, tip, group, label, 150 if rank == 1 else 80))
-    limit_gib = plans[0].usable_memory_gib
-    x = linear("GiB that the fullest GPU needs", [*(dot.x for dot in dots), limit_gib], zero=False)
-    plane = Plane(x, linear("seconds a step", (dot.y for dot in dots), zero=False), colours)
-    plane.rule(f"usable {limit_gib:,.1f}", x=limit_gib)
-    plane.dots(dots)
-    return Chart(
-        "Time against memory", f"The {len(plans)} best layouts. Lower is faster; further left is safer.", plane.spec()
-    )
-
-
 def throughput_spec(results: Sequence[Prediction], own: Prediction) -> dict[str, Any]:
     """Against GPUs, beside the straight line through `own`."""
     colours, dots, band = {"forecast": "blue", "does not fit": "red", "perfect scaling": "grey"}, [], []
@@ -185,20 +158,3 @@ def _replicas(result: Prediction) -> Chart | None:
         return None
     note = "This layout and batch with fewer or more replicas, each with its MFU."
     return Chart("Scaling", note, throughput_spec(results, result))
-
-
-def _fixes(found: SearchResult) -> Chart | None:
-    if not found.fixes:
-        return None
-    groups = {False: "trains the same", True: "alters the training"}
-    rows = [
-        Bar(
-            re.sub(r" \(.*?\)", "", fix.change),
-            fix.relative_cost,
-            f"{fix.relative_cost:.2f}×",
-            groups[fix.alters_training],
-        )
-        for fix in found.fixes
-    ]
-    spec = bars(rows, dict(zip(groups.values(), ("blue", "amber"), strict=True)))
-    return Chart("Changes that fit", "GPU time for each token, against the cheapest change.", spec)

@@ -17,7 +17,18 @@ from flopcast.report.training import (
     plan_flags,
     scaled,
 )
-from flopcast.report.visual.page import Figure, Page, Table, likely, optional_figure, sentence, tables_of, times
+from flopcast.report.visual.page import (
+    Figure,
+    Page,
+    Table,
+    dollars,
+    likely,
+    optional_figure,
+    ranged,
+    sentence,
+    tables_of,
+    times,
+)
 
 
 def prediction_page(result: Prediction) -> Page:
@@ -49,12 +60,13 @@ def search_page(found: SearchResult) -> Page:
         ranks = [f"{'~' * bool(plan.too_close_to_call)}{rank}" for rank, plan in enumerate(found.plans, 1)]
         return structs.replace(page, tables=layouts_table("The best layouts", "#", ranks, found.plans, note))
     fixes = found.fixes or []
-    way_out = f"The cheapest change that fits: {fixes[0].change}." if fixes else "Nor does a nearby job."
+    way_out = f"The change that fits in the least GPU time: {fixes[0].change}." if fixes else "Nor does a nearby job."
     rows = [{"change": fix.change, "GPU time": times(fix.relative_cost), **_outcome(fix)} for fix in fixes]
     return structs.replace(
         page,
         verdict=f"None of {found.layouts:,} layouts fits in memory. {way_out}",
-        tables=tables_of("Changes that fit, cheapest first", rows),
+        subtitle=f"{page.subtitle}. The figures are for the layout that needs the least memory.",
+        tables=tables_of("Changes that fit, by GPU time", rows),
     )
 
 
@@ -87,8 +99,15 @@ def _verdict(result: Prediction) -> str:
     step = f"A step takes {duration(result.step_time_s)}, likely between {duration(low_s)} and {duration(high_s)}."
     if result.days is None or result.job.train is None:
         return step
-    cost = optional_figure(result.cost_usd, " and cost ${}")
-    return f"{step} {short(result.job.train.tokens or 0)} tokens take {long_duration(result.days * 86_400)}{cost}."
+    tokens, run_s, usd = short(result.job.train.tokens or 0), result.days * 86_400, result.cost_usd
+    cost = "" if usd is None else f" and cost {ranged(usd, run_range(result, usd), dollars)}"
+    return f"{step} {tokens} tokens take {ranged(run_s, run_range(result, run_s), long_duration)}{cost}."
+
+
+def run_range(result: Prediction, amount: float) -> tuple[float, float]:
+    """Days and dollars at the ends of the step's likely range, at the same goodput and price."""
+    low_s, high_s = result.step_time_range_s
+    return amount * low_s / result.step_time_s, amount * high_s / result.step_time_s
 
 
 def _figures(result: Prediction) -> Iterator[Figure]:
@@ -107,7 +126,7 @@ def _figures(result: Prediction) -> Iterator[Figure]:
             "Whole run", long_duration(result.days * 86_400), goodput or f"{short(result.gpu_hours or 0)} GPU-hours"
         )
     if result.cost_usd is not None:
-        yield Figure("Cost", f"${short(result.cost_usd)}", f"{short(result.gpu_hours or 0)} GPU-hours")
+        yield Figure("Cost", dollars(result.cost_usd), f"{short(result.gpu_hours or 0)} GPU-hours")
     if result.energy_kwh is not None:
         carbon = "" if result.carbon_kg is None else f"{scaled(result.carbon_kg, 'kg', 't')} of CO2"
         yield Figure(
