@@ -1,11 +1,13 @@
 """The JSON API and its guards, against a server that these tests start."""
 
+import asyncio
 import base64
 import json
 import select
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +16,7 @@ from web_server import running
 
 import flopcast
 from flopcast.job.edit import with_fields
+from flopcast.job.validate import checked_job
 
 TRAIN = {"model": "llama-3.2-1b", "system": {"gpu": "h100", "gpus": 2}, "train": {"seq_len": "2k", "global_batch": 8}}
 SERVE = {
@@ -238,6 +241,91 @@ def test_a_search_is_killed_at_the_time_limit():
         assert (status, "limit of 2 s" in answer["error"]) == (504, True)
         assert busy_workers(server) == []
         assert server.ask("/api/run", {"job": TRAIN})[0] == 200  # from the only worker's successor
+
+
+class HeldWorker:
+    """Stands in for a process. It answers with its own identity, once `go` is set."""
+
+    def __init__(self, go):
+        self.go, self.client = go, None
+
+    def ask(self, *_):
+        assert self.go.wait(60)
+        return 200, id(self)
+
+    def is_alive(self):
+        return True
+
+    def kill(self):
+        pass
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """A pool of two, a way to ask it, and the event that lets its workers answer."""
+    pool, go = pytest.importorskip("flopcast.web.pool"), threading.Event()
+    monkeypatch.setattr(pool.Pool, "_new_worker", lambda _: HeldWorker(go))
+    two = pool.Pool(2, 60, {})
+    yield lambda client: asyncio.ensure_future(two.ask("/api/search", b"", client, asyncio.Future)), go
+    go.set()
+
+
+def test_a_full_queue_refuses_at_once_and_then_recovers(held):
+    ask, go = held
+
+    async def rush():
+        taken = [ask(None) for _ in range(2 + 64)]
+        refusal = (await asyncio.gather(ask(None), return_exceptions=True))[0]
+        assert (refusal.status_code, refusal.headers, any(t.done() for t in taken)) == (
+            503,
+            {"Retry-After": "5"},
+            False,
+        )
+        go.set()
+        assert {status for status, _ in [*await asyncio.gather(*taken), await ask(None)]} == {200}
+
+    asyncio.run(rush())
+
+
+def test_a_client_gets_the_worker_that_has_its_last_search(held):
+    ask, go = held
+
+    async def turns():
+        go.set()
+        own = dict(zip("ab", await asyncio.gather(ask("a"), ask("b")), strict=True))
+        assert own["a"] != own["b"]
+        for client in "aabab":
+            await ask(None)  # a question about charts, which any worker may take
+            assert await ask(client) == own[client]
+
+    asyncio.run(turns())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="memory is capped on Linux alone")
+def test_a_request_past_the_memory_cap_is_refused_and_the_worker_goes_on():
+    attempt = """
+import flopcast.web.worker as w
+w._confine()
+for size in (2 * 2**30, 2**30):  # never touched, so they cost nothing
+    print(*w._reply(lambda *_: len(bytes(size)), "", b"", {}))
+"""
+    refused, answered = subprocess.check_output([sys.executable, "-c", attempt], text=True, timeout=120).splitlines()
+    assert refused.startswith("400 ") and "limit of 2 GiB" in refused
+    assert answered == f"200 b'{2**30}'"
+
+
+@pytest.mark.parametrize("plan", [{"pp": 2}, {"pp": 2, "stage_layers": [9, 7]}])
+def test_a_new_price_or_budget_needs_no_new_search(monkeypatch, plan):
+    from flopcast.web import repricing
+
+    job = TRAIN | {"plan": plan}
+    priced = with_fields(job, {"system.usd_per_gpu_hour": 3, "train.tokens": "1T"})
+    longer = with_fields(priced, {"train.seq_len": "4k"})
+    repricing.searched(checked_job(job))
+    with monkeypatch.context() as patch:
+        patch.setattr(repricing, "search", None)
+        assert repricing.searched(checked_job(priced)).plans == flopcast.search(priced).plans
+    assert repricing.searched(checked_job(longer)).plans == flopcast.search(longer).plans
 
 
 def test_a_port_in_use_is_bad_input(server):

@@ -23,6 +23,7 @@ from flopcast.web.guards import SameSiteOnly, json_body
 from flopcast.web.pool import Pool
 
 _STATIC = Path(__file__).parent / "static"
+_SEARCHES = ("/page/view", "/api/search", "/api/compare")
 
 
 def application(pool: Pool, names: Collection[str]) -> Starlette:
@@ -34,7 +35,9 @@ def application(pool: Pool, names: Collection[str]) -> Starlette:
     def answering(question: str) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
             body = await json_body(request)
-            status, content = await pool.ask(question, body, lambda: _until_gone(request))
+            sender = (request.client and request.client.host, request.query_params.get("tab"))
+            client = sender if question in _SEARCHES else None
+            status, content = await pool.ask(question, body, client, lambda: _until_gone(request))
             if status == 400 and question.startswith("/page/"):
                 status = 200  # a slip in a form is routine, and a browser would log it as a fault
             return Response(content, status, media_type="application/json")

@@ -10,6 +10,7 @@ from flopcast.forecast.serving_result import ServingPrediction
 from flopcast.job.schema import Job
 from flopcast.report.text import duration, figure, short, software_name
 from flopcast.report.training import needed_gib
+from flopcast.report.visual.page import dollars
 
 Better = Literal["lower", "higher", None]
 _Rows = dict[str, tuple[str, Callable[[float], str], Better]]
@@ -19,7 +20,7 @@ _TRAINING: _Rows = {
     "tokens_per_s": ("Tokens a second", short, "higher"),
     "mfu": ("MFU", "{:.1%}".format, "higher"),
     "days": ("Days", figure, "lower"),
-    "cost_usd": ("Cost", lambda usd: f"${short(usd)}", "lower"),
+    "cost_usd": ("Cost", dollars, "lower"),
     "energy_kwh": ("Energy", lambda kwh: f"{figure(kwh / 1000)} MWh", "lower"),
 }
 _SERVING: _Rows = {

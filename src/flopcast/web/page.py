@@ -8,21 +8,23 @@ from msgspec import Struct
 
 from flopcast.errors import InputError
 from flopcast.explore.compare import GpuComparison
-from flopcast.explore.search import search
 from flopcast.forecast.predict import predict
 from flopcast.job.schema import Recompute, Schedule, Statistic
 from flopcast.launch.exporting import SERVING_TARGETS, TRAINING_TARGETS, export_launch
 from flopcast.launch.text import yaml_text
 from flopcast.precision.recipe import load_recipe, recipe_names
-from flopcast.report.charts import charts
+from flopcast.report.charts import built, charts
 from flopcast.report.text import short
+from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.kinds import page_of, plots_of
+from flopcast.report.visual.search_charts import trade_off_plot
 from flopcast.software.engine import engine_names
 from flopcast.software.stacks import stack_names
 from flopcast.web.api import Export, Run, bounded, compared
 from flopcast.web.facts import facts_of
 from flopcast.web.form import NO_KERNELS, Form
 from flopcast.web.opening import Upload, opened
+from flopcast.web.repricing import searched
 from flopcast.web.worker import Flags
 
 _ONE_SIMULATION = ("schedule", "memory_over_step", "kv_use", "requests")  # other slow charts wait to be asked for
@@ -73,7 +75,7 @@ def _view(asked: Values, flags: Flags) -> dict[str, Any]:
     plain = form.job()
     if (job := bounded(plain)).kernel:
         raise InputError(NO_KERNELS)
-    found = compared(job, form.offers) if form.is_comparison else predict(job) if form.is_exact else search(job)
+    found = compared(job, form.offers) if form.is_comparison else predict(job) if form.is_exact else searched(job)
     return view_of(found) | {"command": form.command(), "job_file": yaml_text(plain)}
 
 
@@ -92,8 +94,16 @@ def view_of(found: Any) -> dict[str, Any]:
     }
 
 
+def _plots(result: Any) -> list[Plot]:
+    return [*plots_of(result), *([trade_off_plot(result)] if result.job.train and result.fits else [])]
+
+
+def _charts(asked: Charts, _: Flags) -> dict[str, Chart]:
+    return built(each for each in _plots(predict(bounded(asked.job))) if each.name in asked.names)[0]
+
+
 def _choice(result: Any) -> dict[str, Any]:
-    job, page, plots = msgspec.to_builtins(result.job), page_of(result), plots_of(result)
+    job, page, plots = msgspec.to_builtins(result.job), page_of(result), _plots(result)
     return {
         "page": page,
         "facts": facts_of(result, page.plan),
@@ -106,7 +116,7 @@ def _choice(result: Any) -> dict[str, Any]:
 
 ROUTES: dict[str, tuple[type[Struct], Callable[[Any, Flags], object]]] = {
     "/page/view": (Values, _view),
-    "/page/charts": (Charts, lambda asked, _: charts(predict(bounded(asked.job)), only=asked.names)),
+    "/page/charts": (Charts, _charts),
     "/page/open": (Upload, lambda upload, _: opened(upload)),
     "/page/plan": (Run, lambda asked, _: {"text": yaml_text(asked.job), "file_name": "plan.yaml"}),
     "/page/export": (Export, lambda asked, _: export_launch(bounded(asked.job), asked.to)),

@@ -18,6 +18,7 @@ LINGER_S = 1.0  # a search whose client has left may run this much longer, which
 
 class _Worker:
     def __init__(self, context: Any, flags: Flags, limit_s: float) -> None:
+        self.client: object = None  # for whom it last searched, and so whose layouts it keeps
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=work, args=(theirs, flags, limit_s), daemon=True)
         self._process.start()
@@ -52,7 +53,10 @@ class Pool:
         self._idle = [self._new_worker()]
         self._busy: set[_Worker] = set()
 
-    async def ask(self, question: str, body: bytes, client_left: Callable[[], Awaitable[object]]) -> Reply:
+    async def ask(
+        self, question: str, body: bytes, client: object, client_left: Callable[[], Awaitable[object]]
+    ) -> Reply:
+        """`client` tells those who search apart. It is None for a question that any worker answers as quickly."""
         if self._requests >= self._size + MOST_WAITING:
             raise HTTPException(503, f"{MOST_WAITING} requests are waiting already; try again.", {"Retry-After": "5"})
         self._requests += 1
@@ -61,15 +65,15 @@ class Pool:
             async with self._slots:
                 if left.done() or self._is_closed:
                     raise HTTPException(503, "The server is stopping, or the client has left.")
-                return await self._answer(question, body, left)
+                return await self._answer(question, body, client, left)
         finally:
             self._requests -= 1
             left.cancel()
 
-    async def _answer(self, question: str, body: bytes, left: "asyncio.Future[Any]") -> Reply:
+    async def _answer(self, question: str, body: bytes, client: object, left: "asyncio.Future[Any]") -> Reply:
         loop = asyncio.get_running_loop()
-        self._idle = [each for each in self._idle if each.is_alive()]
-        worker = self._idle.pop() if self._idle else await loop.run_in_executor(self._threads, self._new_worker)
+        worker = self._idle_worker(client) or await loop.run_in_executor(self._threads, self._new_worker)
+        worker.client = client or worker.client
         self._busy.add(worker)
         asked, reply = loop.run_in_executor(self._threads, worker.ask, question, body), None
         try:
@@ -81,13 +85,21 @@ class Pool:
             raise HTTPException(504, f"Stopped at this server's limit of {self._limit_s:g} s; {way_out}.") from None
         finally:
             self._busy.remove(worker)
-            if reply and (len(self._idle) < MOST_IDLE or self._requests > self._size):
+            if reply:
                 self._idle.append(worker)
             else:
                 worker.kill()
+            if len(self._idle) > MOST_IDLE and self._requests <= self._size:
+                self._idle.pop(0).kill()
         if reply is None:
             raise HTTPException(500, "The worker process ended without an answer; try again.")
         return reply
+
+    def _idle_worker(self, client: object) -> _Worker | None:
+        """The one that last searched for this client, or else the one that has been idle longest."""
+        self._idle = [each for each in self._idle if each.is_alive()]
+        own = [index for index, each in enumerate(self._idle) if client and each.client == client]
+        return self._idle.pop(own[-1] if own else 0) if self._idle else None
 
     def close(self) -> None:
         self._is_closed = True

@@ -4,30 +4,53 @@ import { h } from "./dom.js";
 const WIDE_PX = 900; // a chart that asks for this much gets a row to itself
 const LEAST_PX = 460; // on a narrower screen a chart is drawn this wide and shrunk, or its labels would not fit
 const RESIZE_PAUSE_MS = 120;
+const OFF_SCREEN_PAUSE_MS = 100; // in which those on the screen are painted
 
 let runtime; // Vega is most of the page's weight, so the form and the figures do not wait for it
 const loaded = () => (runtime ??= new Promise((onload, onerror) => {
   document.head.append(h("script", { src: "page/charts.js", onload, onerror }));
 }));
 
-let queue; // one chart at a time, with a pause between them in which the browser paints and takes keys
-const pause = () => new Promise((resume) => setTimeout(resume));
+const due = new Set(); // drawn one at a time, with a pause between them in which the browser paints and takes keys
+const pause = (ms) => new Promise((resume) => setTimeout(resume, ms));
+let isDrawing = false;
+
+function isOnScreen(element) {
+  const { top, bottom } = element.getBoundingClientRect();
+  return bottom > 0 && top < innerHeight;
+}
 
 function draw(element) {
   if (!element.isNear || !element.clientWidth) return;
   const key = `${element.clientWidth} ${JSON.stringify(element.spec)}`;
   if (key === element.drawnAs) return;
   element.drawnAs = key;
-  queue = Promise.all([loaded(), queue]).then(pause).then(async () => {
-    if (element.drawnAs !== key || !element.isConnected) return;
-    element.style.minHeight = `${element.offsetHeight || element.spec.height}px`; // the page must not jump meanwhile
-    element.style.minWidth = `${LEAST_PX}px`;
-    const drawn = flopcastDraw(element, element.spec); // which reads the width at once
-    element.style.minWidth = "";
-    await drawn;
-    element.style.minHeight = "";
-    element.classList.remove("stale");
-  }).catch(console.error);
+  due.add(element);
+  if (!isDrawing) drawDue();
+}
+
+async function drawDue() {
+  isDrawing = true;
+  while (due.size) {
+    await pause(0);
+    if (![...due].some(isOnScreen)) await pause(OFF_SCREEN_PAUSE_MS);
+    const element = [...due].find(isOnScreen) ?? [...due][0];
+    due.delete(element);
+    await loaded().then(() => drawNow(element)).catch(console.error);
+  }
+  isDrawing = false;
+}
+
+async function drawNow(element) {
+  if (!element.drawnAs || !element.isConnected) return; // its data changed once it was far from the screen
+  const { spec } = element;
+  element.style.minHeight = `${element.offsetHeight || spec.height}px`; // the page must not jump meanwhile
+  element.style.minWidth = `${LEAST_PX}px`;
+  const drawn = flopcastDraw(element, spec); // which reads the width at once
+  element.style.minWidth = "";
+  await drawn;
+  element.style.minHeight = "";
+  if (element.drawnAs && !due.has(element)) element.classList.remove("stale");
 }
 
 const nearness = new IntersectionObserver((entries) => {

@@ -119,7 +119,7 @@ async function loadCharts(view, choice, isWhole) {
     const hasLostFocus = document.activeElement === document.body; // with the button
     if (hasLostFocus) holder.querySelector(`[data-name="${later[0]}"]`)?.focus({ preventScroll: true });
   };
-  const label = choice?.job.serve ? "Draw this fleet under other loads" : "Draw how this layout scales";
+  const label = choice?.job.serve ? "Draw this fleet under other loads" : "Draw how this layout scales, and what less memory costs";
 
   askCharts.withdraw();
   holder.classList.toggle("stale", !isWhole);

@@ -1,6 +1,7 @@
 // Calls to the server. An answer never changes, so the latest are kept.
 
 const KEPT = 60;
+const TAB = Math.random().toString(36).slice(2); // by which the server finds the worker that has this tab's last search
 const answers = new Map();
 
 /** Resolves to the answer, to `{error, field}`, or to null once the signal has withdrawn the question. */
@@ -9,7 +10,7 @@ export async function ask(path, body, signal) {
   if (answers.has(key)) return answers.get(key);
   const request = body ? { method: "POST", headers: { "content-type": "application/json" }, body: text } : {};
   try {
-    const answer = await (await fetch(path, { ...request, signal })).json();
+    const answer = await (await fetch(`${path}?tab=${TAB}`, { ...request, signal })).json();
     if (!answer.error) answers.set(key, answer);
     if (answers.size > KEPT) answers.delete(answers.keys().next().value);
     return signal?.aborted ? null : answer;

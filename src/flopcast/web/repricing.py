@@ -1,0 +1,40 @@
+"""A search that differs from the last only in its price or its token budget has the same winners."""
+
+from typing import Any
+
+from msgspec import structs
+
+from flopcast.explore.search import SearchResult, gpus_of, search
+from flopcast.forecast.plan import complete_plan
+from flopcast.forecast.resolve import set_up
+from flopcast.forecast.training import prediction_of
+from flopcast.job.schema import Job
+from flopcast.notes import Notes
+
+_last: list[tuple[Job, SearchResult]] = []
+
+
+def searched(job: Job) -> Any:
+    """As `search(job)`."""
+    if job.train is None or job.research:
+        return search(job)
+    system, train = structs.replace(job.system, usd_per_gpu_hour=None), structs.replace(job.train, tokens=None)
+    question = structs.replace(job, system=system, train=train)
+    if _last and _last[0][0] == question:
+        return _repriced(_last[0][1], job)
+    if (found := search(job)).plans:
+        _last[:] = [(question, found)]
+    return found
+
+
+def _repriced(found: SearchResult, job: Job) -> SearchResult:
+    notes, plans = Notes(), []
+    setup = set_up(job, gpus_of(job, notes), notes)
+    for old in found.plans:
+        plan = complete_plan(old.job.plan, setup.work, Notes())
+        new = prediction_of(setup, plan, old.job.plan.stage_layers)
+        # Which of the layers' splits the search chose is still an assumption.
+        split = [each for each in old.assumed if each.startswith("plan.stage_layers") and each not in new.assumed]
+        assumed = [*setup.notes.assumed, *split, *new.assumed[len(setup.notes.assumed) :]]
+        plans.append(structs.replace(new, too_close_to_call=old.too_close_to_call, assumed=assumed))
+    return structs.replace(found, plans=plans)
