@@ -180,11 +180,11 @@ def test_scaling_is_against_the_fewest_that_fit():
 
 
 def test_a_config_is_read_once_and_keeps_its_warnings(monkeypatch, tmp_path):
-    reads, config = [], MODEL | {"quantization_config": {"bits": 4}}
+    reads, config = [], MODEL | {"v_head_dim": 4}
     monkeypatch.setattr(sources, "read_mapping", lambda path: reads.append(path) or config)
     found = fewest_gpus(small(6, 8) | {"model": tmp_path})
     assert len(found.tried) > len(reads) == 1
-    assert [each.split()[0] for each in found.warnings[:2]] == ["system.gpus", "model.quantization_config"]
+    assert [each.split()[0] for each in found.warnings[:2]] == ["system.gpus", "model.v_head_dim"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,9 @@ import click
 
 from flopcast.errors import InputError
 from flopcast.job.edit import settings_of
+from flopcast.job.files import existing_path
 from flopcast.job.validate import checked_value
+from flopcast.report.text import printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -88,6 +90,10 @@ def job_options(command: F) -> F:
 
 def overrides(flags: dict[str, Any], table: Flags = JOB_FLAGS) -> dict[str, Any]:
     """The job's fields that the flags set, by dotted name. `--set` comes last, so it wins."""
+    if table is JOB_FLAGS and "," in (gpus := flags["gpu"] or "") and not existing_path(gpus):
+        raise InputError(
+            f"--gpu: takes one GPU here; to compare, run `flopcast whatif JOB --compare {printable(gpus)}`."
+        )
     fields = {"model": flags["model"]} | {field: flags[flag.replace("-", "_")] for flag, (field, _, _) in table.items()}
     return {field: value for field, value in fields.items() if value is not None} | settings_of(flags["settings"])
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import suppress
 from typing import Any
 
 from msgspec import structs, to_builtins
@@ -14,7 +15,8 @@ from flopcast.forecast.serving_load import resolved_load
 from flopcast.hardware.cluster import Cluster, load_cluster
 from flopcast.job.calibration import in_effect, load_calibration
 from flopcast.job.schema import Job, Serve, System
-from flopcast.models.sources import load_model
+from flopcast.models.published import UNKNOWN
+from flopcast.models.sources import LoadedModel, load_model
 from flopcast.notes import Notes
 from flopcast.num import GIB
 from flopcast.precision.recipe import Recipe, load_recipe
@@ -24,11 +26,12 @@ from flopcast.serving.replica import Degrees, Draft, Replica
 from flopcast.serving.runs import Policy
 from flopcast.serving.steps import StepTimer
 from flopcast.software.engine import load_engine
-from flopcast.software.library import load_library
+from flopcast.software.library import Library, load_library
 
 # Checkpoints are quantised ahead, with their activations' scales.
-_CHECKPOINTS = {"fp8": "fp8-static", "nvfp4": "nvfp4-static"}
+_CHECKPOINTS = {"fp8": "fp8-static", "nvfp4": "nvfp4-static", "awq": "int4", "gptq": "int4"}
 _BLOCK_SCALED = ("deepseek", "kimi", "minimax", "qwen3")  # the families whose makers publish fp8 in that form
+DOUBTFUL_LIMITS_S = {"max_ttft_s": 100.0, "max_tpot_s": 5.0}  # more likely meant as milliseconds
 MOST_CHUNKS, MOST_RAISED_BATCH = 2048, 4096
 EXPERT_SKEW = 1.0  # a judgement: the measured runs fit about equally well from 1 to 2
 
@@ -50,7 +53,8 @@ class Service:
             self.engine = load_engine(notes.default("software", job.software, "vllm"))
             library = load_library(self.engine.library)
         serve, self.load = resolved_load(job.serve, self.model.max_seq_len, notes)
-        weights = notes.default("serve.weights", serve.weights, self.chip.half_unit).lower()
+        weights = (serve.weights or self._usual_weights(loaded, library)).lower()
+        self._check_limits(serve)
         self.recipe = runnable(
             self._recipe(weights, loaded.model_type), self.chip, library, "serve.weights", notes, training=False
         )
@@ -152,6 +156,22 @@ class Service:
                 draft=Draft(serve.draft_tokens or 0, serve.draft_acceptance or 0.0, serve.draft_layers or 0),
             )
         return self._replicas[degrees]
+
+    def _usual_weights(self, loaded: LoadedModel, library: Library) -> str:
+        """An engine loads a checkpoint as it is published."""
+        if published := loaded.published_in:
+            with suppress(InputError):
+                recipe = load_recipe(_CHECKPOINTS.get(published, published), "")
+                runnable(recipe, self.chip, library, "", Notes(), training=False)
+                return self.notes.default("serve.weights", None, published, "as the checkpoint is published")
+            cause = "is not known" if published == UNKNOWN else f"is {published}, which {self.chip.name} cannot run"
+            self.notes.warn(f"The checkpoint's format {cause}, so its weights count as 16-bit; see --weights.")
+        return self.notes.default("serve.weights", None, self.chip.half_unit)
+
+    def _check_limits(self, serve: Serve) -> None:
+        for name, doubtful_s in DOUBTFUL_LIMITS_S.items():
+            if (limit_s := getattr(serve, name) or 0) >= doubtful_s:
+                self.notes.warn(f"serve.{name} is {limit_s:g} seconds. For milliseconds, write {limit_s:g}ms.")
 
     def _recipe(self, weights: str, model_type: str) -> Recipe:
         in_blocks = weights == "fp8" and model_type.startswith(_BLOCK_SCALED)

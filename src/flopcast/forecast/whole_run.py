@@ -37,7 +37,9 @@ def whole_run(setup: Setup, tasks: Tasks, breakdown_s: Mapping[str, float], note
         elif given := _given(job, (*_FAILURE_FIELDS, "system.pue", "system.carbon_g_per_kwh")):
             notes.warn(f"{given} has no effect without a token budget: give train.tokens (--tokens 15T).")
         return job, {}
-    training_s = tokens / (work.global_batch * work.seq_len) * step_s
+    if tokens < (step_tokens := work.global_batch * work.seq_len):
+        notes.warn(f"train.tokens {tokens:,} is less than the {step_tokens:,} of one step. Billions are written 15B.")
+    training_s = tokens / step_tokens * step_s
     train = structs.replace(setup.train, failures=notes.default("train.failures", setup.train.failures, True))
     system = structs.replace(job.system, pue=notes.default("system.pue", job.system.pue, 1.0, "the GPUs alone"))
     shares = {"training": 1.0}

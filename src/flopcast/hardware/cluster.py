@@ -53,6 +53,8 @@ def load_cluster(system: System, gpus: int, notes: Notes, used_per_node: int | N
         )
     if gpus > 1 and not tiers[0].fabric.is_measured:
         notes.warn(f"No timing covers collectives over {tiers[0].fabric.name}: its constants are guesses.")
+    if caveat := gpus > cluster.domain and next((each.fabric.caveat for each in tiers[1:] if each.fabric.caveat), ""):
+        notes.warn(caveat)
     return cluster, system
 
 

@@ -23,6 +23,7 @@ class Fabric(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     topology: Topology = "switch"
     between_domains: bool = False
     is_measured: bool = True
+    caveat: str = ""  # where its name covers links that are far slower than the one measured
     efficiency: float  # share of the line rate that large messages get
     small_efficiency: float  # share of that under the protocol for small ones
     all_to_all_efficiency: float  # share of the line rate from GPU to GPU, without a ring

@@ -14,6 +14,7 @@ from flopcast.models.decoder import Decoder
 from flopcast.models.families import FAMILIES, TEXT_PARTS
 from flopcast.models.hub import download_config
 from flopcast.models.keys import Keys
+from flopcast.models.published import PUBLISHED_IN, format_in_config
 from flopcast.notes import Notes
 
 _NAME = "_name_or_path"
@@ -32,6 +33,7 @@ class LoadedModel(Struct, frozen=True):
     model_type: str
     decoder: Decoder
     resolved: str | dict[str, Any]  # a `model` field that gives the same model without files or a network
+    published_in: str | None = None  # the format of a quantised checkpoint
 
 
 def presets() -> Table:
@@ -54,20 +56,27 @@ def load_model(source: str | dict[str, Any], notes: Notes) -> LoadedModel:
         config = _text_part(with_plain_keys(config_of(base, notes), "model", levels=0), notes) | changes
     model_type, decoder, keys = _read(config, notes)
     if base is not None:
-        for key in sorted(changes.keys() - keys.seen - {"model_type", _NAME}, key=str):
+        for key in sorted(changes.keys() - keys.seen - {"model_type", _NAME, PUBLISHED_IN}, key=str):
             raise unknown("model", f"key for a {model_type} model:", key, sorted(keys.seen))
         name = f"{base} (changed)" if changes else base
     else:
         name = checked_value(changes[_NAME], str, f"model.{_NAME}") if isinstance(changes.get(_NAME), str) else ""
     name = name or f"{model_type} model"
-    return LoadedModel(name, model_type, decoder, {_NAME: name, "model_type": model_type, **keys.used})
+    published_in = format_in_config(config)
+    resolved = {
+        _NAME: name,
+        "model_type": model_type,
+        **keys.used,
+        **({PUBLISHED_IN: published_in} if published_in else {}),
+    }
+    return LoadedModel(name, model_type, decoder, resolved, published_in)
 
 
 @derived
 def _preset(name: str) -> LoadedModel:
     """A preset is complete as it stands: its family's defaults are no assumption."""
-    model_type, decoder, _ = _read(_preset_config(name), Notes())
-    return LoadedModel(name, model_type, decoder, name)
+    model_type, decoder, _ = _read(config := _preset_config(name), Notes())
+    return LoadedModel(name, model_type, decoder, name, format_in_config(config))
 
 
 def _read(config: Table, notes: Notes) -> tuple[str, Decoder, Keys]:
@@ -86,9 +95,7 @@ def _read(config: Table, notes: Notes) -> tuple[str, Decoder, Keys]:
     for key in (each for each in _STRAY_KEYS if each not in keys.seen and _has_effect(each, config)):
         notes.warn(f"model.{key} is ignored: it would change the shapes, but is not modelled for {model_type}.")
     if config.get("quantization_config"):
-        notes.warn(
-            "model.quantization_config is ignored: weights are 16-bit unless --weights or --frozen-dtype says so."
-        )
+        notes.assume("model.quantization_config", "only the default of serve.weights", "training ignores it")
     return model_type, decoder, keys
 
 
@@ -107,9 +114,9 @@ def _text_part(config: Table, notes: Notes) -> Table:
         return config
     if "text_config" in config:
         notes.warn("This is a multimodal config: only its text model is counted.")
-        tying = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+        outer = {key: config[key] for key in ("tie_word_embeddings", "quantization_config") if key in config}
         text = checked_value(config["text_config"], dict[str, Any], "model.text_config")
-        config = with_plain_keys(text, "model.text_config", levels=0) | tying
+        config = with_plain_keys(text, "model.text_config", levels=0) | outer
     return config | {"model_type": TEXT_PARTS[model_type]}
 
 

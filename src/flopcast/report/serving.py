@@ -189,11 +189,12 @@ def _growth(result: Plain) -> str:
 
 def _memory(result: Plain) -> str:
     parts = (("weights", "weights_gib"), ("working memory", "working_memory_gib"), ("KV cache", "kv_cache_gib"))
-    holds = [f"{result['kv_cache_tokens']:,} tokens", f"{result['most_requests']:,} of these requests"]
-    holds += [f"one context of {result['longest_context']:,}"] if "longest_context" in result else []
+    holds = [f"{result['most_requests']:,} of these requests"]
+    holds += [f"one request of {result['longest_context']:,} tokens"] if "longest_context" in result else []
     lines = [
         listing([f"{name} {figure(result[key])} GiB" for name, key in parts], ", ", "Each GPU", 12),
         listing(holds, ", or ", "A replica", 12),
+        listing([f"{result['kv_cache_tokens']:,} tokens a replica, as the engine logs it"], "", "KV cache", 12),
     ]
     if traffic := result.get("kv_traffic_bytes"):
         moved = [f"{name.replace('_', ' ')} {byte_size(size)}" for name, size in traffic.items()]
