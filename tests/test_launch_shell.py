@@ -27,6 +27,8 @@ SNIPPETS = [
     "P=dir/sub/file.tar.gz; show ${P##*/} ${P#*/} ${P%.*} ${P%%.*} ${P/sub/x} ${P^^}",
     "cat > /dev/null <<END\nshow no\nEND\nshow yes 2>&1 | cat",
     'A=(1 0 1); printf -v S "[%s]" "$(IFS=,; echo "${A[*]}")"; show $S',
+    "A=1; B=1; C=1; f() { local A=2 B; B=2; C=2; }; f; (C=3); C=4 true; show $A $B $C",
+    'A=1; f() { [ -z "$U" ] && return; A=2; }; g() { for n in 3 4; do A=$A$n; return; done; }; f; g; show $A',
     "f() { while [[ $# -gt 0 ]]; do case $1 in --tp) T=$2; shift 2;; *) shift;; esac; done; }; f x --tp 4; show $T",
 ]
 

@@ -76,6 +76,8 @@ def _has_rival(names: str, rivals: list[str]) -> bool:
 
 
 def _abbreviates(written: str, names: str, file: Configuration) -> bool:
+    if file.tool == "accelerate":  # a flag of its launcher
+        return key_of(written) == names.split()[0].rpartition(".")[2]
     return file.tool in ("vllm", "sglang") and len(key := key_of(written)) >= 8 and key_of(names).startswith(key)
 
 
@@ -119,7 +121,7 @@ def _layout(file: Configuration, job: Planned) -> Settings:
             return layout | {"--gradient_checkpointing": trainer["--gradient_checkpointing"]}
         case "accelerate":
             recomputes = keys.get("fsdp_config.fsdp_activation_checkpointing") is True
-            return accelerate_layout(job, "fsdp_config.fsdp_sharding_strategy" not in keys, recomputes)
+            return accelerate_layout(job, not any(key.endswith("fsdp_sharding_strategy") for key in keys), recomputes)
         case "vllm":
             return vllm_layout(job)
     return sglang_layout(job, "enable_dp_attention" in keys)

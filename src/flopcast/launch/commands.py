@@ -1,13 +1,14 @@
-"""Finding the launch among a script's commands, and the GPUs that it starts."""
+"""Finding the launch among a script's commands."""
 
 import re
+import shlex
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flopcast.launch.draft import Draft
-from flopcast.launch.options import FLAG, flags_of, key_of
+from flopcast.launch.launchers import slurm_variables
+from flopcast.launch.options import FLAG, MAX_OPTIONS, flags_of, key_of
 from flopcast.launch.shell.script import Script
-from flopcast.launch.shell.values import whole_number
 
 Reader = Callable[[str], str | None]
 _MEGATRON = {"num_layers", "tensor_model_parallel_size", "pipeline_model_parallel_size", "num_attention_heads"}
@@ -20,12 +21,12 @@ _TORCHTITAN = ("training.", "parallelism.", "job.config_file", "activation_check
 # The word after which a tool's own arguments start.
 _PROGRAMS = {
     "sglang": re.compile(r"sglang\.launch_server|sglang_router\.launch_server|(.*/)?sglang serve"),
-    "vllm": re.compile(r"vllm\.entrypoints\.(openai\.)?api_server|(.*/)?vllm serve|(.*/)?vllm-openai(:.*)?"),
+    "vllm": re.compile(r"vllm\.entrypoints\.(openai\.)?api_server|(.*/)?vllm serve|(.*/)?vllm-openai[\w-]*([:@]\S*)?"),
     "torchtitan": re.compile(r"torchtitan\.train|(.*/)?run_(llama_)?train\.sh"),
 }
-_SBATCH = re.compile(r"^#SBATCH[ \t]+(-[\w-]+)[= \t]+(?:[\w-]+:)*(\d{1,7})\b", re.MULTILINE)
-_SLURM = {"--nodes": "NNODES JOB_NUM_NODES", "-N": "NNODES JOB_NUM_NODES", "--ntasks-per-node": "NTASKS_PER_NODE"}
-_SLURM |= dict.fromkeys(("--gpus-per-node", "--gres"), "GPUS_PER_NODE GPUS_ON_NODE")
+_ACCELERATE = ("--config", "--use_fsdp", "--use-fsdp", "--use_deepspeed", "--multi_gpu", "--multi-gpu")
+_ONLY_NAMES = {"pkill", "pgrep", "grep", "which", "pull", "FROM", "image:"}  # before a program, without starting it
+_OWN_PROGRAM = re.compile(r"(\S*/)?(sh|bash|python[\d.]*|vllm|sglang)(\s|$)")
 
 
 class Launch(NamedTuple):
@@ -40,8 +41,29 @@ def engine_of(keys: set[str]) -> str | None:
 
 
 def script_of(text: str, environment: Mapping[str, str], read: Reader) -> Script:
-    slurm = {f"SLURM_{name}": n for flag, n in _SBATCH.findall(text) for name in _SLURM.get(flag, "").split()}
-    return Script(re.sub(r"^```.*", "", text, flags=re.MULTILINE), slurm | dict(environment), read)
+    plain = re.sub(r"(?m)^```.*|(?<=\\\n)> (?=[ \t]*-)", "", text)  # Markdown's fences, and a terminal's prompts
+    return Script(plain, slurm_variables(text) | dict(environment), read)
+
+
+def container_commands(documents: list[Any]) -> str:
+    """What the containers of a Compose file or a Kubernetes manifest start, as a script."""
+    lines, waiting = [], list(documents)
+    for _, node in zip(range(MAX_OPTIONS), waiting, strict=False):
+        if isinstance(node, Mapping) and isinstance(node.get("image"), str):
+            line = " ".join(_command_line(node[key]) for key in ("entrypoint", "command", "args") if node.get(key))
+            starts_itself = _OWN_PROGRAM.match(line[:200])
+            lines += [line if starts_itself else f"{node['image']} {line}"] * bool(line)
+        elif isinstance(node, Mapping | list) and len(waiting) < MAX_OPTIONS:
+            waiting += node.values() if isinstance(node, Mapping) else node
+    return "\n".join(lines)
+
+
+def _command_line(command: Any) -> str:
+    """A list's words stay whole, and one such as ${TP:-2} is still expanded."""
+    if not isinstance(command, list):
+        return " ".join(command.replace("\\\n", " ").split()) if isinstance(command, str) else ""
+    words = (str(word) for word in command[:200] if not isinstance(word, Mapping | list))
+    return " ".join(word if re.fullmatch(r"[\w${}:=./,-]+", word) else shlex.quote(word) for word in words)
 
 
 def launch_in(script: Script, draft: Draft) -> Launch | None:
@@ -70,47 +92,26 @@ def _launch(words: list[str]) -> Launch | None:
             for index, word in enumerate(words)
             if program.fullmatch(word[-200:]) or (index and program.fullmatch(f"{words[index - 1][-200:]} {word[:9]}"))
         ]
-        if found and words[0] not in ("pkill", "pgrep", "grep", "which") and "pull" not in words[:2]:
+        if found and not _ONLY_NAMES & set(words[:2]) and "--help" not in words:
             return Launch(tool, words[: found[-1]], words[found[-1] :])
-    start = next((index + 1 for index, word in enumerate(words) if re.search(r"\.py$", word)), 0)
+    start = next((index + 1 for index, word in enumerate(words) if word.endswith(".py")), 0)
+    modules = [index + 2 for index, word in enumerate(words[:-1]) if word == "-m" and "torch." not in words[index + 1]]
+    start = start or next(iter(modules), 0)
     if not start and not FLAG.match("".join(words[:1])):  # the program's name may be a variable that is not set
         after_launcher = (index for index, word in enumerate(words) if FLAG.match(word) and not _is_launchers(word))
         start = next(after_launcher, 0) if any(map(_is_launchers, words)) else 0
     keys = {key_of(name) for name in flags_of(words[start:])[1]}
-    if keys & _MEGATRON:
+    if keys & _MEGATRON and "per_device_train_batch_size" not in keys:
         return Launch("megatron", words[:start], words[start:])
     if any(key.startswith(_TORCHTITAN) for key in keys):
         return Launch("torchtitan", words[:start], words[start:])
-    if "accelerate" in words[:start] and any(word.startswith("--config") for word in words[:start]):
-        return Launch("accelerate", words[:start], words[start:])
     if keys & {"deepspeed", "deepspeed_config"}:
         return Launch("deepspeed", words[:start], words[start:])
+    if "accelerate" in words[:start] and any(word.startswith(_ACCELERATE) for word in words[:start]):
+        return Launch("accelerate", words[:start], words[start:])
     is_bare = not start and any(FLAG.match(word) for word in words[:2])
     return Launch(engine, [], words) if is_bare and (engine := engine_of(keys)) else None
 
 
 def _is_launchers(word: str) -> bool:
     return bool(re.match(r"--(nproc|nnodes|node.rank|master|rdzv|standalone|max.restarts|tee|role)", word))
-
-
-def count_gpus(launch: Launch, script: Script, draft: Draft) -> None:
-    """From torchrun's, DeepSpeed's or Slurm's flags. A count that only the machine knows is left to the user."""
-    flags = {key_of(name): value[:1] for name, value in flags_of(launch.launcher)[1].items()}
-    flags |= {name: list(items[:1]) for name, items in script.values.items() if name.startswith(("SLURM_", "NGPU"))}
-
-    def count(names: str) -> int | None:
-        """0 where it is stated but not known."""
-        stated = next((flags[name] for name in names.split() if flags.get(name)), None)
-        return max(0, whole_number(stated[0]) or 0) if stated else None
-
-    if launch.tool == "torchtitan" and launch.launcher and launch.launcher[-1].endswith(".sh"):
-        flags["nproc_per_node"] = flags.get("NGPU") or [
-            draft.notes.default("NGPU", None, "8", "run_train.sh's default")
-        ]
-    under_slurm = " SLURM_NNODES" * ("srun" in launch.launcher)
-    per_node = count("nproc_per_node num_gpus" + " ntasks_per_node SLURM_NTASKS_PER_NODE" * bool(under_slurm))
-    nodes = count(f"nnodes num_nodes{' nodes' * bool(under_slurm)}{under_slurm}")
-    if per_node == 1 and count("nproc_per_node") is None:  # one task a node, which starts the others itself
-        per_node = None
-    if per_node and nodes != 0:
-        draft.count_gpus(per_node * (nodes or 1), per_node)

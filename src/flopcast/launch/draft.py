@@ -45,6 +45,9 @@ class Draft:
         self.fields = dict(_dotted({name: value for name, value in fields.items() if not name.startswith("env.")}))
         # A null removes a setting of the file, but never the model or the GPUs that it states.
         self.fields = {name: each for name, each in self.fields.items() if each is not None or name not in _STAY}
+        # No schema turns a config's keys into numbers.
+        counts = (name for name, each in self.fields.items() if name.startswith("model.") and _is_count(each))
+        self.fields |= {name: int(self.fields[name]) for name in counts}
         self.job: dict[str, Any] = {"model": None, "system": {}, "software": None}
         self.missing: dict[str, str] = {}
         self.unsaid: list[str] = []  # fields that this file cannot say, whether or not the user has
@@ -110,6 +113,10 @@ class Draft:
         job = {name: part for name, part in self.job.items() if name != "plan"}
         job["plan"] = {name: value for name, value in plan.items() if name not in stale}
         return {name: part for name, part in _without_nulls(with_fields(job, fields)).items() if part is not None}
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, str) and value.isdecimal() and len(value) < 19
 
 
 def _dotted(fields: Mapping[str, Any]) -> list[tuple[str, Any]]:

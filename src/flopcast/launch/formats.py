@@ -6,17 +6,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flopcast.errors import InputError
+from flopcast.errors import InputError, quoted
 from flopcast.job.files import existing_path, parse_documents, read_text
 from flopcast.job.schema import Job
-from flopcast.launch.commands import count_gpus, engine_of, launch_in, script_of
+from flopcast.launch.commands import container_commands, engine_of, launch_in, script_of
 from flopcast.launch.draft import Draft
+from flopcast.launch.launchers import count_gpus
 from flopcast.launch.named_files import engine_keys, options_of
 from flopcast.launch.options import Options, flattened, key_of
 from flopcast.launch.read.nemo import resolved
 from flopcast.launch.read.recipes import recipe_options
 from flopcast.launch.shell.script import Script
-from flopcast.launch.shell.values import MARK, OPAQUE
+from flopcast.launch.shell.values import MARK, OPAQUE, shown
 
 MAX_LAUNCH_CHARS = 2**18
 COVERED = "Megatron-LM, NeMo, torchtitan, nanotron, DeepSpeed, Accelerate, vLLM or SGLang"
@@ -24,6 +25,12 @@ _DEEPSPEED = {"zero_optimization", "train_batch_size", "train_micro_batch_size_p
 _PYTHON = re.compile(r"^from torchtitan[\w.]* import", re.MULTILINE)
 _SHELL = re.compile(r"(?<![\w-])--[A-Za-z]|vllm serve|sglang|run_train\.sh|\bsource |\A#!")
 _TABLE_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+# Variables that choose kernels or links. Scripts also use these prefixes for paths and ports of their own.
+_TUNING = re.compile(
+    r"NVTE_\w*(ATTN|FP8|OFFLOAD|DETERMINISTIC)\w*=|VLLM_(USE|ATTENTION|ALL2ALL|ROCM)_\w+=|SGL(ANG)?_(ENABLE|USE)_\w+="
+    r"|NCCL_(ALGO|PROTO)=|(NCCL_(P2P|IB|SHM)_DISABLE|CUDA_LAUNCH_BLOCKING)=1"
+)
+_NEARLY_A_FLAG = re.compile(r"\s*(--[\w.-]+\s|-?[\u2010-\u2015\u2212]+-?[A-Za-z])")  # or with a word processor's dash
 _LIKE_OPTIONS = re.compile(r"ARGS|OPT|FLAGS|PARAMS", re.IGNORECASE)
 
 
@@ -46,20 +53,21 @@ def source_of(text: str, name: str, folder: Path | None, draft: Draft) -> Source
             with suppress(InputError):
                 script = script_of(launcher[0].lstrip("# "), {}, lambda path: None)
                 if launch := launch_in(script, draft):
-                    count_gpus(launch, script, draft)
+                    count_gpus(launch.launcher, script, draft)
         return Source("torchtitan-python", keys)
     try:
-        documents = parse_documents(text, name or "the text")
-        table = documents[0].content if len(documents) == 1 else None
+        documents = [each.content for each in parse_documents(text, name or "the text")]
     except InputError as error:
         if name.lower().endswith(_TABLE_SUFFIXES) or not _SHELL.search(text):
             raise UnknownFormatError(str(error)) from None
-        table = None
+        documents = []
+    table = documents[0] if len(documents) == 1 else None
     if isinstance(table, Mapping) and (form := table_format(table)):
         tool = form.partition("-")[0]
         table = table["training"] if tool == "nemo" and "model" not in table else table
         keys = engine_keys(table) if tool in ("vllm", "sglang") else flattened(table)
         return Source(form, resolved(keys) if tool == "nemo" else keys)
+    text = container_commands(documents) or text
     if _SHELL.search(text) and (source := _from_script(text, folder, draft)):
         return source
     raise UnknownFormatError(f"this is no launch configuration of {COVERED}; check the file.")
@@ -109,7 +117,7 @@ def _from_script(text: str, folder: Path | None, draft: Draft) -> Source | None:
     if (launch := launch_in(script, draft)) is None:
         return None
     if launch.tool not in ("vllm", "sglang"):
-        count_gpus(launch, script, draft)
+        count_gpus(launch.launcher, script, draft)
     _note_unknowns(script, launch.arguments, Options(launch.tool, {}, draft.notes), draft)
     return Source(f"{launch.tool}-flags", options_of(launch, script, read, draft))
 
@@ -119,6 +127,13 @@ def _note_unknowns(script: Script, arguments: list[str], options: Options, draft
         draft.notes.assume("not set", ", ".join(list(script.absent)[:20]), "--set env.NAME=VALUE sets a variable")
     for path in script.unread[:5]:
         draft.notes.warn(f"The script sources {path[:100]}, which is out of reach; what that sets is not read.")
+    for name in (each for each in script.overruled if each in draft.environment):
+        draft.notes.warn(f"env.{name} has no effect, since the script sets ${name} itself; change it there.")
+    for word in list(filter(_NEARLY_A_FLAG.match, arguments))[:5]:
+        draft.notes.warn(f"{quoted(shown(word))} is not read as an option; check its dashes and its quotes.")
+    settings = (shown(f"{name}={''.join(items[:1])}")[:80] for name, items in script.values.items())
+    if tuning := list(filter(_TUNING.match, settings)):
+        draft.notes.warn(f"Variables that are not modelled, and may affect speed or memory: {', '.join(tuning[:12])}.")
     marks = dict.fromkeys(mark.groups() for word in arguments for mark in MARK.finditer(word))
     for kind, name, flags in list(marks)[:50]:
         if at_stake := [each for each in flags.split(",") if each and not options.is_harmless(each)]:

@@ -15,6 +15,8 @@ from flopcast.launch.read.torchtitan import built_in_config
 from flopcast.launch.shell.script import Script
 from flopcast.launch.shell.values import MARK, as_run, is_known, shown
 
+_SWITCH, _LIST = re.compile(r"(enable|disable|no|trust|enforce|async)_|ep$"), re.compile(r"served_model|lora|allowed")
+
 
 def options_of(launch: Launch, script: Script, read: Reader, draft: Draft) -> dict[str, Any]:
     """The tool's flags, on top of the file that they name."""
@@ -34,13 +36,16 @@ def options_of(launch: Launch, script: Script, read: Reader, draft: Draft) -> di
 
     match launch.tool:
         case "vllm" | "sglang":
+            leading = leading or _stray_checkpoints(flags)
             model = {"--model-tag" if launch.tool == "vllm" else "--model": Words(leading[:1])} if leading else {}
             return engine_keys(named("--config")) | model | flags
         case "deepspeed":
             return flattened(named("--deepspeed_config") or named("--deepspeed")) | _over_auto(flags)
         case "accelerate":
-            own = {name: value for name, value in flags_of(launch.launcher)[1].items() if "num_" in key_of(name)}
-            return flattened(named("--config_file") or named("--config")) | own | flags
+            own = flags_of(launch.launcher[launch.launcher.index("accelerate") :])[1]
+            own = {name: value for name, value in own.items() if key_of(name) not in ("config", "m")}
+            keys, overridden = flattened(named("--config_file") or named("--config")), set(map(key_of, own))
+            return {key: each for key, each in keys.items() if key.rpartition(".")[2] not in overridden} | own | flags
         case "megatron":
             try:
                 file = flattened(named("--deepspeed_config"))
@@ -66,6 +71,16 @@ def engine_keys(table: Mapping[str, Any]) -> dict[str, Any]:
     """An engine's YAML has its flags as keys, and tables where a flag takes JSON."""
     flattened(table)  # which bounds its size
     return {str(key): json.dumps(each, default=str) if isinstance(each, dict) else each for key, each in table.items()}
+
+
+def _stray_checkpoints(flags: dict[str, Any]) -> list[str]:
+    """The checkpoint may also follow a flag, as in `vllm serve -tp 2 Qwen/Qwen3-8B`."""
+    if {"model", "model_path"} & set(map(key_of, flags)):
+        return []
+    spare = (
+        words[not _SWITCH.match(key_of(name)) :] for name, words in flags.items() if not _LIST.search(key_of(name))
+    )
+    return [word for words in spare for word in words if "/" in word]
 
 
 def _over_auto(flags: dict[str, Any]) -> dict[str, Any]:

@@ -110,7 +110,8 @@ def config_of(network: Network, notes: Notes) -> dict[str, Any]:
         trials.append((len(set(apart) - set(_SLIGHT)), len(apart), len(trials), apart, config))
     grave, _, _, apart, config = min(trials)
     if grave:
-        traits = ", ".join(f"{name} {getattr(wanted, name)}"[:40] for name in apart if name not in _SLIGHT)
+        said = {name: f"{name} {getattr(wanted, name)}"[:40] for name in apart if name not in _SLIGHT}
+        traits = ", ".join((said | ({"gated": "MLP without a gate"} if "gated" in said else {})).values())
         raise InputError(f"model: no family that is covered has this network's {traits}; give a near one with --model.")
     if apart:
         slight = ", ".join(_SLIGHT[name] for name in apart)

@@ -67,6 +67,8 @@ class Options:
         if self._facts.get("abbreviates"):
             cut = (key[:end] for key in keys for end in range(LEAST_ABBREVIATION, len(key)))
             keys = [*keys, *cut]
+        if self._facts.get("flags_for_keys"):
+            keys += [key.rpartition(".")[2] for key in keys]
         self._seen.update(keys)
         given = [each for key, each in self._values.items() if key in keys and each[1] is not None]
         return given[-1] if given else (names.split()[0], None)
@@ -118,7 +120,8 @@ class Options:
         if value is None:
             return default
         is_on = _BOOLEANS.get("".join(value[:1]).lower(), True) if isinstance(value, Words) else value
-        return bool(checked_value(is_on, bool, name)) == (key_of(name) in map(key_of, names.split()))
+        is_negated = key_of(name).rpartition(".")[2].startswith("no_")
+        return bool(checked_value(is_on, bool, name)) != is_negated
 
     def has(self, names: str) -> bool:
         return self.raw(names)[1] is not None

@@ -13,12 +13,14 @@ FSDP, DEEPSPEED = "fsdp_config.fsdp_", "deepspeed_config."
 STRATEGIES = {"full_shard": (3, False), "shard_grad_op": (2, False), "no_shard": (0, False)}
 STRATEGIES |= {"hybrid_shard": (3, True), "hybrid_shard_zero2": (2, True)}
 _BY_NUMBER = {str(number): each for number, each in enumerate(STRATEGIES.values(), 1)}
+_KIND_FLAGS = {"--use_fsdp": "fsdp", "--use_deepspeed": "deepspeed", "--multi_gpu": "ddp"}
 _PRECISIONS = {"bf16": "bf16", "fp16": "fp16", "fp8": "fp8-tensorwise"}
 
 
 def read_accelerate(options: Options, draft: Draft) -> None:
     kinds = {"fsdp": "fsdp", "deepspeed": "deepspeed", "multi_gpu": "ddp", "no": "ddp", "false": "ddp"}
-    kind = options.choice("distributed_type", kinds, "FSDP")
+    flagged = [kind for flag, kind in _KIND_FLAGS.items() if options.switch(flag)]
+    kind = next(iter(flagged), options.choice("distributed_type", kinds, None if flagged else "FSDP"))
     draft.job["software"] = "deepspeed" if kind == "deepspeed" else "fsdp"
     total, nodes = max(0, options.get("num_processes", Signed) or 0), options.degree("num_machines")
     draft.count_gpus(total or None, total // nodes)

@@ -18,8 +18,8 @@ _SAME_SHAPES = re.compile(
     r"|(quantized\.)?w[48]a\d+)$"
 )
 _RETRAINED = {"deepseek-r1": "deepseek-v3", "deepseek-v3.1": "deepseek-v3"}
-_FORMATS = {"nvfp4": "nvfp4", "mxfp4": "mxfp4", "fp4": "nvfp4", "fp8": "fp8", "int8|w8a(8|16)": "int8"}
-_FORMATS |= {"awq|gptq|int4|w4a16": "int4", "bf16": "bf16"}
+_FORMATS = {"nvfp4": "nvfp4", "mxfp4": "mxfp4", "fp4": "nvfp4", "fp8": "fp8", "int8|8bit|w8a(8|16)": "int8"}
+_FORMATS |= {"awq|gptq|int4|4bit|nf4|w4a16": "int4", "gguf": "unknown", "bf16": "bf16"}
 NATIVE_FORMATS = {"deepseek-v3": "fp8", "gpt-oss-120b": "mxfp4", "gpt-oss-20b": "mxfp4"}  # as their makers publish them
 
 

@@ -42,6 +42,9 @@ def read_deepspeed(options: Options, draft: Draft) -> None:
     is_auto = any(options.raw(key)[1] == "auto" for key in _BATCH_KEYS)
     if steps is None and not is_auto and bool(batch) != bool(micro):
         steps = draft.notes.default(_BATCH_KEYS[2], None, 1, "DeepSpeed's default")
+    if batch and micro and steps and dp and batch != micro * steps * dp:
+        problem = f"train_batch_size {batch} is not {micro} x {steps} steps x dp {dp}, so DeepSpeed would refuse it"
+        draft.notes.warn(f"{problem}; check --gpus. The forecast keeps the batch and the micro-batch.")
     put_batch(options, draft, dp, (batch, micro, steps), '"auto"' if is_auto else "")
     put_zero(options, draft, None)
     put_script_recompute(options, draft, None)

@@ -53,6 +53,8 @@ def read_vllm(options: Options, draft: Draft) -> None:
     if drafts and not count:
         draft.need("serve.draft_tokens", None, "the draft model's config sets it")
     _put_drafts(draft, count, bool(drafts))
+    if drafts and not re.search("mtp|eagle", str(drafts.get("method"))):  # drafts of another cost
+        options.unread("--speculative-config", "-sc")
     if options.switch("--enable-prefix-caching", True):
         _note_prefixes(draft)
 
@@ -106,8 +108,14 @@ def _read_engine(options: Options, draft: Draft, model_flags: str) -> None:
     stored = put_checkpoint(draft, options.raw(model_flags)[1])
     half, method = options.choice("--dtype", _HALVES), options.word("--quantization -q")
     if stored is None and draft.is_given("model"):
-        stored = "half" if half and not method else weights_of(draft.fields.get("model")) or "half"
+        published = weights_of(draft.fields.get("model")) or "half"
+        stored = "half" if half and not method else published
+        if stored != published and published != half and not draft.is_given("serve.weights"):
+            doubt = f"The weights are taken to be {half}, by --dtype, but this model is published in {published}"
+            draft.notes.warn(f"{doubt}. If your checkpoint is too, add --set serve.weights={published}.")
     weights = (_METHODS.get(method) or format_in_name(method.replace("_", " ")) or stored) if method else stored
+    if (weights, stored) == ("int4", "int8"):  # GPTQ and its like also have 8 bits
+        weights = stored
     if weights == "unknown" or (method and weights == "half"):
         draft.need("serve.weights", None, "the checkpoint's format is not known")
     elif weights:

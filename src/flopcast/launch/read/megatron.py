@@ -6,7 +6,7 @@ from flopcast.launch.draft import Draft
 from flopcast.launch.options import Options
 from flopcast.launch.read.common import Rate, expanded, layers_of, put_network, put_pipeline, put_recompute
 from flopcast.launch.read.deepspeed import Stage, put_zero
-from flopcast.launch.read.megatron_network import read_network
+from flopcast.launch.read.megatron_network import is_deepspeeds, read_network
 
 FP8_RECIPES = {"delayed": "fp8-tensorwise", "tensorwise": "fp8-tensorwise", "blockwise": "fp8-blockwise"}
 FP8_RECIPES |= {"mxfp8": "mxfp8"}
@@ -44,7 +44,7 @@ def read_megatron(options: Options, draft: Draft) -> None:
 def put_experts(options: Options, draft: Draft, prefix: str, tp: int) -> None:
     """NeMo's keys have the names of Megatron's flags."""
     ep, expert_tp = (
-        options.degree(f"{prefix}expert-model-parallel-size"),
+        options.degree(f"{prefix}expert-model-parallel-size {prefix}moe-expert-parallel-size"),
         options.size(f"{prefix}expert-tensor-parallel-size"),
     )
     overlaps = options.switch(f"{prefix}overlap-moe-expert-parallel-comm")
@@ -92,12 +92,14 @@ def _read_train(options: Options, draft: Draft) -> None:
         precision = recipe
     draft.need("train.precision", precision, "without --bf16 or --fp16 it trains in fp32, which is not covered")
 
-    main_grads = options.word("--main-grads-dtype") or "fp32"
+    main_grads = options.word("--main-grads-dtype --megatron-fsdp-main-grads-dtype") or "fp32"
     in_fp32 = options.switch("--accumulate-allreduce-grads-in-fp32") or (not is_fp16 and main_grads == "fp32")
     moments = {options.word(name) or "fp32" for name in ("--exp-avg-dtype", "--exp-avg-sq-dtype")}
     if len(moments) > 1:
         options.unread("--exp-avg-dtype", "--exp-avg-sq-dtype")
-    is_local = options.word("--transformer-impl") == "local" and not options.switch("--use-flash-attn")
+    # Megatron-DeepSpeed's own layers are its default.
+    is_local = options.word("--transformer-impl", "local" if is_deepspeeds(options) else None) == "local"
+    is_local &= not any(options.switch(f"--use-flash-attn{each}") for each in ("", "-v1", "-v2", "-triton", "-builder"))
     is_unfused = options.word("--attention-backend") in ("unfused", "local") or is_local
     dropouts = [options.get(f"--{name}-dropout", Rate, 0.1) for name in ("hidden", "attention")]
     optimizers = {"adam": None, "sgd": "sgd", "muon": "muon", "dist_muon": "muon"}
@@ -160,7 +162,7 @@ def _read_sharding(options: Options, draft: Draft, replicas: int | None) -> None
         zero = 2 if options.switch("--torch-fsdp2-no-reshard-after-forward") else 3
     reduces, gathers = options.switch("--overlap-grad-reduce"), options.switch("--overlap-param-gather")
     if zero == 1 and reduces and not gathers:
-        draft.notes.warn("Without --overlap-param-gather the weights' gather is exposed, but the forecast hides it.")
+        note_exposed_gather(draft, "--overlap-param-gather")
     copies = options.degree("--num-distributed-optimizer-instances")
     group = max(1, replicas // copies) if zero and replicas and copies > 1 else None
     draft.put("plan", zero=zero, shard_group=group, dp_overlap=reduces or zero > 1)
@@ -170,6 +172,10 @@ def _read_sharding(options: Options, draft: Draft, replicas: int | None) -> None
         draft.put("plan", offload_activations=True)
     else:
         options.unread("--cpu-offloading-num-layers")
+
+
+def note_exposed_gather(draft: Draft, option: str) -> None:
+    draft.notes.warn(f"Without {option} the weights' gather is exposed, but the forecast hides it.")
 
 
 def _read_recompute(options: Options, draft: Draft) -> None:

@@ -44,29 +44,45 @@ def read_network(options: Options) -> Network:
     return _with_latents(options, _with_experts(options, _with_windows(options, network)))
 
 
+def is_deepspeeds(options: Options) -> bool:
+    """Megatron-DeepSpeed has flags and defaults of its own."""
+    return options.peek("--deepspeed") is not None
+
+
+def window_of(options: Options, name: str) -> int:
+    """The option counts the tokens before the query, and a config's window includes the query. 0 if there is none."""
+    left = next(iter(options.items(name)), "-1").lstrip("(")
+    if not re.fullmatch(r"-1|\d{1,9}", left):
+        raise InputError(f"{name}: {quoted(left)} is not a length; write one like 4096,0.")
+    return int(left) + 1
+
+
 def _with_windows(options: Options, network: Network) -> Network:
-    if not (sides := options.items("--window-size")):
+    if not (window := window_of(options, "--window-size")):
         return network
-    if not re.fullmatch(r"\(?\d{1,9}", sides[0]):
-        raise InputError(f"--window-size: {quoted(sides[0])} is not a length; write one like 4096,0.")
     chosen = _per_layer(options, "--window-attn-skip-freq", network.layers)
     every = range(network.layers)
     sliding = [
         each for each in every if ((each + 1) % chosen if isinstance(chosen, int) else not chosen or chosen[each])
     ]
-    # The flag counts the tokens before the query, and a config's window includes the query.
-    return network._replace(window=int(sides[0].lstrip("(")) + 1, windowed_layers=tuple(sliding))
+    return network._replace(window=window, windowed_layers=tuple(sliding))
 
 
 def _with_experts(options: Options, network: Network) -> Network:
     experts = options.get("--num-experts", Count) or 0
-    if experts == 1 and options.peek("--deepspeed") is not None:  # Megatron-DeepSpeed's way to say none
+    if len(set(options.items("--num-experts"))) > 1 or options.word("--mlp-type") == "residual":
+        raise InputError("--num-experts: pyramid or residual experts are not covered; give a near one with --model.")
+    if experts == 1 and is_deepspeeds(options):  # its way to say none
         experts = 0
     chosen = _per_layer(options, "--moe-layer-freq", network.layers) or 1
     every = range(network.layers)
+    if is_deepspeeds(options):
+        interval = options.size("--expert-interval", 2 if experts else None) or 1
+        chosen = [(each + 1) % interval == 0 for each in every]
+    name, usual = ("--topk", 1) if is_deepspeeds(options) else ("--moe-router-topk", 2)
     return network._replace(
         experts=experts,
-        top_k=options.size("--moe-router-topk", 2 if experts else None) or 0,
+        top_k=options.size(name, usual if experts else None) or 0,
         expert_ffn=options.size("--moe-ffn-hidden-size") or network.ffn,
         shared_ffn=options.get("--moe-shared-expert-intermediate-size", Count) or 0,
         shared_gate=options.switch("--moe-shared-expert-gate"),

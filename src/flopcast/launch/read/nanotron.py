@@ -27,7 +27,7 @@ def read_nanotron(options: Options, draft: Draft) -> None:
     draft.need("train.precision", half, "fp32 is not covered")
     # Without fp32 gradients there is no master copy either: the optimizer works on the 16-bit weights.
     is_narrow = not options.switch("optimizer.accumulate_grad_in_fp32", True)
-    if options.word(f"{_MODEL}_attn_implementation") in ("sdpa", "flex_attention"):
+    if options.word(f"{_MODEL}_attn_implementation") not in ("", "flash_attention_2"):
         options.unread(f"{_MODEL}_attn_implementation")
     draft.put(
         "train",

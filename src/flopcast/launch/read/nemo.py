@@ -9,8 +9,8 @@ from flopcast.launch.draft import Draft
 from flopcast.launch.networks import Network
 from flopcast.launch.options import Options
 from flopcast.launch.read.common import Rate, Signed, layers_of, put_network, put_pipeline, required
-from flopcast.launch.read.megatron import put_checkpointing, put_experts, stages_between
-from flopcast.launch.read.megatron_network import POSITIONS
+from flopcast.launch.read.megatron import note_exposed_gather, put_checkpointing, put_experts, stages_between
+from flopcast.launch.read.megatron_network import POSITIONS, window_of
 from flopcast.models.keys import Count, Layers, Size
 
 _REFERENCE = re.compile(r"\$\{(\.*)(?:training\.)?([\w.]+)\}")
@@ -55,11 +55,14 @@ def read_nemo(options: Options, draft: Draft) -> None:
     zero = int("distributed" in options.word("model.optim.name"))
     if options.switch("model.fsdp"):
         zero = options.choice("model.fsdp_sharding_strategy", {"full": 3, "hybrid": 3, "grad": 2}, "full")
+        if options.word("model.fsdp_sharding_strategy") == "hybrid":
+            draft.need("plan.shard_group", per_node, "the GPUs of a node")
     # Apex's distributed Adam overlaps unless told not to; Megatron-Core's optimizer only when told to.
     overlaps = options.switch(
         "model.optim.overlap_grad_sync", options.word("model.optim.name") == "distributed_fused_adam"
     )
-    options.has("model.optim.overlap_param_sync")
+    if not options.switch("model.optim.overlap_param_sync") and overlaps and zero == 1:
+        note_exposed_gather(draft, "model.optim.overlap_param_sync")
     draft.put("plan", zero=zero, dp_overlap=overlaps or zero > 1, sequence_parallel=is_split)
     draft.put("plan", tp_overlap=options.switch("model.ub_tp_comm_overlap") and is_split)
     put_experts(options, draft, "model.", tp)
@@ -123,6 +126,8 @@ def _network(options: Options) -> Network:
         qkv_biases=options.switch("model.qkv_bias") or biases,
         qk_norm=options.switch("model.qk_layernorm"),
         tied=options.switch("model.share_embeddings_and_output_weights", True),
+        window=window_of(options, "model.window_size"),
+        windowed_layers=tuple(range(layers)),
         experts=experts if experts > 1 else 0,
         top_k=options.size("model.moe_router_topk", 2 if experts > 1 else None) or 0,
         expert_ffn=ffn,

@@ -10,13 +10,13 @@ from functools import partial
 from itertools import takewhile
 
 from flopcast.errors import InputError
-from flopcast.launch.shell.syntax import Assignment, Command, Compound, Statement, parse
+from flopcast.launch.shell.syntax import DECLARERS, Assignment, Command, Compound, Statement, parse
 from flopcast.launch.shell.values import as_run, holds, is_known, matches, opaque, shown, whole_number
 from flopcast.launch.shell.variables import Values, Variables
 
 MAX_ROUNDS = 1000
 _SUM_ASSIGNMENT = re.compile(r"[\s(]*([A-Za-z_]\w*)\s*([-+*/]?)=(?!=)(.*)", re.DOTALL)
-_SILENT = ("echo", "printf", "export", "local", "declare", "readonly", "typeset", "set", "mkdir", "cd", ":")
+_SILENT = ("echo", "printf", *DECLARERS, "set", "mkdir", "cd", ":")
 Outcome = bool | None
 
 
@@ -28,7 +28,8 @@ class Script(Variables):
         self.files: dict[str, str] = {}  # that the script writes from here-documents
         self.unread: list[str] = []
         self._read, self._functions, self._has_left = read, dict[str, Statement](), False
-        self._has_broken = False
+        self._has_broken = self._has_returned = False
+        self._hidden: list[Values] = []  # for each function under way, what its locals hide
         self._follow(text)
 
     def output_of(self, source: str) -> str:
@@ -57,6 +58,8 @@ class Script(Variables):
         return self._run(parse(text, self.depth))
 
     def _run(self, statement: Statement) -> Outcome:
+        if self._has_returned:
+            return None
         self.depth += 1
         self.spend(0)
         outcome = self._command(statement) if isinstance(statement, Command) else self._compound(statement)
@@ -67,6 +70,11 @@ class Script(Variables):
         match node.kind:
             case "group" | "arm":
                 return [True, *map(self._run, node.bodies)][-1]
+            case "subshell":
+                self.spend(len(self.values))
+                outer, outcome = dict(self.values), self._run(node.bodies[0])
+                self._restore(outer)
+                return outcome
             case "not":
                 return None if (outcome := self._run(node.bodies[0])) is None else not outcome
             case "chain":
@@ -97,7 +105,7 @@ class Script(Variables):
     def _repeat(self, test: Callable[[], Outcome], body: Statement, step: str) -> None:
         self._has_broken = False
         for _ in range(MAX_ROUNDS):
-            if not (outcome := test()) or self._has_broken:
+            if not (outcome := test()) or self._has_broken or self._has_returned:
                 break
             self._run(body)
             self._sum(step)
@@ -123,6 +131,7 @@ class Script(Variables):
     def _choose(self, tests: list[Callable[[], Outcome]], bodies: list[Statement]) -> None:
         """Follow the first body whose test holds, and any before it whose test may."""
         ends: list[Values] = []
+        is_certain = True
         had_left = self._has_left
         for test, body in zip(tests, bodies, strict=False):
             if (outcome := test()) is False:
@@ -130,6 +139,8 @@ class Script(Variables):
             self.spend(len(self.values))
             before, self._has_left = dict(self.values), False
             self._run(body)
+            is_certain &= bool(outcome)
+            self._has_returned &= is_certain  # otherwise the rest of the function may still run
             if not self._has_left:  # a way that only complains and exits is not the way to the launch
                 ends.append(self.values)
             self.values = before
@@ -172,9 +183,26 @@ class Script(Variables):
         self.assign(assignment.name, items)
 
     def _command(self, command: Command) -> Outcome:
+        """`A=1 command` sets A for that command alone, and `local A` for its function."""
         words = self.fields(command.words)
+        names = [each.name for each in command.assignments]
+        before = {name: self.values[name] for name in names if name in self.values}
+        if words[:1] == ["local"] and self._hidden:
+            self._hidden[-1] = {name: self.values.get(name, ()) for name in (*names, *words[1:])} | self._hidden[-1]
         for assignment in command.assignments:
             self._set(assignment)
+        outcome = self._obey(command, words)
+        # torchtitan's run_train.sh is not followed, so its variables are kept for the reader.
+        if words and words[0] not in DECLARERS and not any(word.endswith("train.sh") for word in words):
+            self._restore(before)
+        return outcome
+
+    def _restore(self, values: Values) -> None:
+        self.spend(len(values) and len(self.values))
+        if values:
+            self.values = {name: items for name, items in (self.values | values).items() if items or name not in values}
+
+    def _obey(self, command: Command, words: list[str]) -> Outcome:
         if "<<" in command.redirects and ">" in command.redirects:
             self.files[self.text(command.redirects[">"])] = self.text(command.redirects["<<"])
         # An empty prefix, such as a launcher that is not set, leaves the next word to be the command.
@@ -186,6 +214,9 @@ class Script(Variables):
                 return False
             case ["exit", *_]:
                 self._has_left = True
+            case ["return", *_]:
+                self._has_returned = bool(self._hidden)
+                return None
             case ["break", *_]:
                 self._has_broken = True
             case ["let", *sums]:
@@ -202,13 +233,18 @@ class Script(Variables):
             case ["source" | ".", path, *_]:
                 self._source(path)
             case [name, *arguments] if name in self._functions:
-                outer, self.arguments = self.arguments, arguments
-                outcome = self._run(self._functions[name])
-                self.arguments = outer
-                return outcome
+                return self._call(name, arguments)
             case [name, *_] if name not in (*_SILENT, "true"):
                 return self._start(words)
         return True
+
+    def _call(self, name: str, arguments: list[str]) -> Outcome:
+        outer, self.arguments = self.arguments, arguments
+        self._hidden.append({})
+        outcome = self._run(self._functions[name])
+        self._restore(self._hidden.pop())
+        self.arguments, self._has_returned = outer, False
+        return outcome
 
     def _source(self, path: str) -> None:
         if (text := self._read(path)) is not None:

@@ -13,7 +13,7 @@ _REDIRECT = re.compile(r"(\d?)(<<<|<<-?|&>>?|>>|[<>]&?(?!\())")
 _JOINT = re.compile(r"&&|\|\||\|&?")
 _CASE_END = re.compile(r";;&?|;&")
 _TEST_OPERATOR = re.compile(r"[&|<>()]{1,2}")
-_DECLARERS = ("export", "local", "declare", "readonly", "typeset")
+DECLARERS = ("export", "local", "declare", "readonly", "typeset")
 _CLOSERS = ("then", "elif", "else", "fi", "do", "done", "esac", "}")
 
 
@@ -34,7 +34,7 @@ class Command(NamedTuple):
 class Compound(NamedTuple):
     """`if` has conditions and bodies in turn. `case` has a subject, and an `arm` with patterns for each body."""
 
-    kind: Literal["group", "chain", "not", "if", "case", "arm", "for", "while", "function", "arithmetic"]
+    kind: Literal["group", "subshell", "chain", "not", "if", "case", "arm", "for", "while", "function", "arithmetic"]
     bodies: list["Statement"]
     words: tuple[Word, ...] = ()
     names: tuple[str, ...] = ()  # of a function or a loop's variable, a chain's operators, or a sum's source
@@ -112,7 +112,7 @@ class _Parser(Scanner):
         if self.skip("("):
             if self.text.startswith("(", self.at):
                 return Compound("arithmetic", [], names=(self.parenthesised(),))
-            return self._closed(")", start)
+            return Compound("subshell", [self._closed(")", start)])
         if (keyword := self._keyword()) in ("", "in", *_CLOSERS):
             return None
         self.skip(keyword)
@@ -175,7 +175,7 @@ class _Parser(Scanner):
         while self.take(_BLANKS) and self.at < len(self.text):
             if not command.words and not command.assignments and self._keyword() in _CLOSERS:
                 break
-            may_assign = not command.words or command.words[0][0].text in _DECLARERS
+            may_assign = not command.words or command.words[0][0].text in DECLARERS
             if redirect := self.take(_REDIRECT):
                 self.take(_BLANKS)
                 command.redirects[redirect[0]] = target = self.word()

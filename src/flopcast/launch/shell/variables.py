@@ -19,7 +19,16 @@ class Variables:
         count = max((n for n in range(MAX_ARGUMENTS) if str(n) in environment), default=0)
         self.arguments = [environment.get(str(n), unset(str(n))) for n in range(1, count + 1)]
         self.absent: dict[str, None] = {}  # the variables that a default or a test has found unset
+        self._used: set[str] = set()  # of the environment, those whose own value was read
         self.depth, self._work = 0, 0
+
+    @property
+    def overruled(self) -> list[str]:
+        """Variables of the environment that the script replaced without reading them."""
+        return [name for name in self.environment if name not in self._used and self._differs(name)]
+
+    def _differs(self, name: str) -> bool:
+        return self.values.get(name) != (self.environment[name],)
 
     def output_of(self, source: str) -> str:
         raise NotImplementedError
@@ -98,6 +107,8 @@ class Variables:
         if name.isdecimal():
             return self.arguments[int(name[:3]) - 1 :][:1] or [unset(name)]
         items = self.values.get(name)
+        if name in self.environment and not self._differs(name):
+            self._used.add(name)
         if subscript in ("@", "*"):
             return [unset(name)] if items is None else list(items)
         index = whole_number(self.arithmetic(subscript)) if subscript else 0
