@@ -53,8 +53,7 @@ def traced(target: str, shapes: Sequence[str], flags: Mapping[str, Any]) -> Trac
     with _running(path):
         source = path.read_bytes()
         frameworks = {flags["framework"]} if flags["framework"] else _imported(source)
-        # Modules are built on the meta device, so that their weights take no memory.
-        with optional("torch").device("meta") if "torch" in frameworks else contextlib.nullcontext():
+        with _on_meta() if "torch" in frameworks else contextlib.nullcontext():
             program, given = _program(_loaded(path, source), name)
         if any(each.__module__.startswith("torch.nn") for each in type(program).__mro__):
             frameworks = {"torch"}
@@ -64,6 +63,13 @@ def traced(target: str, shapes: Sequence[str], flags: Mapping[str, Any]) -> Trac
             raise InputError(f"trace: {name} needs a shape for each argument; add some like 8x4k:bf16 or 8x4k:int64.")
         trace = (_torch if "torch" in frameworks else _jax)(program, given, arguments, dtype, flags)
     return replace(trace, name=name)
+
+
+def _on_meta() -> contextlib.AbstractContextManager[None]:
+    optional("torch")
+    from flopcast.trace.torch_as_gpu import building
+
+    return building()
 
 
 def _argument(text: str) -> Argument:

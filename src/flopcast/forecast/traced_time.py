@@ -149,9 +149,12 @@ def _disclose(priced: Priced, chip: Chip, has_recipe: bool, notes: Notes) -> Non
     units = {unit_of(call.inputs[:2]) for call, _ in priced if call.kind in ("product", "attention")}
     if "fp32" in units and not has_recipe and chip.architecture.name != "tpu":
         notes.warn(
-            "Products of 32 bits or more are priced as TF32, at half the 16-bit rate. Strict fp32, which is PyTorch's "
+            "Products of 32 bits are priced as TF32, at half the 16-bit rate. Strict fp32, which is PyTorch's "
             "default, is several times slower; trace in 16 bits to price that."
         )
+    types = {each.dtype for call, _ in priced if call.kind == "product" for each in call.inputs[:2]}
+    for dtype in sorted(types & {"float64", "complex64", "complex128"}):
+        notes.warn(f"Products of {dtype} are priced as real ones of 32 bits. They can be many times slower.")
     for unit in sorted(units - {"fp32", *chip.peak_flops_s}):
         notes.warn(f"{chip.name} has no {unit} rate, so those products are priced in {chip.half_unit}.")
     if any(isinstance(call.work, Attention) and not call.work.mask.causal for call, _ in priced):

@@ -1,5 +1,6 @@
 """Finding attention that is written out: a product, a softmax, and a product with the result."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -24,7 +25,7 @@ _EXPONENTIALS = ("exp", "exp2", "_softmax", "_safe_softmax")
 
 def with_attention(calls: Sequence[Call], results: Iterable[Operand]) -> list[Call]:
     """Each pass over one set of scores becomes one call, unless the program returns the scores."""
-    readers, makers, kept = readers_of(list(calls)), makers_of(list(calls)), {each.array for each in results}
+    readers, makers, kept = readers_of(calls), makers_of(calls), {each.array for each in results}
     position = {call: index for index, call in enumerate(calls)}
     replaced: dict[Call, Call | None] = {}
     for first in calls:
@@ -95,7 +96,9 @@ def _attention(members: list[Call], between: set[Array]) -> Attention | None:
     forward = [each for each in heavy if each.phase != "backward"]
     light = [each for each in others if each.kind in FUSIBLE and each.phase != "backward"]
     has_softmax = any(each.name in _EXPONENTIALS for each in light) and any(each.kind == "reduce" for each in light)
-    is_closed = all(_is_plain(each) and each.flops for each in heavy) and len(forward) <= 1 <= len(heavy) <= 5
+    # A classifier's softmax leads to no second product, and to at most two in the backward pass.
+    is_closed = all(_is_plain(each) and each.flops for each in heavy) and len(forward) <= 1 and len(heavy) <= 5
+    is_closed = is_closed and (bool(forward) or len(heavy) > 2)
     if not (has_softmax and is_closed and isinstance(scores := first.work, Product)):
         return None
     # A recomputation may stop short of the second product.
@@ -127,14 +130,16 @@ def _joined(members: list[Call], work: Attention, readers: dict[Array, list[Call
         products = [each for each in members if each.kind == "product" and (each.phase == "backward") == is_backward]
         if not products:
             continue
-        inputs = {each.array: each for call in products for each in call.inputs[:2] if each.array not in made}
-        operands = [each for call in products for each in call.inputs[:2] if each.array in inputs]
+        operands = [each for call in products for each in call.inputs[:2] if each.array not in made]
+        uses = Counter(each.array for each in operands)
+        if is_backward and (twice := next((each for each in operands if uses[each.array] == 2), None)):
+            operands.remove(twice)  # the result's gradient, which two products take
         outputs = [each for call in products for each in call.outputs if not _stays_in(each, replaced, readers)]
         last = products[-1]
         replaced[last] = Call(
             name="attention, gradient" if is_backward else "attention",
             kind="attention",
-            inputs=(*inputs.values(), sums) if is_backward else tuple(operands),
+            inputs=(*operands, sums) if is_backward else tuple(operands),
             outputs=tuple(outputs) if is_backward else (*outputs, sums),
             flops=work.flops * (2 if is_backward else 1),
             work=work,

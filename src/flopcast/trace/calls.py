@@ -61,8 +61,12 @@ def copy(site: Site) -> Call:
     return pointwise(site, float(site.outputs[0].dtype != source.dtype))
 
 
-def reduction(site: Site) -> Call:
-    return site.call("reduce", max(0, site.inputs[0].elements - site.outputs[0].elements))
+def reduction(site: Site, axes: Sequence[int] = ()) -> Call:
+    """Without `axes` it takes them all."""
+    shape, removed = site.inputs[0].shape, max(0, site.inputs[0].elements - site.outputs[0].elements)
+    last = max((axis for axis, size in enumerate(shape) if size > 1), default=0)
+    across_rows = bool(removed and axes) and last not in (axis % len(shape) for axis in axes)
+    return replace(site.call("reduce", removed), across_rows=across_rows)
 
 
 def sort(site: Site, length: int) -> Call:

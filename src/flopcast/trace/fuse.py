@@ -11,6 +11,8 @@ from flopcast.trace.record import FUSIBLE, Array, Call, Operand, makers_of, read
 MOST_ROW_ELEMENTS = 32_768
 # A value is made again by its readers if that reads no more than the value itself, and some statistics.
 REMAKE_RATIO = 1.25
+# A rotary embedding reads each half of a head twice, in one kernel. Slices that overlap more are a stencil's.
+MOST_OVERLAP = 2.0
 RANDOM = ("native_dropout", "bernoulli", "rand", "randn", "rand_like", "randn_like", "uniform", "normal", "random_bits")
 Reads = dict[Array, Operand]
 
@@ -34,6 +36,7 @@ def chains(calls: Sequence[Call]) -> dict[Call, list[Call]]:
     level: dict[Call, int] = {}
     parent: dict[Call, Call] = {}
     makers: dict[Array, Call] = {}
+    shifted = _read_shifted(calls)
 
     def root(call: Call) -> Call:
         while parent[call] is not call:
@@ -42,7 +45,7 @@ def chains(calls: Sequence[Call]) -> dict[Call, list[Call]]:
 
     for call in calls:
         before = [makers[each.array] for each in call.inputs if each.array in makers]
-        level[call] = max((level[each] + (not _can_join(each, call)) for each in before), default=0)
+        level[call] = max((level[each] + (not _can_join(each, call, shifted)) for each in before), default=0)
         parent[call] = call
         for each in before:
             if level[each] == level[call]:
@@ -54,7 +57,23 @@ def chains(calls: Sequence[Call]) -> dict[Call, list[Call]]:
     return {call: group for group in groups.values() for call in group}
 
 
-def _can_join(first: Call, second: Call) -> bool:
+def _read_shifted(calls: Sequence[Call]) -> set[Array]:
+    """Arrays whose readers overlap at several offsets, as a stencil's do. They need what other threads make."""
+    read_bytes: dict[Array, float] = defaultdict(float)
+    for call in (each for each in calls if each.kind in FUSIBLE and each.phase == "forward"):
+        for each in (each for each in call.inputs if each.is_part or call.name == "roll"):
+            read_bytes[each.array] += each.size_bytes
+    return {array for array, size_bytes in read_bytes.items() if size_bytes > MOST_OVERLAP * array.buffer.size_bytes}
+
+
+def _must_write(result: Operand, shifted: set[Array]) -> bool:
+    """A write to a slice leaves the rest of the buffer as it is, so nothing can stand in for it."""
+    return result.is_part or result.array in shifted
+
+
+def _can_join(first: Call, second: Call, shifted: set[Array]) -> bool:
+    if first.across_rows or any(_must_write(each, shifted) for each in first.outputs):
+        return False
     if first.kind == "reduce" and first.inputs[0].elements > MOST_ROW_ELEMENTS * max(1, first.outputs[0].elements):
         return False
     alike = first.loops == second.loops and (first.phase == "forward") == (second.phase == "forward")
@@ -65,7 +84,7 @@ def written_arrays(
     calls: Sequence[Call], group_of: dict[Call, list[Call]], kept: set[Array]
 ) -> tuple[set[Array], dict[Array, Reads]]:
     """The arrays that reach memory, and what is read in place of each of the others."""
-    readers = readers_of(list(calls))
+    readers, shifted = readers_of(calls), _read_shifted(calls)
     written: set[Array] = set()
     remade: dict[Array, Reads] = {}
     for call in (each for each in calls if each.kind in FUSIBLE):
@@ -73,7 +92,7 @@ def written_arrays(
         is_cheap = call.kind == "pointwise" and call.name not in RANDOM
         for result in call.outputs:
             outside = [each for each in readers.get(result.array, ()) if group_of[each] is not group_of[call]]
-            if result.array in kept or any(each.kind not in FUSIBLE for each in outside):
+            if result.array in kept or _must_write(result, shifted) or any(x.kind not in FUSIBLE for x in outside):
                 written.add(result.array)
             elif not outside:
                 remade |= {result.array: sources} if is_cheap else {}

@@ -15,13 +15,14 @@ Params = Mapping[str, Any]
 
 # XLA folds these into the indexing of their readers.
 VIEWS = words("""reshape squeeze expand_dims transpose broadcast_in_dim slice dynamic_slice rev split unstack
-    stop_gradient name pvary pbroadcast pcast reshard sharding_constraint layout_constraint device_put mesh_cast
+    stop_gradient name pvary pcast reshard sharding_constraint layout_constraint device_put mesh_cast
     optimization_barrier bitcast_convert_type random_wrap random_unwrap copy copy_p tile""")
 COLLECTIVES: dict[str, CollectiveKind] = {
     **dict.fromkeys(("psum", "psum2", "psum_invariant", "unreduced_psum", "pmin", "pmax"), "all_reduce"),
     **dict.fromkeys(("all_gather", "all_gather_invariant", "all_gather_reduced"), "all_gather"),
     **dict.fromkeys(("reduce_scatter", "unreduced_reduce_scatter"), "reduce_scatter"),
     **dict.fromkeys(("all_to_all", "ragged_all_to_all"), "all_to_all"),
+    "pbroadcast": "broadcast",
     "ppermute": "send_recv",
 }
 _POINTWISE = """abs neg sign floor ceil round exp exp2 expm1 log log1p logistic sqrt rsqrt cbrt square integer_pow pow
@@ -31,6 +32,7 @@ _POINTWISE = """abs neg sign floor ceil round exp exp2 expm1 log log1p logistic 
     shift_right_arithmetic nextafter clamp select_n population_count clz reduce_precision mulhi"""
 _RANDOM = "random_bits random_seed random_split random_fold_in random_clone threefry2x32 rng_bit_generator rng_uniform"
 _REDUCTIONS = "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or reduce_xor reduce argmax argmin"
+_LAYOUTS = "concatenate stack pad iota axis_index"
 _WINDOWS = "reduce_window reduce_window_sum reduce_window_max reduce_window_min"
 THREEFRY_OPS = 36  # for 32 bits: 20 rounds of add, rotate and xor, and 12 key additions, give 64 (Salmon et al. 2011)
 
@@ -113,13 +115,12 @@ RULES: dict[str, Callable[[Site, Params], Call]] = {
     **_each("top_k approx_top_k", lambda site, params: calls.sort(site, params["k"])),
     **_each(_POINTWISE, lambda site, _: calls.pointwise(site)),
     **_each(_RANDOM, lambda site, _: calls.pointwise(site, THREEFRY_OPS)),
-    **_each(_REDUCTIONS, lambda site, _: calls.reduction(site)),
+    **_each(_REDUCTIONS, lambda site, params: calls.reduction(site, params.get("axes", ()))),
     **_each(f"{_WINDOWS} select_and_scatter select_and_scatter_add select_and_gather_add", _window),
     **_each("cumsum cumprod cummin cummax", lambda site, _: site.call("kernel", site.inputs[0].elements)),
     **_each("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", _scatter),
     **_each("scatter_add scatter_sub scatter_mul scatter_min scatter_max", _scatter),
-    **_each(
-        "concatenate stack pad iota empty axis_index", lambda site, _: replace(site.call("pointwise"), in_place=True)
-    ),
+    **_each(_LAYOUTS, lambda site, _: replace(site.call("pointwise"), in_place=True)),
+    **_each("empty empty2", lambda site, _: site.call("hold")),
     **_each("pure_callback io_callback debug_callback debug_print", lambda site, _: site.call("kernel")),
 }

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
-from msgspec.structs import replace
 
 from flopcast.errors import InputError
 from flopcast.notes import Notes
-from flopcast.trace import calls
-from flopcast.trace.jax_values import operand
+from flopcast.trace.jax_values import is_split, operand
 from flopcast.trace.jax_walk import Place, Walk
+from flopcast.trace.jax_weights import mark_weights
 from flopcast.trace.known import Known
-from flopcast.trace.record import Array, Buffer, Call, Operand, Product, Recording
+from flopcast.trace.record import Recording
+from flopcast.trace.refusals import needs_data, refuse_if_known
 
 _DEPENDS_ON_DATA = (
     jax.errors.ConcretizationTypeError,
@@ -24,6 +24,10 @@ _DEPENDS_ON_DATA = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+_NOT_COVERED = {
+    "not work for lax.while_loop": "backward: JAX cannot differentiate a while loop; use lax.scan, or leave it out.",
+    "cuDNN is not detected": 'implementation="cudnn" needs a GPU; trace "xla", which is priced as one kernel too.',
+}
 
 
 def on_mesh(fn: Callable[..., Any], mesh: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
@@ -50,11 +54,12 @@ def record_jax(
 ) -> Recording:
     """Leaves that are no arrays, such as a count of heads, stay as they are."""
     leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
+    given: dict[int | str, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}  # in the leaves' order
     arrays = {index: each for index, each in enumerate(leaves) if hasattr(each, "shape") and hasattr(each, "dtype")}
 
     def flat(*values: Any) -> list[Any]:
-        given = dict(zip(arrays, values, strict=True))
-        positional, named = jax.tree.unflatten(tree, [given.get(index, each) for index, each in enumerate(leaves)])
+        traced = dict(zip(arrays, values, strict=True))
+        positional, named = jax.tree.unflatten(tree, [traced.get(index, each) for index, each in enumerate(leaves)])
         return list(jax.tree.leaves(fn(*positional, **named)))
 
     notes = Notes()
@@ -65,23 +70,24 @@ def record_jax(
         operand(var.aval, "input", _given(each))
         for var, each in zip(closed.jaxpr.invars, arrays.values(), strict=False)
     ]
-    seeds = [operand(var.aval) for var in closed.jaxpr.invars[len(inputs) :]]
+    seeds = [operand(var.aval, "input") for var in closed.jaxpr.invars[len(inputs) :]]
     walk = Walk(trips, pins, notes)
-    results = [_whole(each, walk.calls) for each in walk.run(closed, inputs + seeds, Place())]
-    owners = [position for position, each in enumerate(args) for _ in jax.tree.leaves(each)]
-    positions = [owners[index] if index < len(owners) else -1 for index in arrays]
-    _mark_weights(inputs, positions, args, weights, walk.calls, notes)
-    if "shard_map" not in str(closed) and any(_is_split(each) for each in arrays.values()):
-        notes.warn("Shardings outside a shard_map are not followed: the whole program is counted on one device.")
-    return Recording(
-        name,
-        "jax",
-        tuple(walk.calls),
-        tuple(inputs),
-        tuple(results[:outputs]),
-        tuple(results[outputs:]),
-        *(tuple(dict.fromkeys(each)) for each in (walk.unpriced, notes.assumed, notes.warnings)),
-    )
+    results = [walk.written(each, Place(), is_result=True) for each in walk.run(closed, inputs + seeds, Place())]
+    owners = [key for key, each in given.items() for _ in jax.tree.leaves(each)]
+    trees = [key for key, each in given.items() if not hasattr(each, "shape")] if len(given) > 1 else []
+    mark_weights(dict(zip(inputs, (owners[index] for index in arrays), strict=True)), trees, weights, walk.calls, notes)
+    _warn(walk, list(arrays.values()), backward, notes)
+    own, gradients = tuple(results[:outputs]), tuple(results[outputs:])
+    return Recording(name, "jax", tuple(walk.calls), tuple(inputs), own, gradients).noted(walk.unpriced, notes)
+
+
+def _warn(walk: Walk, arrays: list[Any], backward: bool, notes: Notes) -> None:
+    is_sharded = walk.is_sharded or any(is_split(getattr(each, "sharding", None)) for each in arrays)
+    if is_sharded and walk.has_unsplit_work:
+        notes.warn("Shardings outside a shard_map are not followed: the work there is counted whole, on one device.")
+    operands = (each.origin for call in walk.calls if call.is_matmul for each in call.inputs[:2])
+    if backward and any(each.role == "constant" and each.size_bytes for each in operands):
+        notes.warn("A product takes an array that is no argument, and so gets no gradient; pass weights as arguments.")
 
 
 def _program(flat: Callable[..., list[Any]], arrays: list[Any], backward: bool) -> tuple[Any, int]:
@@ -96,13 +102,10 @@ def _program(flat: Callable[..., list[Any]], arrays: list[Any], backward: bool) 
             closed = jax.make_jaxpr(partial(_both_passes, flat))(arrays, seeds)
     except _DEPENDS_ON_DATA as error:
         raise _depends_on_data(error) from None
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         if "Shapes must be 1D sequences of concrete values" in str(error):
             raise _depends_on_data(error) from None
-        if "Reverse-mode differentiation does not work for lax.while_loop" in str(error):
-            raise InputError(
-                "backward: JAX cannot differentiate a while loop; use lax.scan, or leave it out."
-            ) from None
+        refuse_if_known(error, _NOT_COVERED)
         raise
     jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
     return closed.replace(jaxpr=jaxpr), outputs
@@ -127,46 +130,8 @@ def _is_inexact(array: Any) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, np.inexact))
 
 
-def _is_split(array: Any) -> bool:
-    return any(getattr(getattr(array, "sharding", None), "spec", ()))
-
-
 def _given(array: Any) -> Known | None:
     return Known(lambda: array, is_data=True) if isinstance(array, np.ndarray | jax.Array) else None
-
-
-def _whole(result: Operand, recorded: list[Call]) -> Operand:
-    """A result that only views an argument or a constant must still be written."""
-    if result.array.buffer.role == "activation" or not result.shape:
-        return result
-    made = replace(result, array=Array(Buffer(result.size_bytes)))
-    read = replace(result, size_bytes=min(result.size_bytes, result.array.buffer.size_bytes))
-    recorded.append(replace(calls.Site("copy", (read,), (made,)).call("kernel"), in_place=True))
-    return made
-
-
-def _mark_weights(
-    inputs: list[Operand],
-    positions: list[int],
-    args: Sequence[Any],
-    weights: Sequence[int] | None,
-    recorded: list[Call],
-    notes: Notes,
-) -> None:
-    """Unless the user says, a first argument that is a tree holds them. Failing that, their use tells."""
-    if weights is None and len(args) > 1 and not hasattr(args[0], "shape") and 0 in positions:
-        weights = notes.default("weights", None, [0], "the first argument is a tree")
-    if weights is not None:
-        chosen = {each.origin for each, position in zip(inputs, positions, strict=True) if position in weights}
-    else:
-        forward = [call for call in recorded if call.phase == "forward"]
-        unbatched = (call for call in forward if isinstance(call.work, Product))
-        chosen = {call.inputs[1].origin for call in unbatched if call.work.batch == 1 or call.work.form != "plain"}  # type: ignore[union-attr]
-        chosen |= {call.inputs[0].origin for call in forward if call.name == "gather"}
-        chosen |= {each.origin for each in inputs if len(each.shape) == 1 and "float" in each.dtype}
-        notes.assume("weights", "the right operands of products, tables and vectors", "weights= names the arguments")
-    for each in inputs:
-        each.origin.role = "weight" if each.origin in chosen else "input"
 
 
 def _depends_on_data(error: Exception) -> InputError:
@@ -182,4 +147,4 @@ def _depends_on_data(error: Exception) -> InputError:
         op, way = f"{op} of an array", "use lax.cond, lax.scan or jnp.where, or pass a Python number"
     else:
         way = "give it a fixed size (size=N, or a Python number), or keep the shape and mask with jnp.where"
-    return InputError(f"{op} at {line.filename}:{line.lineno} needs the data, which a trace does not have; {way}.")
+    return needs_data(op, line, way)

@@ -12,9 +12,9 @@ from flopcast.trace import calls, rules
 from flopcast.trace.calls import Site
 from flopcast.trace.counts import total_bytes, total_flops
 from flopcast.trace.jax_rules import COLLECTIVES, RULES, VIEWS
-from flopcast.trace.jax_values import constant, known_result, operand, seen_as
+from flopcast.trace.jax_values import constant, is_split, known_result, operand, seen_as
 from flopcast.trace.known import Knowns
-from flopcast.trace.record import Array, Axis, Call, Operand, Phase, Transfer
+from flopcast.trace.record import Array, Axis, Buffer, Call, Operand, Phase, Transfer
 
 RIDGE_FLOPS_PER_BYTE = 300  # to compare branches: on an H100 a byte takes as long as this many FLOPs
 _NESTED = {
@@ -38,6 +38,8 @@ class Walk:
     def __init__(self, trips: int | Mapping[str, int] | None, pins: tuple[bool, bool], notes: Notes) -> None:
         self.calls: list[Call] = []
         self.unpriced: list[str] = []
+        self.is_sharded = self.has_unsplit_work = False  # the second is outside any shard_map
+        self._split: set[Buffer] = set()  # those that a shard_map returns: one device's part of the array
         self._trips, self._pins, self._notes = trips, pins, notes
         self._knowns, self._loop_numbers = Knowns(), count()
 
@@ -55,12 +57,26 @@ class Walk:
             env |= {var: seen_as(each, var.aval, each.known) for var, each in zip(eqn.outvars, results, strict=True)}
         return [read(var) for var in jaxpr.outvars]
 
+    def written(self, view: Operand, place: Place, *, is_result: bool = False) -> Operand:
+        """A broadcast in a buffer of its own. A result that only views an argument or a constant needs one too."""
+        buffer = view.array.buffer
+        is_own = view.size_bytes <= buffer.size_bytes and not (is_result and buffer.role != "activation")
+        return view if is_own or buffer in self._split or not view.shape else self._copied(view, place)
+
+    def _copied(self, view: Operand, place: Place) -> Operand:
+        made = replace(view, array=Array(Buffer(view.size_bytes)))
+        read = replace(view, size_bytes=min(view.size_bytes, view.array.buffer.size_bytes))
+        self._add(replace(Site("copy", (read,), (made,)).call("kernel"), in_place=True), place)
+        return made
+
     def _equation(self, eqn: Any, inputs: tuple[Operand, ...], place: Place) -> Sequence[Operand]:
         name, params = eqn.primitive.name, eqn.params
+        shardings = (params.get("sharding"), params.get("dst_sharding"), *params.get("in_shardings", ()))
+        self.is_sharded |= name == "shard_map" or any(map(is_split, shardings))
         if name not in rules.RULES:
             if name in _NESTED:
                 return self.run(params[_NESTED[name]], inputs, place)
-            if name in ("scan", "while", "cond", "shard_map"):
+            if name in ("scan", "while", "cond", "shard_map", "custom_linear_solve"):
                 results: list[Operand] = getattr(self, f"_{name}")(eqn, inputs, place)
                 return results
             if name in VIEWS or (name == "convert_element_type" and eqn.invars[0].aval.dtype == params["new_dtype"]):
@@ -69,13 +85,24 @@ class Walk:
                 return [seen_as(each, var.aval, known_result(self._knowns, eqn, inputs)) for each, var in pairs]
         known = known_result(self._knowns, eqn, inputs) if name in RULES else None
         site = Site(name, inputs, tuple(operand(var.aval, known=known) for var in eqn.outvars))
+        if name.startswith("scatter") or name == "dynamic_update_slice":
+            site = self._with_written_table(site, place)
         for call in self._calls(site, params, place):
             self._add(self._pinned(call) if call.name == "dot_general" else call, place)
         return site.outputs
 
+    def _with_written_table(self, site: Site, place: Place) -> Site:
+        """A table of zeros is only a broadcast, until it is written out and then updated in place."""
+        if (table := self.written(site.inputs[0], place)) is site.inputs[0]:
+            return site
+        updated = replace(site.outputs[0], array=Array(table.array.buffer))
+        return Site(site.name, (table, *site.inputs[1:]), (updated,))
+
     def _calls(self, site: Site, params: Mapping[str, Any], place: Place) -> list[Call]:
         if site.name in rules.RULES:
             return rules.by_rule(site)
+        if "HIGH" in str(params.get("precision")) and site.inputs[0].dtype == "float32":
+            self._notes.warn("A product's precision is not priced: above the default, it is several times slower.")
         if site.name in RULES:
             return [RULES[site.name](site, params)]
         if site.name in COLLECTIVES:
@@ -87,6 +114,7 @@ class Walk:
         return [site.call("kernel")]
 
     def _add(self, call: Call, place: Place) -> None:
+        self.has_unsplit_work |= not place.mesh and any(x.elements > 1 for x in call.inputs if call.kind != "hold")
         self.calls.append(replace(call, scope="/".join(place.scope), phase=place.phase, loops=place.loops))
 
     def _pinned(self, call: Call) -> Call:
@@ -105,8 +133,11 @@ class Walk:
         inner = self._loop(place, eqn.params["length"])
         results = self.run(eqn.params["jaxpr"], [*inputs[:fixed], *varying], inner)
         filled = [replace(each, array=Array(each.array.buffer)) for each in stacks]
+        given = {each.array for each in inputs}
         for result, stack in zip(results[carried:], filled, strict=True):
-            self._add(Site("scan", (result,), (stack,)).call("hold"), inner)
+            # A kernel writes its result straight into the stack. What came into the step must be copied there.
+            saved = self._copied(result, inner) if result.array in given else result
+            self._add(Site("scan", (saved,), (stack,)).call("hold"), inner)
         self._hold((*inputs[:fixed], *inputs[fixed + carried :], *results[:carried]), inner)
         return [*(replace(each, known=None) for each in results[:carried]), *filled]
 
@@ -146,9 +177,19 @@ class Walk:
             buffer, local = each.array.buffer, operand(var.aval)
             if buffer.role != "activation" and buffer.elements == each.elements:
                 buffer.size_bytes, buffer.elements = local.size_bytes, local.elements
+        mesh = dict(eqn.params["mesh"].shape)
+        if mesh.keys() - {*eqn.params.get("newly_manual_axes", mesh), *place.mesh}:
+            self._notes.warn("A shard_map leaves some axes to the compiler: its body is counted unsplit along those.")
         local_inputs = [replace(each, known=None) if each.shape else each for each in inputs]
-        results = self.run(body, local_inputs, place._replace(mesh=dict(eqn.params["mesh"].shape)))
+        results = self.run(body, local_inputs, place._replace(mesh=mesh))
+        self._split.update(each.array.buffer for each in results)
         return [replace(each, known=None) for each in results]
+
+    def _custom_linear_solve(self, eqn: Any, inputs: tuple[Operand, ...], place: Place) -> list[Operand]:
+        """Of its four programs, only the solver runs."""
+        lengths = eqn.params["const_lengths"]
+        own = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
+        return self.run(eqn.params["jaxprs"].solve, (*own, *inputs[sum(lengths) :]), place)
 
     def _loop(self, place: Place, trips: int) -> Place:
         return place._replace(loops=(*place.loops, (next(self._loop_numbers), float(trips))))

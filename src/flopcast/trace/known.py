@@ -65,4 +65,5 @@ def _causal(visible: Array) -> Mask | None:
     if 2 * len(own) < queries or (last > own).any():
         return None
     reach = int((own - first).max()) + 1
-    return Mask(window=reach if reach < keys else None)
+    # Padding on the left shortens one sample's reach too, but its first key does not move.
+    return Mask(window=reach if reach < keys and first.max() > first.min() else None)

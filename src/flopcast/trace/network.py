@@ -1,5 +1,9 @@
 """From a recording to the model of a training job: the blocks of its forward pass, for one sample."""
 
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import chain
+
 from msgspec.structs import replace
 
 from flopcast.errors import InputError
@@ -15,29 +19,30 @@ _SOFTMAX = ("_log_softmax", "_softmax", "logsumexp", "exp")
 
 
 def network_of(recording: Recording) -> Network:
-    notes, calls = Notes(), _forward(recording)
-    sample = next((each for each in recording.inputs if each.origin.role == "input" and each.shape), None)
-    if sample is None or not any(call.is_matmul for call in calls):
+    notes, (calls, results) = Notes(), _forward(recording)
+    if not (inputs := _batched(recording, calls)) or not any(call.is_matmul for call in calls):
         raise InputError("model: the trace has no input with a batch, or no matrix product; trace the whole network.")
+    if not any(each.is_weight for call in calls for each in call.inputs):
+        raise InputError("model: the trace has no weights; make them parameters in PyTorch, or arguments in JAX.")
     if any(call.kind == "collective" for call in calls):
         raise InputError("model: the trace has collectives, and a job adds its own; trace the model unsplit.")
     if (trips := max(call.repeats for call in calls)) > MOST_TRIPS * MAX_LAYERS:
         raise InputError(f"model: a loop of {trips:,.0f} trips is past the limit of {MOST_TRIPS:,}; shorten it.")
-    notes.assume("samples in the trace", sample.shape[0], "the first extent of its first input")
-    calls, logits = _without_loss(calls, recording, notes)
+    samples, seq_len = inputs[0].shape[0], _length(inputs, calls)
+    notes.assume("samples in the trace", samples, "the first extent of its inputs")
+    calls, result, logits = _without_loss(calls, results, notes)
     parts = cut(calls)
     notes.assume("layers", len(parts.layers) * parts.trips, parts.how)
 
-    blocks = _blocks(parts, sample.shape[0], logits or recording.outputs[0], logits)
+    blocks = _blocks(parts, samples, result, logits)
     _check_limits(blocks)
     distinct = list(dict.fromkeys(blocks[1:-1]))
-    _warn(recording, calls, notes)
-    is_sequence = len(sample.shape) == (2 if "int" in sample.dtype else 3)
+    _warn(recording, [*parts.first, *chain(*parts.layers), *parts.last], notes)
     return Network(
         model_type="traced",
         format=FORMAT,
         name=recording.name,
-        seq_len=sample.shape[1] if is_sequence else None,
+        seq_len=seq_len,
         blocks=(blocks[0], *distinct, blocks[-1]),
         layers=tuple(1 + distinct.index(each) for each in blocks[1:-1]) * parts.trips,
         assumed=tuple(notes.assumed),
@@ -68,31 +73,74 @@ def _stacked(parts: Cut) -> dict[Buffer, int]:
     return dict.fromkeys(set.intersection(*sliced), layers)
 
 
-def _forward(recording: Recording) -> list[Call]:
-    """Only what the results need: a job derives the backward pass, and what that keeps."""
-    calls = [each for each in with_attention(recording.calls, recording.results) if each.phase == "forward"]
-    needed: set[Array] = {each.array for each in recording.outputs}
-    gives_gradients = not any(each.array in needed for call in calls for each in call.outputs)
-    kept = []
+def _batched(recording: Recording, calls: list[Call]) -> list[Operand]:
+    """The inputs with the commonest first extent. Positions and masks often have another, or 1."""
+    read = {each.origin for call in calls for each in call.inputs}
+    inputs = [each for each in recording.inputs if each.origin.role == "input" and each.shape and each.origin in read]
+    inputs = [each for each in inputs if each.dtype != "uint32"] or inputs  # a JAX random key
+    counts = Counter(each.shape[0] for each in inputs)
+    has_rows = {each.shape[0] for each in inputs if len(each.shape) > 1}
+    samples = max(counts, key=lambda size: (size in has_rows, counts[size], size > 1), default=0)
+    return [each for each in inputs if each.shape[0] == samples]
+
+
+def _length(inputs: list[Operand], calls: list[Call]) -> int | None:
+    """Of the tokens, or else of a sequence of vectors. A convolution's input may have its channels there."""
+    tokens = [each for each in inputs if len(each.shape) == 2 and "int" in each.dtype]
+    first = next(call.work for call in calls if call.is_matmul)
+    convolves = isinstance(first, Product) and first.form == "convolution"
+    is_sequence = len(inputs[0].shape) == 3 and "float" in inputs[0].dtype and not convolves
+    return tokens[0].shape[1] if tokens else inputs[0].shape[1] if is_sequence else None
+
+
+def _made_after(calls: Sequence[Call], is_start: Callable[[Call], bool]) -> set[Array]:
+    """What some calls make, and all that is made from that."""
+    made: set[Array] = set()
+    for call in calls:
+        if is_start(call) or any(each.array in made for each in call.inputs):
+            made.update(each.array for each in call.outputs)
+    return made
+
+
+def _forward(recording: Recording) -> tuple[list[Call], list[Operand]]:
+    """The network's own results, and only the calls that those need: a job derives gradients and updates itself."""
+    if not recording.outputs:
+        raise InputError("model: the trace returns no array; return the loss or the logits.")
+    calls = with_attention(recording.calls, recording.results)
+    forward, backward = (
+        {call.loops[0] for call in calls if call.loops and call.is_matmul and call.phase == phase}
+        for phase in ("forward", "backward")
+    )
+    if forward & backward:
+        raise InputError("model: the trace takes gradients in a loop, and a job adds its own; trace one micro-batch.")
+    later = _made_after(calls, lambda call: call.phase != "forward")
+    calls = [call for call in calls if call.phase == "forward" and later.isdisjoint(x.array for x in call.inputs)]
+    computed = _made_after(calls, lambda call: call.is_matmul)
+    results = [each for each in recording.outputs if each.array in computed]
+    needed, kept = {each.array for each in results} or computed, []  # it may return only gradients
     for call in reversed(calls):
-        if gives_gradients or not call.outputs or any(each.array in needed for each in call.outputs):
+        if not call.outputs or any(each.array in needed for each in call.outputs):
             needed.update(each.array for each in call.inputs)
             is_lookup = call.name in LOOKUPS and call.inputs[0].is_weight
             kept += [replace(call, kind="kernel") if is_lookup else call] * bool(call.repeats)
-    return kept[::-1]
+    return kept[::-1], results
 
 
-def _without_loss(calls: list[Call], recording: Recording, notes: Notes) -> tuple[list[Call], Operand | None]:
-    """Stacks have their own kernels for the cross entropy, so it becomes the op that built-in models end in."""
-    if not recording.outputs:
-        raise InputError("model: the trace returns no array; return the loss or the logits.")
-    if (result := recording.outputs[0]).elements > 1:
-        notes.assume("loss", "cross entropy of the first result", "the trace has none")
-        return calls, result
+def _without_loss(
+    calls: list[Call], results: list[Operand], notes: Notes
+) -> tuple[list[Call], Operand, Operand | None]:
+    """The calls, their result, and any logits. Stacks have their own kernels for the cross entropy of those."""
     end = max(index for index, call in enumerate(calls) if call.is_matmul) + 1
+    after = _made_after(calls, lambda call: call is calls[end - 1])
+    loss = next((each for each in results if each.elements == 1 and each.array in after), None)
+    if results and not loss:
+        logits = next((each for each in results if each.elements > 1), results[0])
+        notes.assume("loss", "cross entropy of the first result", "the trace has none")
+        return calls, logits, logits
+    last = calls[end - 1].outputs[0]
     if any(call.name in _SOFTMAX for call in calls[end:]):
-        return calls[:end], calls[end - 1].outputs[0]
-    return calls, None
+        return calls[:end], last, last
+    return calls, loss or last, None
 
 
 def _check_limits(blocks: list[Block]) -> None:
@@ -106,5 +154,7 @@ def _warn(recording: Recording, calls: list[Call], notes: Notes) -> None:
     notes.warnings += recording.warnings
     if any(each.origin.role == "weight" and each.origin.frozen for each in recording.inputs):
         notes.warn("The trace has frozen weights, but the job counts every weight as trained.")
+    if any(call.repeats > 1 for call in calls):
+        notes.warn("The job has the host launch each trip of a loop. cuDNN and XLA do not; see the trace's predict().")
     if any(isinstance(call.work, Product) and call.work.form == "grouped" for call in calls):
         notes.warn("A traced model's experts all stay on each GPU, and active_parameters counts every one.")

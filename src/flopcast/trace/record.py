@@ -1,12 +1,15 @@
 """What a tracer records: calls in running order, and the arrays that pass between them."""
 
+from collections.abc import Iterable
 from math import prod
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from flopcast.graph.core import Mask
 from flopcast.job.kernels import CollectiveKind
+from flopcast.notes import Notes
 from flopcast.trace.known import Known
 
 Role = Literal["weight", "input", "constant", "activation"]
@@ -45,6 +48,11 @@ class Operand(Struct, frozen=True):
     @property
     def elements(self) -> int:
         return prod(self.shape)
+
+    @property
+    def is_part(self) -> bool:
+        """A slice of its buffer."""
+        return self.size_bytes < self.array.buffer.size_bytes
 
     @property
     def origin(self) -> Buffer:
@@ -108,6 +116,7 @@ class Call(Struct, frozen=True, eq=False, kw_only=True):
     extra_bytes: float = 0.0  # traffic beyond one pass over each operand
     in_place: bool = False  # a compiler has its producers write the result, so its traffic is not counted
     is_cheap: bool = False  # `flops` are a product's, but too thin for the matrix units
+    across_rows: bool = False  # a reduction that leaves the last axis
     scope: str = ""
     phase: Phase = "forward"
     loops: tuple[tuple[int, float], ...] = ()  # the loops around it, outermost first: a number, and the trips
@@ -134,16 +143,21 @@ class Recording(Struct, frozen=True, eq=False):
     inputs: tuple[Operand, ...]  # weights too
     outputs: tuple[Operand, ...]
     gradients: tuple[Operand, ...] = ()
+    effects: tuple[Operand, ...] = ()  # what else outlives it: updated weights, an optimizer's state, a KV cache
     unpriced: tuple[str, ...] = ()
     assumed: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
+    def noted(self, unpriced: list[str], notes: Notes) -> "Recording":
+        once = (tuple(dict.fromkeys(each)) for each in (unpriced, notes.assumed, notes.warnings))
+        return replace(self, **dict(zip(("unpriced", "assumed", "warnings"), once, strict=True)))
+
     @property
     def results(self) -> tuple[Operand, ...]:
-        return self.outputs + self.gradients
+        return self.outputs + self.gradients + self.effects
 
 
-def readers_of(calls: list[Call] | tuple[Call, ...]) -> dict[Array, list[Call]]:
+def readers_of(calls: Iterable[Call]) -> dict[Array, list[Call]]:
     readers: dict[Array, list[Call]] = {}
     for call in calls:
         for each in call.inputs:
@@ -151,5 +165,5 @@ def readers_of(calls: list[Call] | tuple[Call, ...]) -> dict[Array, list[Call]]:
     return readers
 
 
-def makers_of(calls: list[Call] | tuple[Call, ...]) -> dict[Array, Call]:
+def makers_of(calls: Iterable[Call]) -> dict[Array, Call]:
     return {each.array: call for call in calls for each in call.outputs}

@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from flopcast.trace.calls import words
-from flopcast.trace.torch_fused import FUSED
+from flopcast.trace.torch_fused import FUSED, rms_norm
 from flopcast.trace.torch_recorder import Recorder
 from flopcast.trace.torch_recurrent import RECURRENT, is_covered, recurrent
-from flopcast.trace.torch_tensors import Tensors, mapped
+from flopcast.trace.torch_tensors import Tensors, mapped, tensors_in
 
 # As PyTorch's documentation lists them for CUDA, by the names that reach a function mode.
 _TO_HALF = words("""linear matmul __matmul__ __rmatmul__ mm bmm mv addmm baddbmm addbmm addmv einsum tensordot prelu
@@ -24,6 +24,34 @@ _TO_FLOAT = words("""softmax log_softmax layer_norm group_norm rms_norm cross_en
     smooth_l1_loss kl_div binary_cross_entropy_with_logits exp expm1 log log1p log2 log10 pow __pow__ rsqrt
     reciprocal softplus sum prod cumsum cumprod norm normalize cosine_similarity""")
 _READS = ("tolist", "numpy", "__array__")
+_MOVES = ("cuda", "cpu", "pin_memory")
+
+
+def _to_meta(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if name == "to":
+        args = tuple("meta" if isinstance(each, str | torch.device) else each for each in args)
+    return args, kwargs | {"device": "meta"} if kwargs.get("device") is not None else kwargs
+
+
+class _Building(TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if name == "linspace":  # constructors read these, as the rates of stochastic depth
+            return func(*args, **kwargs | {"device": "cpu"})
+        if name in _MOVES:
+            return args[0]
+        if name == "to" or str(kwargs.get("device")).startswith("cuda"):
+            args, kwargs = _to_meta(name, args, kwargs)
+        if len(given := tensors_in(args)) > 1 and any(each.is_meta for each in given):
+            args = mapped(lambda each: each.to("meta") if type(each) is torch.Tensor else each, args)
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Modules that are made here take no memory, whichever device they are moved to."""
+    with torch.device("meta"), _Building():
+        yield
 
 
 class AsGpu(TorchFunctionMode):  # type: ignore[misc]
@@ -35,14 +63,11 @@ class AsGpu(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         args, kwargs = mapped(self._own, args), {key: mapped(self._own, each) for key, each in kwargs.items()}
-        if kwargs.get("device") is not None and name not in ("tensor", "as_tensor"):
-            kwargs["device"] = "meta"
-        elif "device" in kwargs:  # these keep their values, if they start on the CPU
-            kwargs["device"] = None
-        if name in ("cuda", "cpu", "pin_memory") and args[0].is_meta:
+        if name in _MOVES:
             return args[0]
-        if name == "to":
-            args = tuple("meta" if isinstance(each, str | torch.device) else each for each in args)
+        args, kwargs = _to_meta(name, args, kwargs)
+        if name in ("tensor", "as_tensor") and "device" in kwargs:  # these keep their values, if they start on the CPU
+            kwargs["device"] = None
         if name in _READS and args[0].is_meta:
             with _disable_current_modes():
                 return func(self._recorder.value_of(args[0], f"{name.strip('_')}() of a tensor"), *args[1:], **kwargs)
@@ -55,7 +80,7 @@ class AsGpu(TorchFunctionMode):  # type: ignore[misc]
             kwargs = dict(zip(kwargs, values, strict=True))
         if name in RECURRENT and is_covered(args):
             return recurrent(self._recorder, *args)
-        return func(*args, **kwargs)
+        return (rms_norm if func in (torch.rms_norm, torch.nn.functional.rms_norm) else func)(*args, **kwargs)
 
     def _own(self, tensor: Any) -> Any:
         """A function may reach parameters that were not passed to it."""

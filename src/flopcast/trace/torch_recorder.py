@@ -19,6 +19,7 @@ from flopcast.notes import Notes
 from flopcast.trace import calls, rules, torch_groups
 from flopcast.trace.calls import Site
 from flopcast.trace.record import Call, Operand, Phase
+from flopcast.trace.refusals import needs_data
 from flopcast.trace.torch_fused import FUSED
 from flopcast.trace.torch_meta import MetaKernels
 from flopcast.trace.torch_rules import ALLOCATIONS, RULES
@@ -163,6 +164,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             made = RULES[site.name](site, arguments)
             return made if isinstance(made, list) else [made]
         if op.namespace in torch_groups.NAMESPACES and (sent := torch_groups.collective(site, arguments)):
+            if "recv" in site.name:
+                self._notes.assume("recv", "takes no time", "a message is counted where it is sent")
             return sent
         if torch.Tag.pointwise in op.tags:
             return [calls.pointwise(site)]
@@ -198,7 +201,7 @@ def _by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 def _needs_data(what: str, way_round: str) -> InputError:
     libraries = (str(Path(torch.__file__).parent) + os.sep, str(ROOT) + os.sep)
-    file, line, *_ = [each for each in traceback.extract_stack() if not each.filename.startswith(libraries)][-1]
-    if "transformers" in Path(file).parts and what == "nonzero":
+    line = [each for each in traceback.extract_stack() if not each.filename.startswith(libraries)][-1]
+    if "transformers" in Path(line.filename).parts and what == "nonzero":
         way_round = 'give the config experts_implementation="grouped_mm", whose shapes are fixed'
-    return InputError(f"{what} at {file}:{line} needs the data, which a trace does not have; {way_round}.")
+    return needs_data(what, line, way_round)

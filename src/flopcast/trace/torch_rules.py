@@ -125,7 +125,9 @@ def _copy_into(site: Site, arguments: Arguments) -> Call:
 
 
 def _reduction(site: Site, arguments: Arguments) -> Call:
-    return calls.pointwise(site) if arguments.get("other") else calls.reduction(site)
+    axes = arguments.get("dim")
+    axes = [axes] if isinstance(axes, int) else axes or ()
+    return calls.pointwise(site) if arguments.get("other") else calls.reduction(site, axes)
 
 
 def _batch_norm(site: Site, arguments: Arguments) -> Call:
@@ -172,7 +174,7 @@ def _each(names: str, rule: Rule, form: str = "{}") -> dict[str, Rule]:
 
 
 RULES: dict[str, Rule] = {
-    **_each("mm bmm mv dot vdot addmm baddbmm addmv _addmm_activation _int_mm _scaled_mm", _matmul),
+    **_each("mm bmm mv dot vdot addmm addbmm baddbmm addmv _addmm_activation _int_mm _scaled_mm", _matmul),
     **_each("_grouped_mm _scaled_grouped_mm", _grouped_matmul),
     **_each("convolution _convolution", lambda site, arguments: _convolving(site, arguments, site.outputs[0])),
     "convolution_backward": _convolution_backward,

@@ -43,6 +43,7 @@ class Tensors:
         self._knowns: dict[tuple[Any, ...], Known] = {}  # by what a storage holds, and the view of it
         self._stand_ins: dict[int, Any] = {}
         self.weights: list[Any] = []  # the stand-ins for parameters
+        self.changed: list[Any] = []  # arguments, weights and constants that were written in place
         self._alive: list[Any] = []
         self._expressions = Knowns()
 
@@ -81,6 +82,7 @@ class Tensors:
         """Its storage is new, or has new contents."""
         storage = tensor.untyped_storage()
         before = self._arrays.get(storage._cdata)
+        self.changed += [tensor] * bool(before and before.buffer.role != "activation")
         self._hold(tensor, Array(before.buffer if before else Buffer(storage.nbytes(), role)))
 
     def derive(self, op: Any, args: Any, kwargs: Any, inputs: tuple[Operand, ...], results: list[Any]) -> None:

@@ -1,6 +1,5 @@
 """From a PyTorch module or function and its arguments to a recording."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -8,22 +7,27 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from flopcast.errors import InputError, quoted
 from flopcast.notes import Notes
 from flopcast.trace import torch_as_gpu
-from flopcast.trace.record import Recording
+from flopcast.trace.record import Call, Operand, Recording
+from flopcast.trace.refusals import refuse_if_known
+from flopcast.trace.torch_arguments import MOST_NESTING, replaced, tensors_of, with_usual_values
 from flopcast.trace.torch_recorder import Recorder, Scopes
+from flopcast.trace.torch_state import on_meta, optimizers_kept
 from flopcast.trace.torch_tensors import Tensors
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # By a part of the error that each raises on meta tensors.
 _NOT_COVERED = {
     "FlexAttention": "flex_attention is not covered; trace scaled_dot_product_attention with the same mask.",
+    "CausalBias": "CausalBias is not covered; use is_causal, or a mask made with tril.",
     "FSDP parameters": "FSDP is not covered; trace the plain module, and make that the model of a job with zero 3.",
     "'lengths' argument": "pack_padded_sequence needs the lengths, which set its shapes; trace the padded batch.",
+    "No backend type associated": "batch_isend_irecv is not covered; call isend and irecv one by one.",
+    "_sparse_coo_tensor": "Sparse tensors and sparse gradients are not covered; trace dense ones, with sparse=False.",
+    "data is not allocated": "An op, such as ctc_loss, reads its data outside any kernel; trace without that op.",
 }
 
 
@@ -31,122 +35,83 @@ def record_torch(
     module: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, name: str, backward: bool, autocast: Any
 ) -> Recording:
     """The module is left as it was: its tensors are swapped for meta ones only while it runs."""
-    half = _AUTOCAST.get(autocast, autocast)
-    if half not in (None, *_AUTOCAST.values()):
-        raise InputError(f"autocast: {quoted(autocast)} is not covered; choose from {', '.join(_AUTOCAST)}.")
     tensors, notes, module = Tensors(), Notes(), getattr(module, "_orig_mod", module)
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-        notes.warn("DistributedDataParallel's own all-reduces are not traced; a training job with dp prices them.")
+    half = _checked(module, autocast, notes)
     recorder, owner = Recorder(tensors, notes), getattr(module, "__self__", module)
     with ExitStack() as stack:
-        for context in (unset_fake_temporarily(), torch.inference_mode(False), torch_as_gpu.gpu_operators()):
+        for context in (_refusals(), unset_fake_temporarily(), torch.inference_mode(False)):
             stack.enter_context(context)
-        stack.enter_context(_optimizers_kept())
-        held = stack.enter_context(_on_meta(owner, tensors))
-        kwargs = _with_full_mask(kwargs, notes)
-        args, kwargs = tree_map_only(torch.Tensor, lambda each: _argument(each, tensors), (tuple(args), dict(kwargs)))
-        given = _tensors_of((args, kwargs)) + held
-        inputs = tuple(map(tensors.operand, given))
-        passed = len(tensors.weights)
-        for context in (
-            _scoped(owner, recorder.scopes),
-            recorder,
-            torch_as_gpu.AsGpu(recorder, tensors),
-            torch.enable_grad(),
-        ):
+        stack.enter_context(torch_as_gpu.gpu_operators())
+        optimizers, held = stack.enter_context(optimizers_kept(notes)), stack.enter_context(on_meta(owner, tensors))
+        args, kwargs = replaced(lambda each: _argument(each, tensors), with_usual_values(module, args, kwargs, notes))
+        given = tensors_of((args, kwargs), MOST_NESTING) + held
+        inputs, passed = tuple(map(tensors.operand, given)), len(tensors.weights)
+        for context in (_scoped(owner, recorder.scopes), recorder, torch_as_gpu.AsGpu(recorder, tensors)):
             stack.enter_context(context)
+        stack.enter_context(torch.enable_grad())
         with torch.autocast("cpu", half) if half else nullcontext():
-            result = _result(module, args, kwargs)
-        outputs = _outputs(result)
+            outputs, others = _outputs(module(*args, **kwargs))
         if backward:
             _run_backward(outputs)
         given += (reached := tensors.weights[passed:])
-        inputs += tuple(map(tensors.operand, reached))
-        gradients = tuple(tensors.operand(each.grad) for each in given if each.is_leaf and each.grad is not None)
-        results = tuple(map(tensors.operand, outputs))
-    remarks = (tuple(dict.fromkeys(each)) for each in (recorder.unpriced, notes.assumed, notes.warnings))
-    return Recording(name, "torch", tuple(recorder.calls), inputs, results, gradients, *remarks)
+        gradients = [each.grad for each in given if each.is_leaf and each.grad is not None]
+        state = [each for each in tensors_of([list(each.state.values()) for each in optimizers]) if each.dim()]
+        inputs += tuple(map(tensors.operand, reached + state))
+        results = [tuple(map(tensors.operand, x)) for x in (outputs, gradients, [*others, *state, *tensors.changed])]
+        calls = _as_later_step(recorder.calls, tuple(map(tensors.operand, state)))
+    return Recording(name, "torch", calls, inputs, results[0], results[1], results[2]).noted(recorder.unpriced, notes)
 
 
-def _result(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    try:
-        return module(*args, **kwargs)
-    except (RuntimeError, ValueError) as error:
-        for sign, message in _NOT_COVERED.items():
-            if sign in str(error):
-                raise InputError(message) from None
-        raise
+def _checked(module: Any, autocast: Any, notes: Notes) -> Any:
+    """Gives autocast's type."""
+    if isinstance(module, type) and issubclass(module, torch.nn.Module):
+        raise InputError(f"module: {module.__name__} is a class; give an instance, such as {module.__name__}().")
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        notes.warn("DistributedDataParallel's own all-reduces are not traced; a training job with dp prices them.")
+    if (half := _AUTOCAST.get(autocast, autocast)) not in (None, *_AUTOCAST.values()):
+        raise InputError(f"autocast: {quoted(autocast)} is not covered; choose from {', '.join(_AUTOCAST)}.")
+    return half
 
 
 @contextmanager
-def _optimizers_kept() -> Iterator[None]:
-    """A step that is traced must not leave meta tensors in a real optimizer."""
-    states: dict[Any, Any] = {}
-
-    def set_aside(optimizer: Any, *_: Any) -> None:
-        if optimizer not in states:
-            states[optimizer], optimizer.state = optimizer.state, defaultdict(dict)
-
+def _refusals() -> Iterator[None]:
     try:
-        with register_optimizer_step_pre_hook(set_aside):
-            yield
-    finally:
-        for optimizer, state in states.items():
-            optimizer.state = state
+        yield
+    except (RuntimeError, ValueError, InputError) as error:
+        refuse_if_known(error, _NOT_COVERED)
+        raise
 
 
-def _with_full_mask(kwargs: Mapping[str, Any], notes: Notes) -> Mapping[str, Any]:
-    """Models from transformers look into this one."""
-    mask = kwargs.get("attention_mask")
-    if not isinstance(mask, torch.Tensor) or mask.dim() != 2 or (type(mask) is torch.Tensor and not mask.is_meta):
-        return kwargs
-    notes.assume("attention_mask", "all ones", "it has no values")
-    return {**kwargs, "attention_mask": torch.ones((), dtype=mask.dtype, device="cpu").expand(mask.shape)}
+def _as_later_step(calls: list[Call], state: tuple[Operand, ...]) -> tuple[Call, ...]:
+    """An optimizer's first step fills its state with zeros. Every later one reads it."""
+    buffers = {each.array.buffer for each in state}
+    return tuple(call for call in calls if call.inputs or buffers.isdisjoint(x.array.buffer for x in call.outputs))
 
 
 def _argument(tensor: Any, tensors: Tensors) -> Any:
     return tensors.stand_in(tensor, "weight" if isinstance(tensor, torch.nn.Parameter) else "input")
 
 
-def _tensors_of(tree: Any) -> list[Any]:
-    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
-
-
-def _outputs(result: Any) -> list[Any]:
-    """A result with a `loss`, as those of transformers have, stands for that alone."""
+def _outputs(result: Any) -> tuple[list[Any], list[Any]]:
+    """Its tensors, and what else it holds, such as a KV cache. A result with a `loss` stands for that alone."""
     loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
-    return _tensors_of(loss) or _tensors_of(result) or _tensors_of(getattr(result, "__dict__", None))
+    everything = tensors_of(loss) or tensors_of(result, MOST_NESTING)
+    return tensors_of(loss) or tensors_of(result) or everything, everything
 
 
 def _run_backward(outputs: list[Any]) -> None:
+    """Of logits and the loss that is made from them, only the loss starts the pass."""
     roots = [each for each in outputs if each.requires_grad]
     if not roots:
         raise InputError("backward: no result depends on a tensor that requires a gradient; set requires_grad on one.")
+    behind: set[Any] = set()
+    waiting = [each.grad_fn for each in roots if each.numel() == 1 and each.grad_fn]
+    while waiting:
+        found = {edge for edge in waiting.pop().next_functions if edge[0]} - behind
+        behind |= found
+        waiting += (node for node, _ in found)
+    roots = [each for each in roots if (each.grad_fn, each.output_nr) not in behind]
     torch_as_gpu.backward(roots, [torch.empty_like(each) for each in roots])
-
-
-@contextmanager
-def _on_meta(module: Any, tensors: Tensors) -> Iterator[list[Any]]:
-    modules = list(module.modules()) if isinstance(module, torch.nn.Module) else []
-    if any(torch.nn.parameter.is_lazy(each) for part in modules for each in part._parameters.values()):
-        raise InputError("module: has lazy parameters, whose shapes are not known yet; call it once before tracing.")
-    # A forward pass may also leave tensors behind in plain attributes, such as a cache.
-    tables = [
-        (table, dict(table.items())) for part in modules for table in (part._parameters, part._buffers, vars(part))
-    ]
-    try:
-        for part in modules:
-            for table, role in ((part._parameters, "weight"), (part._buffers, "constant")):
-                for key in [key for key, each in table.items() if each is not None]:
-                    table[key] = tensors.stand_in(table[key], role)  # type: ignore[arg-type]
-        held = (each for part in modules for each in (*part._parameters.values(), *part._buffers.values()))
-        yield list({id(each): each for each in held if each is not None}.values())
-    finally:
-        for table, before in tables:
-            if isinstance(table, dict):  # a scripted module's is not
-                table.clear()
-            for key, each in before.items():
-                table[key] = each
 
 
 @contextmanager
