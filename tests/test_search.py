@@ -221,6 +221,11 @@ def test_a_run_of_searches_finds_what_each_finds_alone():
         assert in_turn.job == search(raw, 1).plans[0].job
 
 
+def test_fixes_pass_over_a_count_of_gpus_that_has_no_layout():
+    raw = job("gpt2", system={"gpus": 24, "headroom_gib": 1000}, train={"seq_len": 224, "global_batch": 7})
+    assert search(raw | {"software": "deepspeed"}).plans == []
+
+
 def test_when_nothing_fits_the_closest_plan_says_by_how_much():
     found = search(job("llama-3.1-405b", system={"gpus": 8}))
     assert (found.plans, found.fitting, found.closest.fits) == ([], 0, False)

@@ -28,11 +28,13 @@ class Grid:
         codes = np.array([code(field, each) for each in (options if given is None else [given])], np.int64)
         shape = (len(self), len(codes))
         tried = np.broadcast_to(allowed(codes) if allowed and given is None else True, shape)
+        if not tried.any():  # the first option stays, so that a rule can say why there is no plan
+            tried = np.broadcast_to(codes == codes[0], shape)
         if self.check_size:
             self.check_size(int(np.count_nonzero(tried)))
         rows, chosen = np.divmod(np.flatnonzero(tried), len(codes))
         is_unchanged = len(rows) == len(self) and np.array_equal(rows, np.arange(len(rows)))
-        is_constant = len(rows) and chosen.min() == chosen.max()
+        is_constant = chosen.min() == chosen.max()
         column = constant(codes[chosen[0]], len(rows)) if is_constant else codes[chosen]
         self.columns = (self if is_unchanged else self.take(rows)).columns | {field: column}
 

@@ -73,4 +73,4 @@ def remembered_portions(work: Workload, fixed: Plan) -> Iterator[Portion]:
 def _shape_of(work: Workload, fixed: Plan) -> tuple[Any, ...]:
     machine = work.machine
     tiers = [structs.asdict(each) | {"bytes_s": 0, "fabric": each.fabric.topology} for each in machine.cluster.tiers]
-    return work.facts | {"machine": (machine.stack, machine.cluster.gpus, tiers)}, fixed
+    return work.facts | {"machine": (machine.stack, machine.cluster.gpus, tiers), "headroom_bytes": 0}, fixed

@@ -3,10 +3,11 @@
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from flopcast.displayed import Displayed
 from flopcast.job.schema import Job
+from flopcast.job.versions import current_version
 
 
 class Result(Struct, Displayed, frozen=True, kw_only=True, omit_defaults=True):
@@ -71,6 +72,7 @@ class Prediction(Result, frozen=True, kw_only=True):
     job: Job
     assumed: list[str]
     warnings: list[str]
+    format_version: int = field(default_factory=current_version)
 
 
 class KernelPart(Result, frozen=True, kw_only=True):
@@ -138,3 +140,4 @@ class KernelPrediction(Result, frozen=True, kw_only=True):
     job: Job
     assumed: list[str]
     warnings: list[str]
+    format_version: int = field(default_factory=current_version)

@@ -1,7 +1,10 @@
 """What a serving forecast returns. docs/serving-reference.md explains each key."""
 
+from msgspec import field
+
 from flopcast.forecast.result import Result
 from flopcast.job.schema import Job
+from flopcast.job.versions import current_version
 
 Range = tuple[float, float]
 
@@ -75,3 +78,4 @@ class ServingPrediction(Result, frozen=True, kw_only=True):
     job: Job
     assumed: list[str]
     warnings: list[str]
+    format_version: int = field(default_factory=current_version)

@@ -10,6 +10,11 @@ FORMAT_VERSION = 1  # of jobs, hardware, profiles, calibrations, measurements, r
 _MARKS = ("format_version", "$schema")  # the second is for editors
 
 
+def current_version() -> int:
+    """As a field's factory, since a result leaves out what equals a plain default."""
+    return FORMAT_VERSION
+
+
 def unversioned(table: Mapping[Any, Any], field: str = "") -> dict[Any, Any]:
     """A stored table without its marks. No version means the first, and one from a later release is refused."""
     plain = {}
@@ -39,7 +44,7 @@ def job_within(stored: Any) -> Any:
     if isinstance(plans := stored.get("plans"), list) and "system" not in stored:
         if not (first := plans[0] if plans else stored.get("closest")):
             raise InputError("plans: this stored search found none, so it holds no job; run the search's own job.")
-        stored = first
+        return job_within(first)
     if isinstance(stored, Mapping) and "job" in stored and "assumed" in stored:
         return stored["job"]
     return stored

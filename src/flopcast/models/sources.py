@@ -62,13 +62,9 @@ def load_model(source: str | dict[str, Any], notes: Notes) -> LoadedModel:
     else:
         name = checked_value(changes[_NAME], str, f"model.{_NAME}") if isinstance(changes.get(_NAME), str) else ""
     name = name or f"{model_type} model"
-    published_in = format_in_config(config)
-    resolved = {
-        _NAME: name,
-        "model_type": model_type,
-        **keys.used,
-        **({PUBLISHED_IN: published_in} if published_in else {}),
-    }
+    resolved = {_NAME: name, "model_type": model_type, **keys.used}
+    if published_in := format_in_config(config):
+        resolved[PUBLISHED_IN] = published_in
     return LoadedModel(name, model_type, decoder, resolved, published_in)
 
 
