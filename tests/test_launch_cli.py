@@ -96,3 +96,10 @@ def test_a_fact_that_the_user_gave_is_among_the_changes():
     assert ("--gradient_checkpointing", True, False) in [
         (each.setting, each.present, each.best) for each in found.changes
     ]
+
+
+def test_a_stored_search_is_not_taken_for_a_script():
+    flags = ("--gpu", "h100", "--gpus", 2, "--seq-len", 512, "--global-batch", 4, "--format", "json")
+    stored = command("train", "qwen3-0.6b", *flags).stdout
+    assert "--global-batch-size 4" in command("export", "-", "--to", "megatron", stdin=stored).stdout
+    assert "no launch configuration" in command("import", "-", stdin=stored).stderr

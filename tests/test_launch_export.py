@@ -108,3 +108,15 @@ def test_a_name_reaches_the_engine_as_one_word(name):
 def test_a_name_stays_inside_its_comment():
     text = export_launch(job(llama(_name_or_path="x\necho no")), "megatron").text
     assert not any(line.startswith("echo") for line in text.split("\n"))
+
+
+def test_a_plan_that_does_not_fit_is_refused():
+    with pytest.raises(InputError, match=r"does not fit.*--best"):
+        export_launch(job("llama-3.1-70b", dp=8), "megatron")
+
+
+def test_torchtitan_keeps_fp32_state_unless_the_job_has_none():
+    given = job(dp=8, zero=3, dp_overlap=True, recompute="full", train={"weight_dtype": "bf16"})
+    assert 'dtype="float32"' in export_launch(given, "torchtitan").text
+    given["train"] |= {"master_dtype": "none", "optimizer_dtype": "bf16", "grad_dtype": "bf16"}
+    assert 'dtype="bfloat16"' in export_launch(given, "torchtitan").text

@@ -16,7 +16,7 @@ from flopcast.job.schema import Job
 if TYPE_CHECKING:
     from flopcast.launch.importing import Configuration
 
-_JOB_KEYS = set(Job.__struct_fields__) - {"model"}
+_JOB_KEYS = set(Job.__struct_fields__) - {"model"} | {"plans", "assumed"}  # the last two mark a stored result
 
 
 class LaunchJob(dict[str, Any]):

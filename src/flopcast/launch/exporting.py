@@ -52,7 +52,7 @@ class Exported(Result, frozen=True, kw_only=True):
 def export_launch(job: Job | Mapping[str, Any], to: str) -> Exported:
     """The job's plan as the launch configuration of a tool, which also becomes the job's software.
 
-    Raises InputError, with the reason, for a plan that the tool cannot run.
+    Raises InputError, with the reason, for a plan that the tool cannot run or that does not fit.
     """
     given = for_tool(job, to)
     result = predict(given)
@@ -61,8 +61,12 @@ def export_launch(job: Job | Mapping[str, Any], to: str) -> Exported:
     (write, file_name), written = _WRITERS[to], planned(result)
     text = write(written) + "\n"
     file_name = "torchtitan.toml" if to == "torchtitan" and is_toml(written) else file_name
-    warnings = [*written.notes.warnings, *_departures(given, result, read_back(text, file_name, result.job), to)]
-    warnings += ["The plan does not fit in memory; `flopcast run` shows by how much."] * (not result.fits)
+    actual = read_back(text, file_name, result.job)
+    warnings = [*written.notes.warnings, *_departures(given, result, actual, to)]
+    if not actual.fits:
+        need = f" ({actual.peak_reserved_gib:,.0f} GiB a GPU)" if given.train else ""
+        way_out = "add --best, which searches the plan's fields that the job leaves out"
+        raise InputError(f"plan: as {to} would run it, it does not fit in memory{need}; {way_out}.")
     return Exported(text=text, file_name=file_name, warnings=warnings)
 
 
@@ -71,7 +75,7 @@ def best_for(job: Job | Mapping[str, Any], to: str | None) -> Job:
     found = search(for_tool(job, to) if to else job, WINNERS_TRIED)
     if not found.plans:
         raise InputError("plan: none fits in memory and meets the limits; `flopcast search` shows what would help.")
-    refusals, trials = [], list[tuple[bool, float, int, Job]]()
+    refusals, trials = [], list[tuple[float, int, Job]]()
     for winner in found.plans if to else ():
         try:
             exported = export_launch(winner.job, str(to))
@@ -81,7 +85,7 @@ def best_for(job: Job | Mapping[str, Any], to: str | None) -> Job:
         if winner.job.serve:
             return cast(Job, winner.job)
         actual = read_back(exported.text, exported.file_name, winner.job)
-        trials.append((not actual.fits, actual.step_time_s, len(trials), winner.job))
+        trials.append((actual.step_time_s, len(trials), winner.job))
     if refusals and not trials:
         raise refusals[0]
     return min(trials)[-1] if trials else cast(Job, found.plans[0].job)
@@ -138,9 +142,8 @@ def _departures(given: Job, result: Any, actual: Any, tool: str) -> list[str]:
             changes.append(f"{part}.{key} {_shown(after)} (not {_shown(before)})")
     if result.job.train and result.parameters != actual.parameters:
         changes.append(f"{actual.parameters:,} parameters (not {result.parameters:,})")
-    before_s, after_s = figures[0]
-    effect = f": {after_s:.3g} s a step, not {before_s:.3g}" if before_s else ""
-    effect += "; it then does not fit in memory" * (result.fits and not actual.fits)
+    before_s, after_s = (f"{each:.3g}" for each in figures[0])
+    effect = f": {after_s} s a step, not {before_s}" if before_s != after_s else ""
     return [f"As written, {tool} runs with {', '.join(changes) or 'a slightly different network'}{effect}."]
 
 

@@ -67,7 +67,8 @@ def source_of(text: str, name: str, folder: Path | None, draft: Draft) -> Source
         table = table["training"] if tool == "nemo" and "model" not in table else table
         keys = engine_keys(table) if tool in ("vllm", "sglang") else flattened(table)
         return Source(form, resolved(keys) if tool == "nemo" else keys)
-    text = container_commands(documents) or text
+    is_json = isinstance(table, Mapping) and text.lstrip().startswith("{")  # its strings may well hold flags
+    text = container_commands(documents) or ("" if is_json else text)
     if _SHELL.search(text) and (source := _from_script(text, folder, draft)):
         return source
     raise UnknownFormatError(f"this is no launch configuration of {COVERED}; check the file.")

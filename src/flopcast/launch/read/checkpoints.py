@@ -9,6 +9,7 @@ from flopcast.errors import InputError, quoted
 from flopcast.job.files import existing_path
 from flopcast.launch.draft import Draft
 from flopcast.launch.shell.values import is_known, shown
+from flopcast.models.published import PUBLISHED_IN, format_in_config, format_in_name
 from flopcast.models.sources import config_of, load_model, presets
 from flopcast.notes import Notes
 
@@ -17,10 +18,7 @@ _SAME_SHAPES = re.compile(
     r"-(instruct|chat|it|base|hf|thinking|v0\.1|\d{4}|terminus|dynamic|block|kv|bf16|fp8|(nv|mx)?fp4|awq|gptq|int[48]"
     r"|(quantized\.)?w[48]a\d+)$"
 )
-_RETRAINED = {"deepseek-r1": "deepseek-v3", "deepseek-v3.1": "deepseek-v3"}
-_FORMATS = {"nvfp4": "nvfp4", "mxfp4": "mxfp4", "fp4": "nvfp4", "fp8": "fp8", "int8|8bit|w8a(8|16)": "int8"}
-_FORMATS |= {"awq|gptq|int4|4bit|nf4|w4a16": "int4", "gguf": "unknown", "bf16": "bf16"}
-NATIVE_FORMATS = {"deepseek-v3": "fp8", "gpt-oss-120b": "mxfp4", "gpt-oss-20b": "mxfp4"}  # as their makers publish them
+_RETRAINED = {"deepseek-v3.1": "deepseek-v3"}
 
 
 def put_checkpoint(draft: Draft, written: Any) -> str | None:
@@ -29,16 +27,16 @@ def put_checkpoint(draft: Draft, written: Any) -> str | None:
     draft.unsaid.append("model")
     if draft.is_given("model"):
         if is_known(name) and (preset := preset_of(name)):
-            return _format_of(name, preset)
+            return published_format(name, preset) or "half"
         return format_in_name(name)
     if not name or not is_known(name):
         draft.need("model", None, f"the file has {shown(name)[:60]}" if name else "")
         return None
     if not existing_path(name) and (preset := preset_of(name)):
         draft.notes.assume("model", f"the shapes of {preset}", f"by the name {name}")
-        config = {key: value for key, value in entry(presets(), preset).items() if key != "hub_id"}
+        config = {key: value for key, value in entry(presets(), preset).items() if key not in ("hub_id", PUBLISHED_IN)}
         draft.job["model"] = {"_name_or_path": name, **config}
-        return _format_of(name, preset)
+        return published_format(name, preset) or "half"
     try:
         config = config_of(name, Notes())
     except InputError:
@@ -46,15 +44,15 @@ def put_checkpoint(draft: Draft, written: Any) -> str | None:
         return format_in_name(name)
     resolved = load_model({key: value for key, value in config.items() if key != "quantization_config"}, draft.notes)
     draft.job["model"] = {**resolved.resolved, "_name_or_path": name}  # type: ignore[dict-item]
-    return _format_in_config(config) or format_in_name(name) or "half"
+    return format_in_config(config) or format_in_name(name) or "half"
 
 
 def weights_of(model: Any) -> str | None:
     """The format that a model given by the user is published in."""
     if not isinstance(model, str):
-        return _format_in_config(model) if isinstance(model, Mapping) else None
+        return format_in_config(model) if isinstance(model, Mapping) else None
     preset = None if existing_path(model) else preset_of(model)
-    return _format_of(model, preset) if preset else _format_in_config(config_of(model, Notes()))
+    return published_format(model, preset) if preset else format_in_config(config_of(model, Notes()))
 
 
 def preset_of(name: str) -> str | None:
@@ -76,24 +74,7 @@ def _bare(name: str) -> str:
     return _stem(name).replace("-", "")
 
 
-def format_in_name(name: str) -> str | None:
-    found = (form for words, form in _FORMATS.items() if re.search(rf"(?<![a-z])({words})(?![a-z\d])", name.lower()))
-    return next(found, None)
-
-
-def _format_of(name: str, preset: str) -> str:
-    return format_in_name(name.rstrip("/").rpartition("/")[2]) or NATIVE_FORMATS.get(preset, "half")
-
-
-def _format_in_config(config: Mapping[str, Any]) -> str | None:
-    if not isinstance(table := config.get("quantization_config"), Mapping):
-        return None
-    groups = table.get("config_groups")
-    group = next(iter(groups.values()), None) if isinstance(groups, Mapping) else None
-    weights = group.get("weights") if isinstance(group, Mapping) else None
-    if isinstance(weights, Mapping):
-        kinds = {"float8": "fp8", "float4": "nvfp4", "int8": "int8", "int4": "int4"}
-        return kinds.get(f"{weights.get('type')}{weights.get('num_bits')}", "unknown")
-    if table.get("bits") == 8:
-        return "int8"
-    return format_in_name(f"{table.get('quant_algo')} {table.get('quant_method')}") or "unknown"
+def published_format(name: str, preset: str | None) -> str | None:
+    """By a checkpoint's name, or else as the makers of its preset publish it."""
+    native = format_in_config(entry(presets(), preset)) if preset else None
+    return format_in_name(name.rstrip("/").rpartition("/")[2]) or native

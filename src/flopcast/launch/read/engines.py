@@ -11,8 +11,9 @@ from flopcast.job.schema import Length, Share
 from flopcast.job.validate import checked_value
 from flopcast.launch.draft import Draft
 from flopcast.launch.options import Options, Words
-from flopcast.launch.read.checkpoints import format_in_name, put_checkpoint, weights_of
+from flopcast.launch.read.checkpoints import put_checkpoint, weights_of
 from flopcast.launch.read.common import Signed
+from flopcast.models.published import UNKNOWN, format_in_name
 from flopcast.notes import Notes
 from flopcast.num import GIB
 
@@ -116,7 +117,7 @@ def _read_engine(options: Options, draft: Draft, model_flags: str) -> None:
     weights = (_METHODS.get(method) or format_in_name(method.replace("_", " ")) or stored) if method else stored
     if (weights, stored) == ("int4", "int8"):  # GPTQ and its like also have 8 bits
         weights = stored
-    if weights == "unknown" or (method and weights == "half"):
+    if weights == UNKNOWN or (method and weights == "half"):
         draft.need("serve.weights", None, "the checkpoint's format is not known")
     elif weights:
         weights = half if weights == "half" else weights

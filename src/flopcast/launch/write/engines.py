@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from flopcast.launch.read.checkpoints import NATIVE_FORMATS, format_in_name, preset_of
+from flopcast.launch.read.checkpoints import preset_of, published_format
 from flopcast.launch.text import Settings, command_text, comment, present
 from flopcast.launch.write.common import Planned, refusal
 from flopcast.models.sources import presets
@@ -123,10 +123,10 @@ def _checkpoint(job: Planned) -> tuple[str, str | None]:
     """Its name, if the job has one, and its format unless that is 16-bit."""
     name = job.result.model_name
     if name in presets():
-        return presets()[name].get("hub_id", ""), NATIVE_FORMATS.get(name)
+        return presets()[name].get("hub_id", ""), published_format(name, name)
     if "/" not in name or name.startswith("-") or name.endswith("(changed)") or not name.isprintable():
         return "", None
-    stored = format_in_name(name.rstrip("/").rpartition("/")[2]) or NATIVE_FORMATS.get(preset_of(name) or "")
+    stored = published_format(name, preset_of(name))
     return name.removesuffix("/config.json"), None if stored == "bf16" else stored
 
 

@@ -67,4 +67,6 @@ def _stages(job: Planned, head: str) -> Settings:
 
 
 def dtype_of(job: Planned) -> str:
-    return "bfloat16" if job.train.weight_dtype == "bf16" else "float32"
+    """bfloat16 also narrows the optimizer and drops the fp32 weights, which alters training; so the job must ask."""
+    state = (job.train.weight_dtype, job.train.master_dtype, job.train.optimizer_dtype)
+    return "bfloat16" if state == ("bf16", "none", "bf16") else "float32"
