@@ -153,6 +153,21 @@ def test_the_examples_land_near_the_real_parts(name, real):
     assert ours == pytest.approx(theirs, rel=0.1)
 
 
+@pytest.mark.parametrize("name", ["a100", "h100"])
+def test_the_throttled_examples_train_like_the_real_parts(name):
+    def trained(gpu):
+        train = {"seq_len": 8192, "global_batch": 4, "tokens": "1B"}
+        return predict({"model": llama(2, 4096), "system": {"gpu": gpu, "gpus": 1}, "train": train})
+
+    real, free, throttled = map(trained, (name, str(CHIPS / f"{name}.yaml"), str(CHIPS / f"{name}-throttled.yaml")))
+    assert throttled.step_time_s == pytest.approx(real.step_time_s, rel=0.03)
+    assert throttled.energy_kwh == pytest.approx(real.energy_kwh, rel=0.06)
+    assert free.energy_kwh < 0.8 * real.energy_kwh
+    for result, never_throttles in ((free, True), (throttled, False)):
+        (caveat,) = (each for each in result.warnings if "technology figures" in each)
+        assert ("never throttles" in caveat) == never_throttles
+
+
 def test_voltage_scaling_by_hand():
     # 643 units draw 83.59 W at 0.8 V. At 1 V: power x 1 x 0.8^2 / (0.8 x 0.6^2), and the clock x 0.64 / 0.45.
     fast = part("core", power="500 W", core__power=f"{83.59 * 0.64 / 0.288} W")
@@ -355,7 +370,7 @@ def run_chip(*words):
     return CliRunner().invoke(flopcast, ["chip", *map(str, words)], catch_exceptions=False)
 
 
-@pytest.mark.parametrize("name", ["v100", "a100", "h100", "wafer", "train"])
+@pytest.mark.parametrize("name", ["v100", "a100", "h100", "h100-throttled", "wafer", "train"])
 def test_the_command_shows_every_example(name):
     done = run_chip(CHIPS / f"{name}.yaml")
     assert (done.exit_code, done.stderr) == (0, "")

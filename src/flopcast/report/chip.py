@@ -43,6 +43,8 @@ def chip_rows(design: ChipDesign) -> list[dict[str, Any]]:
 
 def _title(design: ChipDesign) -> str:
     facts = [f"a die of {design.area_mm2.available:,.4g} mm2", f"{design.power_w.available:,.4g} W"]
+    if (limit_w := design.gpu["power_w"]) != design.power_w.available:
+        facts[-1] += f" under a limit of {limit_w:,.4g} W"
     if design.price_usd is not None:
         facts.append(f"${figure(design.price_usd)}, or ${figure(design.usd_per_hour or 0)} an hour")
     return paragraph(f"{design.name}: {', '.join(facts)}")

@@ -9,6 +9,7 @@ from flopcast.errors import InputError
 from flopcast.hardware.architecture import Architecture
 from flopcast.hardware.chip import Chip
 from flopcast.hardware.network import load_fabric
+from flopcast.hardware.silicon.budgets import ROUNDING
 from flopcast.hardware.silicon.derive import Derived
 from flopcast.hardware.silicon.records import Part
 from flopcast.notes import Notes
@@ -42,8 +43,10 @@ def completed(chip: Chip, derived: Derived, notes: Notes) -> Chip:
         chip = _with_architecture(chip, {"scale_out_gbps_per_gpu": 8 * (parts["scale_out"].bytes_s or 0) / 1e9})
         chip = structs.replace(chip, scale_out_hop_s=links.given.get("latency"))
     if _switching_w(parts["core"]) and _switching_w(parts["hbm"]):
-        return _with_own_power(chip, derived, notes)
-    notes.assume("power", f"drawn as on {chip.architecture.name} chips", "that of the core or of HBM is not known")
+        chip = _with_own_power(chip, derived, notes)
+    else:
+        notes.assume("power", f"drawn as on {chip.architecture.name} chips", "that of the core or of HBM is not known")
+    notes.warn(_caveat(chip, derived.design.power_w.used))
     return chip
 
 
@@ -53,7 +56,6 @@ def _with_own_power(chip: Chip, derived: Derived, notes: Notes) -> Chip:
     assert core.flops_s and chip.power_w
     if unknown := [name for name in (*_TILE_BYTES_PER_FLOP, "registers") if not _switching_w(parts.get(name))]:
         notes.assume(f"the power of {', '.join(unknown)}", "within the core's")
-    notes.assume("power", "by the chip's own technology figures", "no measurement covers them")
     idle_w = sum(part.leakage_w for part in parts.values())
     on_chip_j = sum(each * _byte_j(parts.get(name)) for name, each in _bytes_per_flop(chip.architecture).items())
     products_w = idle_w + _switching_w(core) + on_chip_j * core.flops_s
@@ -73,6 +75,14 @@ def _with_own_power(chip: Chip, derived: Derived, notes: Notes) -> Chip:
     full = curve.at_voltage(core.voltage_v)
     slowdown = full.clock / curve.at_power(full.power / overdraw).clock
     return structs.replace(chip, clock_exponent=math.log(slowdown) / math.log(overdraw))
+
+
+def _caveat(chip: Chip, most_w: float) -> str:
+    kernels = f"kernels as efficient as {chip.architecture.name}'s"
+    basis = f"Speed and energy on {chip.name} rest on its file's technology figures, and on {kernels}."
+    if chip.has_own_power and most_w <= (chip.power_w or 0) * ROUNDING**2:
+        return f"{basis} It never throttles, so it may look faster and thriftier than a catalogue GPU like it."
+    return basis
 
 
 def _bytes_per_flop(architecture: Architecture) -> dict[str, float]:
