@@ -49,6 +49,8 @@ def the_map(folder: Path, subset: int) -> Iterator[Figure]:
 def whatifs() -> Iterator[Figure]:
     cases = [(f"training {name}", "llama-70b", fields) for name, fields in WHATIFS.items()]
     cases += [("serving 70B to 64 users", "chat", {}), ("the fleet for 70B at 50 requests a second", "chat", FLEET)]
+    experts = FLEET | {"model": "qwen3-235b-a22b"}
+    cases += [("the fleet for Qwen3-235B at 50 requests a second", "chat", experts)]
     for name, file, fields in cases:
         flags = [f"--set={field}={value}" for field, value in fields.items()]
         run = process([*FLOPCAST, "whatif", str(STUDIES / f"{file}.yaml"), *flags, "--format=json"])

@@ -14,6 +14,7 @@ import flopcast
 from flopcast import InputError
 from flopcast.cli.commands import flopcast as cli
 from flopcast.explore.best import best_of, measure_of, speedup_of
+from flopcast.explore.fleet import cheapest_fleet
 from flopcast.explore.upgrades import UPGRADES
 from flopcast.explore.variants import edited
 from flopcast.explore.whatif import _changed_jobs
@@ -21,7 +22,7 @@ from flopcast.job.validate import checked_job
 
 FORMS = ("table", "json", "csv")
 SMALL = job(llama(4, 4096), system={"gpus": 16}, train={"global_batch": 32}, cp=1, pp=1)
-ONE_USER = {"model": "llama-3.1-8b", "system": {"gpu": "h100"}, "plan": {"tp": 1}}
+ONE_USER = {"model": "llama-3.1-8b", "system": {"gpu": "h100"}, "plan": {"tp": 1, "pp": 1}}
 ONE_USER["serve"] = {"input_len": 16, "output_len": 256, "concurrency": 1}
 
 
@@ -123,6 +124,41 @@ def test_more_power_raises_a_derived_chips_clock():
     found = flopcast.whatif(job(llama(2, 4096), chip, dp=1), changes="power-limit")
     assert found.changes[0].fields == {"system.gpu.power": "1400 W"}
     assert found.changes[0].result.mfu_peak_flops > 1.2 * found.baseline.mfu_peak_flops
+
+
+def test_a_chip_that_throttles_gets_a_higher_limit_and_keeps_its_clock():
+    chip = str(Path(__file__).parents[1] / "examples/chips/h100-throttled.yaml")
+    found = flopcast.whatif(job(llama(2, 4096), chip, dp=1), changes="power-limit")
+    assert found.changes[0].fields == {"system.gpu.power_w": 1400}
+    assert found.changes[0].speedup > 1.05
+    assert found.changes[0].result.mfu_peak_flops == found.baseline.mfu_peak_flops
+
+
+@pytest.mark.parametrize("fixed", [{"pp": 1}, {"dp": 1}])
+def test_a_closed_loop_searches_what_its_plan_leaves_open(fixed):
+    # 15 GiB of weights need two GPUs of 12 GB, and one of 24.
+    small = ONE_USER | {"system": {"gpu": {"base": "h100", "memory_gb": 12}}, "plan": fixed}
+    found = flopcast.whatif(small, changes="memory-size")
+    assert (found.outcome, found.baseline.gpus, found.changes[0].result.gpus) == ("fits", 2, 1)
+    assert all(getattr(found.changes[0].plan, name) == value for name, value in fixed.items())
+
+
+def test_a_fleet_of_few_replicas_warns_that_its_speedups_are_coarse():
+    serve = {"input_len": 4096, "output_len": 2, "rate": 10}
+    found = flopcast.whatif(ONE_USER | {"serve": serve}, changes="compute")
+    assert found.baseline.gpus == 2 and found.changes[0].speedup == 2
+    assert any("takes 2 replicas" in each for each in found.warnings)
+
+
+def test_a_quick_search_skips_batch_limits_that_cannot_keep_up(monkeypatch):
+    # Qwen3-235B reads its experts again for each chunk of a prompt, so small chunks cannot help.
+    serve = {"input_len": 2048, "output_len": 64, "rate": 10, "max_tpot_s": 0.03}
+    raw = {"model": "qwen3-235b-a22b", "system": {"gpu": "h200"}, "serve": serve, "plan": {"tp": 8, "pp": 1, "ep": 8}}
+    raw = edited(raw, {"plan.attention_dp": False})
+    quick = cheapest_fleet(raw, quick=True)
+    monkeypatch.setattr("flopcast.explore.fleet_trials._is_hopeless", lambda *_: False)
+    thorough = cheapest_fleet(raw, quick=True)
+    assert quick.plans == thorough.plans and quick.simulated < thorough.simulated
 
 
 def test_a_launch_configuration_keeps_its_plan(tmp_path):

@@ -113,10 +113,14 @@ def measure_of(job: Job, found: Sequence[Best]) -> str:
     return "latency_s" if (job.serve.rate or job.serve.trace) and len(sizes) == 1 else "tokens_per_s_per_gpu"
 
 
+def is_by_fleet_size(job: Job, measure: str) -> bool:
+    return measure == "tokens_per_s_per_gpu" and bool(job.serve and (job.serve.rate or job.serve.trace))
+
+
 def speedup_of(new: Forecast | None, old: Forecast | None, measure: str) -> float | None:
     if new is None or old is None:
         return None
-    if measure == "tokens_per_s_per_gpu" and new.job.serve and (new.job.serve.rate or new.job.serve.trace):
+    if is_by_fleet_size(new.job, measure):
         return (old.job.system.gpus or 1) / (new.job.system.gpus or 1)  # the same load, without a simulation's noise
     ratio: float = getattr(new, measure) / getattr(old, measure)
     return ratio if measure == "tokens_per_s_per_gpu" else 1 / ratio

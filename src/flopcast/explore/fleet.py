@@ -47,24 +47,44 @@ class FleetResult(Result, frozen=True, kw_only=True):
 def search_fleet(job: Job | Mapping[str, Any], top: int = 5) -> FleetResult:
     started_s = time.perf_counter()
     job, top = checked_job(job), checked_value(top, Annotated[int, Meta(ge=1, le=1000)], "top")
-    found = _search(job, max(top, FEWEST_KEPT))
+    found = _answer(job, max(top, FEWEST_KEPT))
     fixes = _fixes(job) if found.closest and not found.closest.fits else None
     return structs.replace(found, plans=found.plans[:top], fixes=fixes, seconds=time.perf_counter() - started_s)
 
 
 def cheapest_fleet(job: Job, *, quick: bool = False) -> FleetResult:
-    """It looks for no fixes. A `quick` search simulates in full only the deployment that a first look ranks best."""
-    found = _search(job, 1 if quick else FEWEST_KEPT)
+    """For a study: it looks for no fixes, and searches what a plan leaves open in a closed loop too.
+
+    A `quick` search simulates in full only the deployment that a first look ranks best.
+    """
+    if _is_one_deployment(job) and (job.plan.prefill or not _leaves_a_choice(job)):
+        return _exactly(job)
+    found = _search(job, 1 if quick else FEWEST_KEPT, quick=quick)
     return _search(job, FEWEST_KEPT) if quick and found.simulated and not found.plans else found
 
 
-def _search(job: Job, top: int) -> FleetResult:
-    serve, trials, winners = job.serve, Trials(), list[Trial]()
+def _answer(job: Job, top: int) -> FleetResult:
+    return _exactly(job) if _is_one_deployment(job) else _search(job, top)
+
+
+def _is_one_deployment(job: Job) -> bool:
+    """A closed loop, a plan and no limits ask for that deployment's speed."""
+    serve = job.serve
+    assert serve is not None
+    has_more = (
+        serve.max_ttft_s or serve.max_tpot_s or serve.other_gpus or (serve.disaggregated and not job.plan.prefill)
+    )
+    return bool(serve.concurrency) and job.plan != Plan() and not has_more
+
+
+def _leaves_a_choice(job: Job) -> bool:
+    return not (job.plan.tp and job.plan.pp) or len(splits(next(_services(job)), job.plan, job.system.gpus)) > 1
+
+
+def _search(job: Job, top: int, *, quick: bool = False) -> FleetResult:
+    serve, trials, winners = job.serve, Trials(quick=quick), list[Trial]()
     assert serve is not None
     has_load, is_apart = serve.concurrency or serve.rate or serve.trace, serve.disaggregated or job.plan.prefill
-    is_exact = serve.concurrency and job.plan != Plan() and not (serve.max_ttft_s or serve.max_tpot_s)
-    if is_exact and not serve.other_gpus and (job.plan.prefill or not is_apart):
-        return _exactly(job)
     if is_apart and not (serve.rate or serve.trace):
         raise InputError("serve.rate: missing; separate pools are sized for a rate or a trace, so give one.")
     gpus = None if is_apart else job.system.gpus
@@ -95,7 +115,6 @@ def _search(job: Job, top: int) -> FleetResult:
 
 
 def _exactly(job: Job) -> FleetResult:
-    """A closed loop, a plan and no limits leave nothing to choose."""
     result = predict_serving(job)
     plans, closest = ([result], None) if result.fits else ([], result)
     return FleetResult(plans=plans, closest=closest, layouts=1, simulated=len(plans), seconds=0, warnings=[])
@@ -161,7 +180,7 @@ def _fixes(job: Job) -> list[ServingPrediction]:
     fixes = []
     for change, other in changes.items():
         try:
-            fixes += [structs.replace(each, change=change) for each in _search(other, top=1).plans]
+            fixes += [structs.replace(each, change=change) for each in _answer(other, top=1).plans]
         except InputError:
             continue  # a format that the chip lacks, or a load that only the given plan can take
     return sorted(fixes, key=lambda each: -(each.tokens_per_s_per_gpu or 0))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from flopcast.forecast.service import Service
 from flopcast.forecast.serving import Fleet, deployment_of, forecast, load_on
 from flopcast.forecast.serving_result import ServingPrediction
+from flopcast.job.schema import Serve
 from flopcast.notes import Notes
 from flopcast.serving.deployment import Deployment
 from flopcast.serving.pool import Role
@@ -62,8 +63,9 @@ def price_of(service: Service) -> float:
 
 
 class Trials:
-    def __init__(self) -> None:
+    def __init__(self, *, quick: bool = False) -> None:
         self.done: list[Trial] = []
+        self._quick = quick  # it trusts a steady flow about which batch limits to try
 
     def run(
         self, service: Service, fleet: Fleet, prefill: Fleet | None = None, *, sampled: bool = True, **batch: int
@@ -90,7 +92,8 @@ class Trials:
             for factor in (1 / 16, 1 / 4) if is_slow else (2,):
                 tokens = max(fewest_tokens, int(factor * (usual.max_batch_tokens or 0)))
                 other = service.settings(fleet.replicas, Notes(), max_batch_tokens=tokens)
-                if all(service.fits(each.degrees, other) for each in (fleet, prefill or fleet)):
+                fits = all(service.fits(each.degrees, other) for each in (fleet, prefill or fleet))
+                if fits and not (self._quick and _is_hopeless(failed, other)):
                     yield self.run(service, fleet, prefill, max_batch_tokens=tokens)
         # At a given rate, a batch below the mean cannot keep up, so only the tail can be cut.
         can_cut = not service.load.offered_rate or service.serve.limits_on not in (None, "mean")
@@ -105,6 +108,13 @@ class Trials:
     def alone(self, service: Service, fleet: Fleet, prefill: Fleet | None = None) -> Trial:
         """With one request at a time: no number of replicas is quicker."""
         return self.run(service.with_clients(1, LONE_REQUESTS), fleet, prefill)
+
+
+def _is_hopeless(failed: Trial, settings: Serve) -> bool:
+    """Under these batch limits, even a steady flow would be too slow."""
+    service, (degrees, replicas) = failed.service, failed.fleet
+    server = service.server(degrees, settings, "decode" if failed.prefill else "both")
+    return replicas * server.hoped_rate(service.serve.max_tpot_s) < (service.load.offered_rate or 0)
 
 
 def _deployment(service: Service, fleet: Fleet, prefill: Fleet | None, batch: dict[str, int]) -> Deployment:

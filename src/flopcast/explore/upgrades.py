@@ -88,8 +88,8 @@ def _power_limit(now: Hardware, factor: float) -> Upgrade | str:
     if (watts := now.chip.power_w) is None:
         return f"none is known for {now.chip.name}; give system.gpu.power_w"
     gpu, fields = now.system.gpu, _figures({"power_w": watts}, factor)
-    if isinstance(gpu, dict) and is_design(gpu) and "power" in gpu:  # its clocks follow from its budget
-        fields = (fields if "power_w" in gpu else {}) | {"system.gpu.power": f"{watts * factor:.12g} W"}
+    if isinstance(gpu, dict) and is_design(gpu) and "power_w" not in gpu:  # its clocks follow from its budget
+        fields = {"system.gpu.power": f"{watts * factor:.12g} W"}
     return Upgrade(fields, _step(watts, factor, "W"))
 
 

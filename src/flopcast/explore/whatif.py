@@ -8,7 +8,16 @@ from typing import Annotated, Any
 from msgspec import Meta, structs
 
 from flopcast.errors import InputError, unknown
-from flopcast.explore.best import Best, Forecast, best_of_each, measure_of, rank_of, speedup_of, studied_job
+from flopcast.explore.best import (
+    Best,
+    Forecast,
+    best_of_each,
+    is_by_fleet_size,
+    measure_of,
+    rank_of,
+    speedup_of,
+    studied_job,
+)
 from flopcast.explore.upgrades import UPGRADES, Hardware, Upgrade
 from flopcast.explore.variants import Outcome, edited
 from flopcast.forecast.result import Prediction, Result
@@ -19,6 +28,7 @@ from flopcast.job.validate import checked_value, plain_key
 from flopcast.notes import Notes
 
 USUAL_FACTOR = 2.0
+FINE_REPLICAS = 20  # with so many, one more or fewer is 5%
 _Factor = Annotated[float, Meta(ge=0.01, le=100)]
 
 
@@ -72,6 +82,7 @@ def whatif(
         else:
             ranked.append(_change(name, upgrade, best, base, measure))
     ranked.sort(key=lambda each: rank_of(each.speedup, each.result if each.plan else None, measure))
+    _warn_if_coarse(base.answer, measure, notes)
     return WhatIf(
         changes=ranked,
         measure=measure,
@@ -84,6 +95,14 @@ def whatif(
         assumed=notes.assumed + base.result.assumed,
         warnings=notes.warnings + base.result.warnings,
     )
+
+
+def _warn_if_coarse(baseline: Forecast | None, measure: str, notes: Notes) -> None:
+    if baseline and is_by_fleet_size(baseline.job, measure) and (replicas := baseline.job.plan.dp or 1) < FINE_REPLICAS:
+        notes.warn(
+            f"This load takes {replicas} replica{'s' * (replicas > 1)} and fleets change by whole ones, so speed-ups "
+            "are coarse. For finer ones, raise the load, or leave it out to compare the most that a GPU can serve."
+        )
 
 
 def _names(changes: Iterable[str] | None) -> list[str]:

@@ -2,7 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,6 +100,7 @@ def _line(grid: Array, values: Array) -> Callable[[float], float]:
     slopes = np.diff(values) / np.diff(grid)
     knots, pieces = grid[1:-1].tolist(), np.stack((values[:-1] - slopes * grid[:-1], slopes), axis=1).tolist()
 
+    @lru_cache(maxsize=1024)  # a run meets the same few sizes again and again
     def at(size: float) -> float:
         start, slope = pieces[bisect(knots, size)]
         return start + slope * size  # type: ignore[no-any-return]
