@@ -6,7 +6,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from flopcast import InputError, trace_jax, trace_torch
+from flopcast import InputError, predict, trace_jax, trace_torch
 from flopcast.cli.commands import flopcast as command
 
 torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
@@ -269,6 +269,10 @@ def test_a_job_is_the_same_from_a_loss_its_gradient_or_a_whole_step():
         assert model["blocks"][-1]["steps"][-2]["sizes"] == expected["blocks"][-1]["steps"][-2]["sizes"]
 
 
-def test_a_job_warns_that_it_launches_each_step_of_a_recurrence():
-    trace = trace_torch(nn.GRU(16, 16, batch_first=True), torch.zeros(2, 8, 16))
-    assert "each trip of a loop" in " ".join(trace.as_model()["warnings"])
+def test_a_recurrence_takes_about_as_long_in_a_job_as_in_its_trace():
+    with torch.device("meta"):
+        module, x = nn.GRU(1024, 1024, batch_first=True).bfloat16(), torch.empty(64, 128, 1024, dtype=torch.bfloat16)
+    trace = trace_torch(module, x, backward=True)
+    job = {"model": trace, "system": {"gpu": "h100"}, "train": {"seq_len": 128, "global_batch": 64}}
+    step_s = predict(job | {"plan": {"micro_batch": 64}}).step_time_s
+    assert step_s == pytest.approx(trace.predict().time_s, rel=0.3)

@@ -72,6 +72,7 @@ class PassTimer:
         facts, done = self._machine.stack.kernels, Pass(defaultdict(float))
         hideable_s: dict[tuple[Kernel, str], Num] = defaultdict(float)
         panels, in_panels = self._traffic.panels, set()
+        launched: set[Step] = set()
         for step in steps:
             if isinstance(step, Collective):
                 group, part = self._traffic.groups[step.axis], _AXIS_PARTS[step.axis]
@@ -87,7 +88,9 @@ class PassTimer:
                     hideable_s[step.beside, part] += time_s * self._hideable[step.timing]
             elif not self.is_cached(step):
                 done.parts_s[step.part] += self._kernels.times_s[step]
-                done.host_s += self._host_s(step)
+                if step not in launched:  # one that comes again is in a loop, which cuDNN and XLA run without the host
+                    launched.add(step)
+                    done.host_s += self._host_s(step)
                 done.multiplying_s += self._kernels.multiplying_s.get(step, 0.0)
                 done.hbm_s += self._kernels.hbm_s[step]
         longer_s: dict[Kernel, Num] = {}

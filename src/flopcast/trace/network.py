@@ -155,6 +155,6 @@ def _warn(recording: Recording, calls: list[Call], notes: Notes) -> None:
     if any(each.origin.role == "weight" and each.origin.frozen for each in recording.inputs):
         notes.warn("The trace has frozen weights, but the job counts every weight as trained.")
     if any(call.repeats > 1 for call in calls):
-        notes.warn("The job has the host launch each trip of a loop. cuDNN and XLA do not; see the trace's predict().")
+        notes.assume("loops", "run without the host", "as under cuDNN and XLA")
     if any(isinstance(call.work, Product) and call.work.form == "grouped" for call in calls):
         notes.warn("A traced model's experts all stay on each GPU, and active_parameters counts every one.")
