@@ -1,5 +1,6 @@
 """--report and --timeline, and the reports in a real browser."""
 
+import csv
 import json
 import re
 import shlex
@@ -195,3 +196,15 @@ def test_markup_in_a_name_stays_text(tab, marked_up):  # noqa: F811
         page = tab(folder / f"{name}.html")
         assert MARKUP in page.locator(place).first.text_content()
         assert page.locator("img, script, #z").count() == 0 and page.locator("svg").count() > 1
+
+
+def test_the_ending_of_the_output_chooses_its_format_unless_one_is_given(tmp_path):
+    job = tmp_path / "job.yaml"  # of its two kernels, only the product has a tiling
+    job.write_text("{system: {gpu: h100}, kernel: {op: gemm, m: 64, k: 64, n: 64, after: layer_norm}}")
+    for name, flags in (("a.CSV", ""), ("a.jsonl", ""), ("a.txt", ""), ("b.json", "--format table")):
+        assert run(f"run {job} {flags} -o {tmp_path / name}").exit_code == 0
+    (row,) = csv.DictReader((tmp_path / "a.CSV").read_text().splitlines())
+    product, _ = json.loads((tmp_path / "a.jsonl").read_text())["kernels"]
+    assert row["kernels.tiling.rows"] == f"{product['tiling']['rows']} | "
+    assert (tmp_path / "a.txt").read_text() == (tmp_path / "b.json").read_text() == run(f"run {job}").stdout
+    assert "Pareto" in run(f"sweep {job} --vary kernel.m=8,16 --workers 1 -o {tmp_path / 'rows.csv'}").stdout

@@ -3,6 +3,7 @@
 import sys
 import textwrap
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +22,26 @@ _VIEWS = "flopcast.views"  # in click's context: the file that each of --report 
 _WITHOUT_REPORT = ("list", "import", "export", "schema", "measure")
 _WITH_TIMELINE = ("train", "serve", "run", "search", "fewest-gpus", "largest-batch", "longest-sequence")
 
-format_option = click.option(
-    "--format",
-    "form",
-    type=click.Choice(["table", "json", "csv"], case_sensitive=False),
-    default="table",
-    help="table by default.",
+_FORMS = {".csv": "csv", ".json": "json", ".jsonl": "json"}  # by the ending of -o
+
+_format_option = partial(
+    click.option, "--format", "form", type=click.Choice(["table", "json", "csv"], case_sensitive=False)
 )
+format_option = _format_option(default="table", help="table by default.")
 
 
 def output_options(command: F) -> F:
     to_file, command = click.Path(dir_okay=False, path_type=Path), view_options(command)
-    return format_option(click.option("-o", "--output", type=to_file, help="Write the result to this file.")(command))
+    command = click.option("-o", "--output", type=to_file, help="Write the result to this file.")(command)
+    return _format_option(callback=_form, help="table, unless -o names a .csv or .json file.")(command)
+
+
+def _form(ctx: click.Context, _: click.Parameter, given: str | None) -> str:
+    """Click handles the flags that were given before those that were not, so -o is known when it is needed."""
+    output = ctx.params.get("output")
+    form = _FORMS.get(output.suffix.lower() if isinstance(output, Path) else "", "table")
+    is_summary = (ctx.command.name, form) == ("sweep", "csv")  # the rows go to the file, and the form is the summary's
+    return given or ("table" if is_summary else form)
 
 
 class _ViewOption(click.Option):

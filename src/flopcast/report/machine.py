@@ -29,9 +29,10 @@ def flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         for key, inner in value.items():
             yield from flattened(inner, f"{path}.{key}" if path else key)
-    elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
-        keys = dict.fromkeys(key for each in value for key in each)
-        yield from flattened({key: [each.get(key) for each in value] for key in keys}, path)
+    elif isinstance(value, list | tuple) and any(isinstance(each, Mapping) for each in value):
+        tables = [each or {} for each in value]  # only some kernels have a tiling, for one
+        keys = dict.fromkeys(key for each in tables for key in each)
+        yield from flattened({key: [each.get(key) for each in tables] for key in keys}, path)
     else:
         yield path, list(value) if isinstance(value, tuple) else value
 
