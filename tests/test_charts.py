@@ -112,6 +112,7 @@ def test_a_comparison_states_its_prices_its_budget_and_the_range_of_its_costs():
     page, fastest = page_of(found), found.gpus[0].result
     assert page.subtitle.endswith("1T in all") and page.tables[0].note == "Speed-ups are over a100-sxm-80gb."
     assert "2.50" in page.tables[0].rows[0]
+    assert f"a100-sxm-80gb: {found.gpus[1].result.warnings[0]}" in page.warnings  # no run covers it
     bar = next(row for row in rows_of(chart(found, "cost_usd"), "high") if row["label"] == "h100-sxm")
     assert bar["high"] / bar["value"] == pytest.approx(fastest.step_time_range_s[1] / fastest.step_time_s)
     assert bar["text"] in page_of(fastest).verdict and " to $" in bar["text"]

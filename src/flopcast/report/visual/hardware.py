@@ -14,7 +14,7 @@ from flopcast.report.training import scaled
 from flopcast.report.visual.bars import Bar, bars
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.kinds import page_of, plots_of
-from flopcast.report.visual.page import Figure, Page, counted, dollars, likely, ranged, tables_of, times
+from flopcast.report.visual.page import Figure, Page, counted, dollars, likely, ranged, tables_of, times, with_those_of
 from flopcast.report.visual.serving_page import fleet_name
 from flopcast.report.visual.training_charts import split_text
 from flopcast.report.visual.training_page import run_range
@@ -72,7 +72,7 @@ def whatif_page(found: WhatIf) -> Page:
         figures=[*(Figure(each.change.capitalize(), _gain(each), each.detail) for each in gains[:3]), *now],
         tables=tables_of(f"Each resource {found.factor:g} times as good", rows) + tables_of("Not tried", skipped),
         assumed=found.assumed,
-        warnings=found.warnings,
+        warnings=with_those_of(found.warnings, {each.change: each.result for each in found.changes}),
     )
 
 
@@ -134,7 +134,7 @@ def comparison_page(found: GpuComparison) -> Page:
         limit=f"On {first.gpu_name}: {base.limit[:1].lower()}{base.limit[1:]}",
         tables=tables_of("Each with its best layout", rows, against),
         assumed=found.assumed,
-        warnings=found.warnings,
+        warnings=with_those_of(found.warnings, {each.gpu: each.result for each in found.gpus}),
     )
 
 

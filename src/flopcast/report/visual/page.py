@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from flopcast.report.text import duration, figure, short
+from flopcast.report.text import duration, figure, merged_warnings, short
 
 MOST_ROWS = 200  # of a table
 
@@ -48,6 +48,12 @@ def tables_of(title: str, rows: Sequence[Mapping[str, str]], note: str = "") -> 
     if len(rows) > MOST_ROWS:
         note = f"The first {MOST_ROWS} of {len(rows):,} rows; --format csv has them all. {note}".strip()
     return [Table(title, header, cells, align, note)] if shown else []
+
+
+def with_those_of(warnings: Sequence[str], results: Mapping[str, Any]) -> list[str]:
+    """These warnings, and then the further ones of the results that a table lists, each under its row's name."""
+    further = {name: [w for w in each.warnings if w not in warnings] for name, each in results.items() if each}
+    return [*warnings, *merged_warnings(further)]
 
 
 def _is_figure(cell: str) -> bool:

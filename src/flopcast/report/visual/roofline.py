@@ -59,5 +59,5 @@ def roofline(ops: Sequence[Op], roofs: Roofs, colours: Mapping[str, str] = KINDS
     plane.dots(dots, opacity=0.85)
     absent = 1 - sum(op.time_s for op in shown) / total_s
     note = "Under the slope, memory limits an op; under the flat, arithmetic. Larger dots take more time."
-    note += f" Ops that are not drawn, such as copies or collectives, take {absent:.1%}." * (absent > 5e-4)
+    note += f" Ops that are not drawn, such as those that only move data, take {absent:.1%}." * (absent > 5e-4)
     return Chart("Roofline", note, plane.spec())

@@ -9,7 +9,7 @@ from flopcast.forecast.serving_result import ServingPrediction
 from flopcast.job.schema import Plan
 from flopcast.report.serving import CAUSES, heading_lines, pools_text
 from flopcast.report.text import duration, figure
-from flopcast.report.visual.page import Figure, Page, Table, counted, likely, optional_figure, tables_of
+from flopcast.report.visual.page import Figure, Page, Table, counted, likely, optional_figure, tables_of, with_those_of
 
 
 def fleet_name(plan: Plan) -> str:
@@ -50,9 +50,10 @@ def fleet_page(found: FleetResult) -> Page:
     if found.closest:
         lacking = figure(found.closest.shortfall_gib or 0)
         verdict = f"None of {found.layouts:,} layouts fits in memory. In the closest, each GPU lacks {lacking} GiB."
-        return structs.replace(
-            page, verdict=verdict, tables=_fleets("Changes that fit, cheapest first", found.fixes or [])
-        )
+        fixes = found.fixes or []
+        warnings = with_those_of(page.warnings, {f"Change {rank}": fix for rank, fix in enumerate(fixes, 1)})
+        tables = _fleets("Changes that fit, cheapest first", fixes)
+        return structs.replace(page, verdict=verdict, tables=tables, warnings=warnings)
     frontier = [
         {
             "replicas": fleet_name(point.plan),

@@ -28,6 +28,7 @@ from flopcast.report.visual.page import (
     sentence,
     tables_of,
     times,
+    with_those_of,
 )
 
 
@@ -56,6 +57,7 @@ def search_page(found: SearchResult) -> Page:
     page = structs.replace(page, kind="Training layout search", warnings=[*found.warnings, *page.warnings])
     if not found.closest:
         note = f"Of {found.layouts:,} layouts, {found.fitting:,} fit. mb is the micro-batch."
+        note += " Zero 3/64 shards over groups of 64." * any("/" in row[-2] for row in layout_rows(found.plans)[0])
         note += " ~ marks those too close to the winner to tell apart." * any(p.too_close_to_call for p in found.plans)
         ranks = [f"{'~' * bool(plan.too_close_to_call)}{rank}" for rank, plan in enumerate(found.plans, 1)]
         return structs.replace(page, tables=layouts_table("The best layouts", "#", ranks, found.plans, note))
@@ -67,6 +69,7 @@ def search_page(found: SearchResult) -> Page:
         verdict=f"None of {found.layouts:,} layouts fits in memory. {way_out}",
         subtitle=f"{page.subtitle}. The figures are for the layout that needs the least memory.",
         tables=tables_of("Changes that fit, by GPU time", rows),
+        warnings=with_those_of(page.warnings, {f"Change {rank}": fix for rank, fix in enumerate(fixes, 1)}),
     )
 
 
