@@ -8,6 +8,7 @@ from serving_jobs import serving
 
 from flopcast import InputError, predict, search
 from flopcast.cli.commands import flopcast
+from flopcast.report.serving import fleet_text
 
 LIMITS = {"max_ttft_s": "300ms", "max_tpot_s": "12ms"}
 
@@ -56,6 +57,23 @@ def test_prices_decide_between_gpus():
     assert (winner(2.5).gpu_name, winner(20).gpu_name) == ("b200", "h100-sxm")
     with pytest.raises(InputError, match="give one for each"):
         search(serving(rate=1, other_gpus=[{"gpu": "b200"}]))
+
+
+def test_a_named_gpu_that_has_no_plan_in_the_list_is_accounted_for():
+    others = [{"gpu": gpu, "usd_per_gpu_hour": 50} for gpu in ("h200", "l4", {"base": "a100", "memory_gb": 8})]
+    load = {"concurrency": 1, "max_tpot_s": 0.02, "other_gpus": others}
+    found = search(serving(plan={"tp": 1, "pp": 1}, system={"usd_per_gpu_hour": 2}, **load), top=1)
+    dear, slow, small = found.warnings
+    assert dear.startswith("h200-sxm is not") and "1 GPU and $" in dear
+    assert slow.startswith("l4 is not") and "max_tpot_s" in slow  # 16 GB at 300 GB/s take 53 ms
+    assert small.startswith("a100") and "memory" in small
+    assert fleet_text(found).count("is not among the cheapest") == 3
+
+
+def test_a_deployment_that_does_not_fit_gets_one_list_of_fixes():
+    found = search(serving(plan={"tp": 1}, system={"gpu": {"base": "h100", "memory_gb": 16}}, concurrency=1))
+    text = fleet_text(found)
+    assert found.closest.would_fit and "Changes that fit" in text and "Would fit" not in text
 
 
 def test_separate_pools_are_each_as_small_as_they_can_be():

@@ -49,7 +49,9 @@ def search_fleet(job: Job | Mapping[str, Any], top: int = 5) -> FleetResult:
     job, top = checked_job(job), checked_value(top, Annotated[int, Meta(ge=1, le=1000)], "top")
     found = _answer(job, max(top, FEWEST_KEPT))
     fixes = _fixes(job) if found.closest and not found.closest.fits else None
-    return structs.replace(found, plans=found.plans[:top], fixes=fixes, seconds=time.perf_counter() - started_s)
+    plans = found.plans[:top]
+    warnings = [*found.warnings, *_gpus_left_out(job, plans)]
+    return structs.replace(found, plans=plans, fixes=fixes, warnings=warnings, seconds=time.perf_counter() - started_s)
 
 
 def cheapest_fleet(job: Job, *, quick: bool = False) -> FleetResult:
@@ -61,6 +63,25 @@ def cheapest_fleet(job: Job, *, quick: bool = False) -> FleetResult:
         return _exactly(job)
     found = _search(job, 1 if quick else FEWEST_KEPT, quick=quick)
     return _search(job, FEWEST_KEPT) if quick and found.simulated and not found.plans else found
+
+
+def _gpus_left_out(job: Job, plans: list[ServingPrediction]) -> Iterator[str]:
+    """For each GPU that is named and has none of the plans: its best, or why it has none."""
+    if not (plans and job.serve and job.serve.other_gpus):
+        return
+    shown = {(each.gpu_name, each.job.system.usd_per_gpu_hour) for each in plans}
+    for service in _services(job):
+        if (service.chip.name, service.job.system.usd_per_gpu_hour) in shown:
+            continue
+        alone = structs.replace(job, system=service.job.system, serve=structs.replace(job.serve, other_gpus=None))
+        found = cheapest_fleet(alone, quick=True)
+        if found.plans:
+            best = found.plans[0]
+            cost = f"${best.usd_per_million_tokens:.3g} a million output tokens"
+            why = f"Its best takes {best.gpus:,} GPU{'s' * (best.gpus > 1)} and {cost}."
+        else:
+            why = " ".join(found.warnings) or "No layout fits in its memory."
+        yield f"{service.chip.name} is not among the cheapest. {why}"
 
 
 def _answer(job: Job, top: int) -> FleetResult:

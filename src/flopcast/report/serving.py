@@ -37,13 +37,16 @@ def fleet_text(search: FleetResult) -> str:
         verdict = (
             found["warnings"][0] if "unmet" in found else f"No layout fits in memory ({found['layouts']:,} tried)."
         )
+        if found.get("fixes"):  # one list is enough, and these come with their speeds
+            closest |= {"would_fit": []}
         return serving_text(closest, "Closest", paragraph(verdict), _fixes(found.get("fixes")))
+    remarks = "\n".join(map(paragraph, found["warnings"]))
     if found["simulated"] == 1:
-        return serving_text(found["plans"][0])
+        return serving_text(found["plans"][0], "Plan", remarks)
     counts = (
         f"Cheapest of {found['layouts']:,} layouts ({found['simulated']:,} simulations in {found['seconds']:.1f} s)"
     )
-    return serving_text(found["plans"][0], "Winner", f"{counts}\n{_ranking(found['plans'])}", _frontier(found))
+    return serving_text(found["plans"][0], "Winner", f"{counts}\n{_ranking(found['plans'])}", remarks, _frontier(found))
 
 
 def _heading(result: Plain) -> str:
