@@ -7,7 +7,7 @@ import numpy as np
 
 from flopcast.job.schema import Plan
 from flopcast.num import Array
-from flopcast.training.plans import code, constant, taken
+from flopcast.training.plans import code, constant, distinct_rows, taken
 
 
 class Grid:
@@ -37,6 +37,21 @@ class Grid:
         is_constant = chosen.min() == chosen.max()
         column = constant(codes[chosen[0]], len(rows)) if is_constant else codes[chosen]
         self.columns = (self if is_unchanged else self.take(rows)).columns | {field: column}
+
+    def keep(self, wanted: Array) -> None:
+        if not wanted.all():
+            self.columns = taken(self.columns, np.flatnonzero(wanted))
+
+    def vary_by(self, fields: Iterable[str], vary: Callable[["Grid"], None]) -> None:
+        """Add choices that depend only on these fields. `vary` gets one plan for each combination of them."""
+        examples, example_of = distinct_rows(*(self.columns[name] for name in fields))
+        few = Grid(self._fixed, taken(self.columns, examples) | {"example": np.arange(len(examples))})
+        vary(few)
+        counts = np.bincount(few.columns.pop("example"), minlength=len(examples))
+        each, firsts = counts[example_of], (np.cumsum(counts) - counts)[example_of]
+        choices = np.arange(each.sum()) + np.repeat(firsts - (np.cumsum(each) - each), each)
+        added = {name: column for name, column in few.columns.items() if name not in self.columns}
+        self.columns = taken(self.columns, np.repeat(np.arange(len(self)), each)) | taken(added, choices)
 
     def derive(self, field: str, column: Array) -> None:
         given = getattr(self._fixed, field)

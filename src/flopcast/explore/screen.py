@@ -10,7 +10,7 @@ from flopcast.job.schema import Plan
 from flopcast.num import Array
 from flopcast.training.batch import PlanBatch
 from flopcast.training.blocks import price_blocks
-from flopcast.training.memory import capacity_bytes, peak_memory
+from flopcast.training.memory import Memory, capacity_bytes, peak_memory
 from flopcast.training.pipeline import Pipeline
 from flopcast.training.plans import Plans
 from flopcast.training.step import rough_bound_s, step_bound_s
@@ -30,7 +30,7 @@ class Screen:
         self._trims = is_open and work.machine.stack.launch.partial_recompute
         self.plans = structs.replace(portion.plans, recompute_layers=portion.plans.recompute_layers.copy())
         self._is_weighed = False
-        self.reserved_bytes = np.full(len(self.plans), np.inf)  # on the worst GPU; infinite until it is computed
+        self.reserved_bytes = np.full(len(self.plans), np.inf)  # on the worst GPU, before any trimming
         self.fits = np.zeros(len(self.plans), bool)
 
     def weigh(self, rows: Array | None = None) -> None:
@@ -39,13 +39,12 @@ class Screen:
             return
         for pipeline, own in self._portion.by_pipeline(rows):
             batch, ranks = self._batch(pipeline, own), pipeline.telling_ranks[0]
-            reserved = peak_memory(batch, ranks).reserved
-            self.fits[own] = fits = reserved.max(axis=0) <= capacity_bytes(self._work)
-            if self._trims and len(full := np.flatnonzero(fits & batch.plans.uses("recompute", "full"))):
-                layers = batch.plans.recompute_layers.copy()
-                layers[full], reserved[:, full] = _least_recompute(batch.take(full), ranks, reserved[:, full])
-                self.plans.recompute_layers[own] = layers
-            self.reserved_bytes[own] = reserved.max(axis=0)
+            memory = peak_memory(batch, ranks)
+            self.reserved_bytes[own] = reserved_bytes = memory.reserved.max(axis=0)
+            self.fits[own] = fits = reserved_bytes <= capacity_bytes(self._work)
+            if self._trims and (trimmed := fits & batch.plans.uses("recompute", "full")).any():
+                layers = _least_recompute(batch, ranks, memory)
+                self.plans.recompute_layers[own] = np.where(trimmed, layers, batch.plans.recompute_layers)
         self._is_weighed = rows is None
 
     def rounds(self) -> Iterator[tuple[Array, Array]]:
@@ -77,17 +76,14 @@ class Screen:
         return PlanBatch(self._work, pipeline, self.plans.take(rows), self._table.take(rows))
 
 
-def _least_recompute(batch: PlanBatch, ranks: Array, reserved_at_all: Array) -> tuple[Array, Array]:
-    """The fewest recomputed layers with which each plan still fits, and its memory then.
+def _least_recompute(batch: PlanBatch, ranks: Array, at_all: Memory) -> Array:
+    """The fewest recomputed layers with which each plan still fits.
 
     Every further layer costs time and frees the same memory, so there is no need to try each count.
     """
-    every, chunks = batch.plans.recompute_layers.copy(), batch.pipeline.chunks
-    batch.plans.recompute_layers[:] = 1
-    reserved_at_one = peak_memory(batch, ranks).reserved
-    layers = np.maximum(1, batch.pipeline.rank_layers[ranks])[:, None]
-    freed_per_layer = (reserved_at_one - reserved_at_all) / np.maximum(1, layers - 1)
+    chunks, layers = batch.pipeline.chunks, np.maximum(1, batch.pipeline.rank_layers[ranks, None])
+    reserved_at_one = at_all.reserved + at_all.freed_per_layer * (layers - 1)
     excess = np.maximum(0, reserved_at_one - capacity_bytes(batch.work))
-    needed = 1 + (excess / np.maximum(1, freed_per_layer)).max(axis=0)
-    least = np.minimum(every, np.ceil(needed / chunks) * chunks)  # stacks recompute as many in each chunk
-    return least, reserved_at_one - freed_per_layer * (np.minimum(least, layers) - 1)
+    needed = 1 + (excess / np.maximum(1, at_all.freed_per_layer)).max(axis=0)
+    least = np.ceil(needed / chunks) * chunks  # stacks recompute as many in each chunk
+    return np.asarray(np.minimum(batch.plans.recompute_layers, least))

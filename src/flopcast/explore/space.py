@@ -5,7 +5,7 @@ time or memory, so they are on wherever the software has them.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 import numpy as np
@@ -18,9 +18,14 @@ from flopcast.job.schema import MAX_LAYERS, Plan
 from flopcast.num import Array, divisors
 from flopcast.software.profile import ANYTHING
 from flopcast.training.balance import BALANCED
-from flopcast.training.launch import LEAST_ZERO_FOR_OFFLOAD, launch_rules, tp_overlap_obstacles
-from flopcast.training.legality import END_BLOCKS, Rule, most_layers_per_gpu, physical_rules
-from flopcast.training.plans import IDLE, Plans, code, distinct_rows
+from flopcast.training.launch import (
+    LEAST_ZERO_FOR_OFFLOAD,
+    sharding_launch_rules,
+    split_launch_rules,
+    tp_overlap_obstacles,
+)
+from flopcast.training.legality import END_BLOCKS, SHARDED_BY, Rule, most_layers_per_gpu, sharding_rules, split_rules
+from flopcast.training.plans import IDLE, Plans, code, constant
 from flopcast.training.workload import Workload
 
 MAX_SKELETONS = 400_000  # combinations of degrees, micro-batch and pipeline; each grows into 20 to 100 layouts
@@ -50,11 +55,18 @@ def legal_plans(work: Workload, fixed: Plan) -> Iterator[Plans]:
     for start in range(0, len(skeletons), SKELETONS_AT_ONCE):
         grid = skeletons.take(slice(start, start + SKELETONS_AT_ONCE))
         _vary_block_choices(grid, work, fixed)
-        _vary_sharding(grid, work, fixed)
         for field in ("offload", "offload_activations"):  # they only cost time, so they are offered as fixes
             grid.vary(field, [IDLE[field]])
         try:
-            yield _legal(work, Plans(**grid.columns), fixed)
+            plans = _plans_of(grid)
+            _keep_legal(
+                grid,
+                work,
+                split_rules(work, plans, fixed.stage_layers),
+                split_launch_rules(work, plans, fixed.stage_layers),
+            )
+            grid.vary_by(SHARDED_BY, lambda few: _vary_sharding(few, work, fixed))
+            yield _plans_of(grid)
         except InputError as refusal:
             refusals.append(refusal)
     if len(refusals) * SKELETONS_AT_ONCE >= len(skeletons):
@@ -94,18 +106,21 @@ def _check_size(skeletons: int) -> None:
         raise InputError(f"plan: the search has {problem}; fix a field of the plan, such as micro_batch or cp.")
 
 
-def _legal(work: Workload, plans: Plans, fixed: Plan) -> Plans:
+def _plans_of(grid: Grid) -> Plans:
+    """A field that is not yet chosen is 0."""
+    return Plans(**{name: grid.columns.get(name, constant(0, len(grid))) for name in Plans.__struct_fields__})
+
+
+def _keep_legal(grid: Grid, work: Workload, physical: Iterable[Rule], of_software: Iterable[Rule]) -> None:
     cannot_launch = f"plan: {work.machine.stack.name} cannot launch it: "
     way_out = "" if work.machine.stack.launch is ANYTHING else " Change that, or allow it with --research."
-    launch = (
-        Rule(broken, f"{cannot_launch}{why}.{way_out}") for broken, why in launch_rules(work, plans, fixed.stage_layers)
-    )
-    legal = np.ones(len(plans), bool)
-    for rule in chain(physical_rules(work, plans, fixed.stage_layers), launch):
+    legal = np.ones(len(grid), bool)
+    for rule in chain(physical, (Rule(broken, f"{cannot_launch}{why}.{way_out}") for broken, why in of_software)):
         if not (legal & ~rule.broken).any():
-            raise InputError(f"No layout is possible. The nearest fails on {rule.explain(plans, int(legal.argmax()))}")
+            reason = rule.explain(_plans_of(grid), int(legal.argmax()))
+            raise InputError(f"No layout is possible. The nearest fails on {reason}")
         legal &= ~rule.broken
-    return plans if legal.all() else plans.take(np.flatnonzero(legal))
+    grid.keep(legal)
 
 
 def _degrees(work: Workload, fixed: Plan) -> Grid:
@@ -234,11 +249,11 @@ def _vary_sharding(grid: Grid, work: Workload, fixed: Plan) -> None:
 
     def groups(size: Array) -> Array:
         """All replicas, or a part of them that fills whole domains."""
-        rows, row_of = distinct_rows(*(grid.columns[name] for name in ("dp", "cp", "tp", "zero", "tp_style")))
-        few = grid.take(rows)
-        replicas, zero = replicas_of(few), few["zero"]
+        replicas, zero = replicas_of(grid), grid["zero"]
         hybrid = np.isin(zero, can.zero_with_shard_group) & (zero > 1) & (size > 1)
-        hybrid = hybrid & (replicas % size == 0) & (size * few["tp"] % cluster.domain == 0)
-        return np.asarray((size == np.where(zero > 0, replicas, 1)) | hybrid)[row_of]
+        hybrid = hybrid & (replicas % size == 0) & (size * grid["tp"] % cluster.domain == 0)
+        return np.asarray((size == np.where(zero > 0, replicas, 1)) | hybrid)
 
     grid.vary("shard_group", divisors(cluster.gpus), groups)
+    plans = _plans_of(grid)
+    _keep_legal(grid, work, sharding_rules(plans), sharding_launch_rules(work, plans))

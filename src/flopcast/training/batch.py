@@ -43,9 +43,6 @@ class PlanBatch:
         kept[[0, -1]] = 0
         return np.asarray(kept * self.plans.offload_activations)
 
-    def take(self, rows: Array) -> "PlanBatch":
-        return PlanBatch(self.work, self.pipeline, self.plans.take(rows), self.table.take(rows))
-
     def recomputed_share(self, ranks: Array) -> Array:
         """Of each rank's layers. Recomputed layers are spread evenly over its chunks."""
         layers = np.maximum(1, self.pipeline.rank_layers[ranks])

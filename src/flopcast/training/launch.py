@@ -15,19 +15,14 @@ LEAST_ZERO_FOR_OFFLOAD = np.array([0, 1, 3])  # by the code of plan.offload
 
 def launch_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | None) -> Iterator[Rule]:
     """Each message completes "<software> cannot launch this plan as written: "."""
+    yield from split_launch_rules(work, plans, stage_layers)
+    yield from sharding_launch_rules(work, plans)
+
+
+def sharding_launch_rules(work: Workload, plans: Plans) -> Iterator[Rule]:
     can = work.machine.stack.launch
-    for axis in ("tp", "pp", "cp", "ep"):
-        if axis not in can.axes:
-            yield Rule(getattr(plans, axis) > 1, f"it has no {axis} above 1")
-    yield Rule(~plans.uses("tp_style", *can.tp_styles), "it has no tp_style {tp_style}")
-    yield Rule((plans.tp_inside > 0) & (not can.any_placement), "it orders its ranks in one way, and has no placement")
-    states = [each for each in can.offloads if each != "activations"]
-    yield Rule(~plans.uses("offload", "none", *states), "it has no offload {offload}")
     if can.offload_needs_zero:
         yield Rule(plans.zero < LEAST_ZERO_FOR_OFFLOAD[plans.offload], "it has no offload {offload} under zero {zero}")
-    yield Rule((plans.offload_activations > 0) & ("activations" not in can.offloads), "it has no offload_activations")
-    if work.model.has_experts:
-        yield from _expert_launch_rules(work, plans)
     sharded = plans.replicas > 1
     yield Rule(sharded & ~plans.uses("zero", *can.zero), f"it has no zero {{zero}}, only {_listed(can.zero)}")
     yield Rule(
@@ -38,6 +33,25 @@ def launch_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | Non
         plans.uses("dp_overlap", True) & ~plans.uses("zero", *can.zero_with_dp_overlap),
         "it has no dp_overlap under zero {zero}",
     )
+    if "pp" in can.axes:
+        yield Rule(
+            (plans.pp > 1) & (sharded | (plans.zero > 0)) & ~plans.uses("zero", *can.zero_with_pipeline),
+            "it has no zero {zero} under a pipeline",
+        )
+
+
+def split_launch_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | None) -> Iterator[Rule]:
+    can = work.machine.stack.launch
+    for axis in ("tp", "pp", "cp", "ep"):
+        if axis not in can.axes:
+            yield Rule(getattr(plans, axis) > 1, f"it has no {axis} above 1")
+    yield Rule(~plans.uses("tp_style", *can.tp_styles), "it has no tp_style {tp_style}")
+    yield Rule((plans.tp_inside > 0) & (not can.any_placement), "it orders its ranks in one way, and has no placement")
+    states = [each for each in can.offloads if each != "activations"]
+    yield Rule(~plans.uses("offload", "none", *states), "it has no offload {offload}")
+    yield Rule((plans.offload_activations > 0) & ("activations" not in can.offloads), "it has no offload_activations")
+    if work.model.has_experts:
+        yield from _expert_launch_rules(work, plans)
     yield Rule(~plans.uses("recompute", *can.recompute), "it has no {recompute} recompute")
     partial = (plans.recompute_layers > 0) & (
         plans.recompute_layers < most_layers_per_gpu(work, plans.pp, plans.head_layers, stage_layers)
@@ -123,10 +137,6 @@ def _pp_launch_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] |
     can = work.machine.stack.launch
     yield Rule(
         ~plans.uses("schedule", *can.schedules), f"it has no {{schedule}} schedule, only {_listed(can.schedules)}"
-    )
-    yield Rule(
-        ((plans.replicas > 1) | (plans.zero > 0)) & ~plans.uses("zero", *can.zero_with_pipeline),
-        "it has no zero {zero} under a pipeline",
     )
     yield Rule(
         plans.uses("schedule", "interleaved") & (work.global_batch % (plans.dp * plans.micro_batch * plans.pp) != 0),

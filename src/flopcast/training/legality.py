@@ -17,6 +17,7 @@ from flopcast.training.workload import Workload
 
 END_BLOCKS = 2  # the embedding and the head may each have a stage to themselves
 MAX_PIPELINE_CHUNKS = 4096
+SHARDED_BY = ("dp", "tp", "cp", "pp", "tp_style")  # the fields that decide how state may be sharded
 
 
 class Rule(NamedTuple):
@@ -28,6 +29,28 @@ class Rule(NamedTuple):
 
 
 def physical_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | None) -> Iterator[Rule]:
+    yield from split_rules(work, plans, stage_layers)
+    yield from sharding_rules(plans)
+
+
+def sharding_rules(plans: Plans) -> Iterator[Rule]:
+    """On `zero` and `shard_group`. They may read no more of a plan than SHARDED_BY and its offload."""
+    yield Rule(
+        plans.uses("offload", "parameters") & (plans.zero < 3) & (plans.replicas > 1),
+        "plan.offload: parameters are fetched layer by layer, which needs zero 3, not {zero}; change one of them.",
+    )
+    yield Rule(
+        plans.replicas % plans.shard_group != 0,
+        "plan.shard_group: dp {dp} x cp {cp} is not a multiple of shard_group {shard_group}; choose a divisor.",
+    )
+    yield Rule(
+        (plans.zero == 0) & (plans.shard_group > 1),
+        "plan.shard_group: zero 0 shards nothing over shard_group {shard_group}; set zero to 1, 2 or 3.",
+    )
+
+
+def split_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | None) -> Iterator[Rule]:
+    """On how the work is split, whatever the sharding."""
     if work.model.is_traced:
         yield Rule(
             (plans.tp > 1) | (plans.cp > 1),
@@ -38,10 +61,6 @@ def physical_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | N
     yield from _expert_rules(work, plans)
     yield from _grid_rules(work, plans)
     yield from _placement_rules(work, plans)
-    yield Rule(
-        plans.uses("offload", "parameters") & (plans.zero < 3) & (plans.replicas > 1),
-        "plan.offload: parameters are fetched layer by layer, which needs zero 3, not {zero}; change one of them.",
-    )
     every = most_layers_per_gpu(work, plans.pp, plans.head_layers, stage_layers)
     yield Rule(
         plans.uses("offload_activations", True) & (plans.recompute_layers > 0) & (plans.recompute_layers < every),
@@ -50,14 +69,6 @@ def physical_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | N
     yield Rule(
         plans.recompute_layers > every,
         "plan.recompute_layers: no GPU holds {recompute_layers} layers at pp {pp}; lower it, or leave it out for all.",
-    )
-    yield Rule(
-        plans.replicas % plans.shard_group != 0,
-        "plan.shard_group: dp {dp} x cp {cp} is not a multiple of shard_group {shard_group}; choose a divisor.",
-    )
-    yield Rule(
-        (plans.zero == 0) & (plans.shard_group > 1),
-        "plan.shard_group: zero 0 shards nothing over shard_group {shard_group}; set zero to 1, 2 or 3.",
     )
     yield Rule(
         plans.uses("recompute", "none") & (plans.recompute_layers > 0),

@@ -18,6 +18,7 @@ class Memory(Struct, frozen=True, eq=False):
     state: Array
     allocated: Array
     reserved: Array
+    freed_per_layer: Array  # what one more recomputed layer takes off `reserved`
 
 
 def capacity_bytes(work: Workload) -> float:
@@ -42,18 +43,23 @@ def peak_memory(batch: PlanBatch, ranks: Array) -> Memory:
         parts["gradients"] = np.maximum(0, parts["gradients"] - freed)
 
     held = _held(batch, ranks, counts)
-    transient = _activations(batch, ranks, counts, held) | _weight_buffers(batch, counts)
+    freed = _freed(batch, ranks, counts, held)
+    transient = _activations(batch, counts, held, batch.recomputed_share(ranks) * freed) | _weight_buffers(
+        batch, counts
+    )
     layers_in_flight, layers = held[:, 1:-1].sum(axis=1), counts[:, 1:-1].sum(axis=1, keepdims=True)
-    waiting = transient["activations"] * (1 - layers / np.maximum(1, layers_in_flight))
+    # Activations that wait for their micro-batch's turn have a slack of their own.
+    waiting_slack = (1 - layers / np.maximum(1, layers_in_flight)) * (facts.in_flight_slack - facts.allocator_slack)
     slack = (
         facts.state_slack * state
-        + facts.allocator_slack * (sum(transient.values()) - waiting)
-        + facts.in_flight_slack * waiting
+        + facts.allocator_slack * sum(transient.values())
+        + waiting_slack * transient["activations"]
         + gathered_bytes * np.minimum(facts.held_blocks_per_layer * layers_in_flight, facts.most_held_blocks)
     )
     parts |= transient | {"working_buffers": transient["working_buffers"] + resting}
     allocated = np.asarray(sum(parts.values()))
-    return Memory(parts, state, allocated, allocated + slack)
+    per_layer = (1 + facts.allocator_slack + waiting_slack) / np.maximum(1, batch.pipeline.rank_layers[ranks, None])
+    return Memory(parts, state, allocated, allocated + slack, freed * per_layer)
 
 
 def host_bytes(batch: PlanBatch, ranks: Array) -> Array:
@@ -80,12 +86,17 @@ def _held(batch: PlanBatch, ranks: Array, counts: Array) -> Array:
     return np.asarray(np.minimum(in_flight, batch.micro_batches) * counts[..., None])
 
 
-def _activations(batch: PlanBatch, ranks: Array, counts: Array, held: Array) -> dict[str, Array]:
-    blocks, recomputed = batch.blocks, batch.recomputed_share(ranks)
-    freed = (held * blocks.freed_bytes).sum(axis=1)
+def _freed(batch: PlanBatch, ranks: Array, counts: Array, held: Array) -> Array:
+    """What recomputing every layer would take off the activations."""
+    freed: Array = np.einsum("rbp,bp->rp", held, batch.blocks.freed_bytes)
     if np.count_nonzero(deferred := batch.pipeline.deferred[ranks, None]):  # those layers have been recomputed already
-        freed = np.maximum(0, freed - deferred * (counts @ blocks.freed_bytes))
-    activations = (held * blocks.saved_bytes).sum(axis=1) - recomputed * freed
+        freed = np.maximum(0, freed - deferred * (counts @ batch.blocks.freed_bytes))
+    return freed
+
+
+def _activations(batch: PlanBatch, counts: Array, held: Array, freed: Array) -> dict[str, Array]:
+    blocks = batch.blocks
+    activations = np.einsum("rbp,bp->rp", held, blocks.saved_bytes) - freed
     if np.count_nonzero(batch.plans.offload_activations):
         away = (held * batch.offloaded_bytes).sum(axis=1)
         activations -= np.maximum(0, away - RESIDENT_LAYERS * batch.offloaded_bytes.max(axis=0))
