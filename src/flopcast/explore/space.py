@@ -58,13 +58,8 @@ def legal_plans(work: Workload, fixed: Plan) -> Iterator[Plans]:
         for field in ("offload", "offload_activations"):  # they only cost time, so they are offered as fixes
             grid.vary(field, [IDLE[field]])
         try:
-            plans = _plans_of(grid)
-            _keep_legal(
-                grid,
-                work,
-                split_rules(work, plans, fixed.stage_layers),
-                split_launch_rules(work, plans, fixed.stage_layers),
-            )
+            plans, split = _plans_of(grid), fixed.stage_layers
+            _keep_legal(grid, work, split_rules(work, plans, split), split_launch_rules(work, plans, split))
             grid.vary_by(SHARDED_BY, lambda few: _vary_sharding(few, work, fixed))
             yield _plans_of(grid)
         except InputError as refusal:

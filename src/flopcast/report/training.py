@@ -33,12 +33,12 @@ TIME_PARTS = {
     "casts": ("casts to low precision", "a compiler fuses some of them"),
     "loss": ("the loss", "train.fused_cross_entropy moves fewer bytes"),
     "recompute": ("recomputation", "more GPUs or more memory would let layers keep their activations"),
-    "tensor_parallel": ("tensor-parallel traffic", "it grows with tp, and shrinks with overlap and faster links"),
+    "tensor_parallel": ("tensor-parallel traffic", "it grows with tp, and shrinks with faster links"),
     "context_parallel": ("context-parallel traffic", "it grows with cp, and shrinks with faster links"),
     "routing": ("routing tokens to experts", "fewer experts a token would shrink it"),
-    "expert_parallel": ("expert traffic", "it shrinks with ep inside an NVLink domain, and with ep_overlap"),
+    "expert_parallel": ("expert traffic", "it shrinks with ep inside an NVLink domain"),
     "offload": ("waiting for offloaded data", "a larger batch or a faster host would shrink its share"),
-    "data_parallel": ("data-parallel traffic", "it shrinks with a larger batch, overlap and a faster network"),
+    "data_parallel": ("data-parallel traffic", "it shrinks with a larger batch and a faster network"),
     "pipeline_bubble": ("pipeline bubble", "more micro-batches or virtual stages would shrink it"),
     "pipeline_sends": ("pipeline sends", "fewer virtual stages or a faster network would shrink them"),
     "host_launch": ("waiting for the host", "a larger micro-batch gives each launch more work"),
@@ -46,6 +46,7 @@ TIME_PARTS = {
     "optimizer": ("clipping and optimizer", "its share shrinks with a larger batch and with sharding"),
     "input_copy": ("copying inputs", "a faster host link would shrink it"),
 }
+_OVERLAPS = {"tensor_parallel": "tp_overlap", "data_parallel": "dp_overlap", "expert_parallel": "ep_overlap"}
 _USEFUL_PARTS = ("matmul", "attention")
 _MEMORY_PARTS = {"optimizer": "optimizer state", "activations": "activations in flight"}
 _BAR_WIDTH, _LEAST_SHOWN = 28, 0.0005
@@ -228,10 +229,14 @@ def limit_text(result: Prediction) -> str:
     def named(part: str) -> str:
         return f"{TIME_PARTS[part][0]} ({parts_s[part] / result.step_time_s:.0%})"
 
+    def advised(part: str) -> str:
+        is_off = part in _OVERLAPS and not getattr(result.job.plan, _OVERLAPS[part])
+        return f"{named(part)}: {TIME_PARTS[part][1]}" + (f"; {_OVERLAPS[part]} is off" if is_off else "")
+
     if result.limited_by not in _USEFUL_PARTS:
-        return f"{named(result.limited_by)}: {TIME_PARTS[result.limited_by][1]}"
+        return advised(result.limited_by)
     overhead = max((part for part in parts_s if part not in _USEFUL_PARTS), key=parts_s.__getitem__)
-    return f"{named(result.limited_by)}. The largest overhead is {named(overhead)}: {TIME_PARTS[overhead][1]}"
+    return f"{named(result.limited_by)}. The largest overhead is {advised(overhead)}"
 
 
 def memory_parts_gib(result: Prediction) -> dict[str, float]:

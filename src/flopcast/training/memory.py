@@ -44,9 +44,8 @@ def peak_memory(batch: PlanBatch, ranks: Array) -> Memory:
 
     held = _held(batch, ranks, counts)
     freed = _freed(batch, ranks, counts, held)
-    transient = _activations(batch, counts, held, batch.recomputed_share(ranks) * freed) | _weight_buffers(
-        batch, counts
-    )
+    recomputed = batch.recomputed_share(ranks)
+    transient = _activations(batch, counts, held, recomputed * freed) | _weight_buffers(batch, counts)
     layers_in_flight, layers = held[:, 1:-1].sum(axis=1), counts[:, 1:-1].sum(axis=1, keepdims=True)
     # Activations that wait for their micro-batch's turn have a slack of their own.
     waiting_slack = (1 - layers / np.maximum(1, layers_in_flight)) * (facts.in_flight_slack - facts.allocator_slack)
