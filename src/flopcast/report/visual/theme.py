@@ -3,7 +3,12 @@
 from typing import Any
 
 # The faces share their metrics, so text that was laid out with one fits in another.
-FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
+FONT = "Helvetica, Arial, 'Liberation Sans', 'Scaled DejaVu', 'DejaVu Sans Condensed', sans-serif"
+# Many Linux machines have only DejaVu, which is an eighth wider.
+_SCALED_FACES = "".join(
+    f"@font-face{{font-family:'Scaled DejaVu';src:local('{face}');font-weight:{weight};size-adjust:{size}%}}\n"
+    for face, weight, size in (("DejaVu Sans", 400, 87), ("DejaVu Sans Bold", 700, 83))
+)
 PAGE_FONT = "-apple-system, BlinkMacSystemFont, 'Segoe UI', " + FONT
 
 # Light and dark. No two light values are alike: a chart's colour is recognised by its value.
@@ -97,7 +102,7 @@ def theme_css(scope: str = ":root") -> str:
         for paint in ("fill", "stroke")
     )
     return (
-        f"{scope}{{{light}--font:{PAGE_FONT};color-scheme:light}}\n"
+        f"{_SCALED_FACES}{scope}{{{light}--font:{PAGE_FONT};color-scheme:light}}\n"
         f'@media screen and (prefers-color-scheme:dark){{{scope}:not([data-theme="light"]){{{dark}}}}}\n'
         f'@media screen{{{scope}[data-theme="dark"]{{{dark}}}}}\n{charts}\n'
     )
