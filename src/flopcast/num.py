@@ -1,6 +1,7 @@
 """Numbers that stand for one plan or for many. Cost code computes on them and never branches on them."""
 
 import math
+from collections.abc import Sequence
 from functools import singledispatch
 from typing import Any, TypeAlias, cast
 
@@ -36,6 +37,11 @@ def smooth_max(first: Any, *others: Any) -> Num:
     """The time of activities that overlap imperfectly: the longest, and 19 % more when two are equal."""
     squares = (each * each for each in (first, *others))
     return cast(Num, sum(square * square for square in squares) ** 0.25)
+
+
+def stacked(values: Sequence[Num]) -> Array:
+    """One row for each value, as wide as the widest."""
+    return np.array(np.broadcast_arrays(*values) if np.ndarray in map(type, values) else values, np.float64)
 
 
 def divisors(number: int) -> list[int]:

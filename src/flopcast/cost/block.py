@@ -46,18 +46,19 @@ class BlockCost(Struct, Generic[N], frozen=True, kw_only=True):
 
 
 class Pricer:
-    """Prices programs at one set of sizes, for one plan or for many."""
+    """Prices these programs at one set of sizes, for one plan or for many."""
 
-    def __init__(self, machine: Machine, sizes: Sizes, traffic: Traffic) -> None:
+    def __init__(self, machine: Machine, sizes: Sizes, traffic: Traffic, programs: Iterable[Program]) -> None:
         self._machine, self._sizes = machine, sizes
         self._kernels = KernelPricer(machine.runtime, sizes)
+        steps = (step for program in programs for step in program.forward + program.backward)
+        self._kernels.price(step for step in steps if isinstance(step, Kernel))
         self._passes = PassTimer(machine, sizes, traffic, self._kernels)
 
     def price(self, program: Program, recompute: Mapping[Recompute, Num]) -> tuple[BlockCost[Num], dict[str, Num]]:
         """The cost, and where the time of both passes goes. `recompute` is 1 for the plans that use each mode."""
         sizes, machine, weights = self._sizes, self._machine, program.weight_gradients
         parameters = self._elements(weights)
-        self._kernels.price(step for step in program.forward + program.backward if isinstance(step, Kernel))
         forward, backward = self._passes.run(program.forward), self._passes.run(program.backward, backward=True)
         trained = [each for each in weights if not each.value.frozen]
         adapters = trained if len(trained) < len(weights) else []

@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 
 from flopcast.cost.device import Cost, Device
 from flopcast.hardware.architecture import GemmKernels
-from flopcast.num import Array, Num, ceil_div, maximum, minimum, smooth_max
+from flopcast.num import Array, Num, ceil_div, maximum, minimum, smooth_max, stacked
 
 # Rows and columns of the output that one SM works on at a time.
 TILES = (
@@ -56,15 +56,14 @@ def gemm_s(device: Device, engine: Engine, products: Sequence[Product]) -> Array
     The products must have the same widths, and may hold arrays.
     """
     names = [name for name in Product.__struct_fields__ if name != "widths"]
-    values = [getattr(product, name) for name in names for product in products]
-    stacked = np.array(np.broadcast_arrays(*values) if np.ndarray in map(type, values) else values, np.float64)
-    sizes, row_of = _distinct(stacked.reshape(len(names), -1))
+    values = stacked([getattr(product, name) for name in names for product in products])
+    sizes, row_of = _distinct(values.reshape(len(names), -1))
     together = structs.replace(products[0], **dict(zip(names, sizes[..., None], strict=True)))
     cost = tiled(device, engine, together, *fitting_tiles(device))
     best = np.arange(sizes.shape[1]), np.argmin(cost.time_s, axis=-1)
     time_s, compute_s, hbm_s = map(np.asarray, (cost.time_s, cost.limits_s["compute"], cost.limits_s["hbm"]))
     chosen_s = np.array([time_s[best], compute_s[best], hbm_s[:, 0]])  # what HBM moves is the same under every tile
-    return chosen_s.take(row_of, axis=1).reshape(3, len(products), *stacked.shape[1:])
+    return chosen_s.take(row_of, axis=1).reshape(3, len(products), *values.shape[1:])
 
 
 def _distinct(columns: Array) -> tuple[Array, Array]:

@@ -24,11 +24,16 @@ class Sizes:
 
     def elements(self, shape: Shape) -> Num:
         """Rounding up covers padding, and copies KV heads when there are fewer of them than ranks."""
-        if shape not in self._elements:
-            dim, axes = shape[-1]
-            extent = self.dims[dim] if self.degrees is ONE_GPU else ceil_div(self.dims[dim], self.degree(axes))
-            self._elements[shape] = self.elements(shape[:-1]) * extent
-        return self._elements[shape]
+        if (elements := self._elements.get(shape)) is None:
+            if len(shape) > 1:
+                elements = self.elements(shape[:-1]) * self.elements(shape[-1:])
+            else:
+                [(dim, axes)] = shape
+                elements = (
+                    ceil_div(self.dims[dim], self.degree(axes)) if self.degrees is not ONE_GPU else 1.0 * self.dims[dim]
+                )
+            self._elements[shape] = elements
+        return elements
 
     def extent(self, extent: Extent) -> Num:
         return sum(map(self.elements, extent), 0.0)
@@ -37,7 +42,7 @@ class Sizes:
         return sum(map(self._bytes, tensors), 0.0)
 
     def _bytes(self, tensor: Tensor) -> Num:
-        if tensor not in self._tensor_bytes:
+        if (size := self._tensor_bytes.get(tensor)) is None:
             # The windows of a convolution overlap: a product works on more elements than memory holds.
             is_unrolled = tensor.value.role == "activation" and "window" in tensor.value.dims
             elements = self.elements(tensor.shape) * (self.dims["stored_share"] if is_unrolled else 1.0)
@@ -47,4 +52,4 @@ class Sizes:
                 columns = self.elements(features if tensor.value.role == "activation" else features[:1])
                 size = tensor.format.bytes(elements / columns, columns)
             self._tensor_bytes[tensor] = size
-        return self._tensor_bytes[tensor]
+        return size

@@ -57,7 +57,7 @@ class Layout(Struct, frozen=True, kw_only=True):
         return self.tp_style != "1d"
 
 
-class Tensor(Struct, frozen=True):
+class Tensor(Struct, frozen=True, cache_hash=True):
     """A value, or its gradient, as one GPU holds it."""
 
     value: Value

@@ -11,7 +11,7 @@ from flopcast.cost.passes import PARTS, Traffic
 from flopcast.cost.sizes import Sizes
 from flopcast.lower.lowering import lower
 from flopcast.lower.placement import EXPERT_AXES, Layout
-from flopcast.num import Array, Num, ceil_div, minimum
+from flopcast.num import Array, Num, ceil_div, minimum, stacked
 from flopcast.training.plans import CHOICES, INSIDE, Plans, Rows, code, distinct_rows, numbers
 from flopcast.training.ranks import Axis, group_along
 from flopcast.training.workload import Workload
@@ -74,15 +74,15 @@ def price_blocks(work: Workload, plans: Plans) -> BlockTable:
         axes = ("tp", "cp", *(EXPERT_AXES * work.model.has_experts))
         groups = {axis: group_along(work.machine.cluster, group, cast(Axis, axis)) for axis in axes}
         traffic = Traffic(groups, numbers(group.tp_overlap), numbers(group.panels))
-        pricer = Pricer(work.machine, sizes_of(work, group, layout), traffic)
+        programs = [lower(block, layout) for block in blocks]
+        pricer = Pricer(work.machine, sizes_of(work, group, layout), traffic, programs)
         chosen = {mode: group.uses("recompute", mode) for mode in CHOICES["recompute"] if mode != "none"}
         recompute = {mode: numbers(mask) for mode, mask in chosen.items() if mask.any()}
-        for index, block in enumerate(blocks):
+        for index, program in enumerate(programs):
             is_layer = 0 < index < len(blocks) - 1
-            cost, parts = pricer.price(lower(block, layout), recompute if is_layer else {})
-            for table, values in ((costs, structs.astuple(cost)), (parts_s, parts.values())):
-                for row, value in enumerate(values):
-                    table[row, index, members] = value
+            cost, parts = pricer.price(program, recompute if is_layer else {})
+            for table, values in ((costs, structs.astuple(cost)), (parts_s, [*parts.values()])):
+                table[:, index, members] = stacked(values).reshape(len(table), -1)
     return BlockTable(costs, parts_s, combination)
 
 
