@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from helpers import job, llama, moe
+from msgspec import structs
 
 import flopcast
 from flopcast import InputError
@@ -19,6 +20,7 @@ from flopcast.explore.upgrades import UPGRADES
 from flopcast.explore.variants import edited
 from flopcast.explore.whatif import _changed_jobs
 from flopcast.job.validate import checked_job
+from flopcast.report.studies import whatif_text
 
 FORMS = ("table", "json", "csv")
 SMALL = job(llama(4, 4096), system={"gpus": 16}, train={"global_batch": 32}, cp=1, pp=1)
@@ -246,3 +248,15 @@ def test_several_processes_give_the_same_answer():
 def test_bad_input_is_named(call, words):
     with pytest.raises(InputError, match=words):
         call()
+
+
+def test_a_layout_that_looks_the_same_in_the_table_says_what_differs():
+    found = flopcast.whatif(
+        job(llama(4, 4096), system={"gpus": 2}, train={"global_batch": 8}, cp=2), changes=["compute"]
+    )
+    base, [change] = found.baseline, found.changes
+    style = "all-gather" if base.job.plan.cp_style == "ring" else "ring"
+    plan = structs.replace(base.job.plan, cp_style=style)
+    moved = structs.replace(change, plan=plan, result=flopcast.predict(structs.replace(base.job, plan=plan)))
+    text = whatif_text(structs.replace(found, changes=[moved]))
+    assert ["compute", "cp_style", style] in map(str.split, text.splitlines())

@@ -193,7 +193,7 @@ def _growth(result: Plain) -> str:
 def _memory(result: Plain) -> str:
     parts = (("weights", "weights_gib"), ("working memory", "working_memory_gib"), ("KV cache", "kv_cache_gib"))
     holds = [f"{result['most_requests']:,} of these requests"]
-    holds += [f"one request of {result['longest_context']:,} tokens"] if "longest_context" in result else []
+    holds += [f"the cache of one with {result['longest_context']:,} tokens"] if "longest_context" in result else []
     lines = [
         listing([f"{name} {figure(result[key])} GiB" for name, key in parts], ", ", "Each GPU", 12),
         listing(holds, ", or ", "A replica", 12),

@@ -40,6 +40,7 @@ def whatif_text(found: WhatIf) -> str:
         f"{title}\n{_table(rows, 2)}" if rows else "",
         paragraph(key),
         _layouts("The layouts that differ" if moved else "Every change keeps the layout", layouts),
+        "\n".join(filter(None, (_unseen_difference(name, base, result) for name, result in moved.items()))),
         "\n".join(paragraph(f"{name}: {why.rstrip('.')}.", "Not tried", 10) for name, why in found.skipped.items()),
         assumed_text(found.assumed),
     )
@@ -109,6 +110,16 @@ def _layouts(title: str, results: dict[str, Forecast]) -> str:
         return f"{title}\n" + table([[name, *row] for name, row in zip(["", *names], rows, strict=True)], f"<{align}")
     pools = (serving.pools_text(each.to_dict()["job"]["plan"]) for each in results.values())
     return f"{title}\n" + table(list(zip(names, pools, strict=True)), "<<")
+
+
+def _unseen_difference(name: str, base: Forecast, result: Forecast) -> str:
+    """The fields that set a layout apart, where its row of the table is the same as the baseline's."""
+    if not (isinstance(base, Prediction) and isinstance(result, Prediction)):
+        return ""
+    (_, before, after), _ = training.layout_rows([base, result])
+    fields = structs.asdict(result.job.plan).items()
+    changed = (f"{field} {value}" for field, value in fields if value != getattr(base.job.plan, field))
+    return paragraph("; ".join(changed), f"  {name}", NAME_WIDTH) if before == after else ""
 
 
 def _table(rows: Sequence[dict[str, str]], names: int) -> str:
