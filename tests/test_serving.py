@@ -159,8 +159,8 @@ def test_phases_traffic_and_cost_of_one_batch():
 
 @pytest.mark.parametrize("model", [each["name"] for each in flopcast.list_builtins()["models"]])
 def test_every_decoder_is_served_and_no_other_model(model):
-    job = serving(model, gpu={"base": "b200", "memory_gb": 8000}, input_len=200, output_len=20, concurrency=4)
-    job["serve"]["weights"] = "bf16"
+    roomy = {"base": "b200", "memory_gb": 8000}
+    job = serving(model, gpu=roomy, weights="bf16", input_len=200, output_len=20, concurrency=4)
     try:
         result = predict(job)
     except InputError as error:

@@ -23,17 +23,14 @@ class Sizes:
         return prod((self.degrees.get(axis, 1.0) for axis in axes), start=1.0)
 
     def elements(self, shape: Shape) -> Num:
-        """Rounding up covers padding, and copies KV heads when there are fewer of them than ranks."""
         if (elements := self._elements.get(shape)) is None:
-            if len(shape) > 1:
-                elements = self.elements(shape[:-1]) * self.elements(shape[-1:])
-            else:
-                [(dim, axes)] = shape
-                elements = (
-                    ceil_div(self.dims[dim], self.degree(axes)) if self.degrees is not ONE_GPU else 1.0 * self.dims[dim]
-                )
-            self._elements[shape] = elements
+            last = self._length(*shape[0]) if len(shape) == 1 else self.elements(shape[-1:])
+            elements = self._elements[shape] = self.elements(shape[:-1]) * last
         return elements
+
+    def _length(self, dim: str, axes: Axes) -> Num:
+        """Rounding up covers padding, and copies KV heads when there are fewer of them than ranks."""
+        return self.dims[dim] if self.degrees is ONE_GPU else ceil_div(self.dims[dim], self.degree(axes))
 
     def extent(self, extent: Extent) -> Num:
         return sum(map(self.elements, extent), 0.0)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# The faces share their metrics, so text that was laid out with one fits in another.
+# The first three share their metrics, so text that was laid out with one fits in another. The DejaVus come close.
 FONT = "Helvetica, Arial, 'Liberation Sans', 'Scaled DejaVu', 'DejaVu Sans Condensed', sans-serif"
 # Many Linux machines have only DejaVu, which is an eighth wider.
 _SCALED_FACES = "".join(
