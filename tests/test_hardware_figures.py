@@ -146,6 +146,22 @@ def test_the_memory_is_what_nvidia_smi_shows(gpu, mib):
     assert chip_of(gpu).memory_bytes / 2**20 == pytest.approx(mib, rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("typed", "name", "mib"),
+    [
+        ("4090", "rtx-4090", 24564),
+        ("RTX3060", "rtx-3060", 12288),
+        ("NVIDIA GeForce RTX 4080", "rtx-4080", 16376),
+        ("rtx 5080", "rtx-5080", 16303),
+        ("NVIDIA A100 40GB", "a100-sxm-40gb", 40960),
+        ("NVIDIA H100 80GB HBM3", "h100-sxm", 81559),
+    ],
+)
+def test_a_gpu_answers_to_the_names_that_people_and_drivers_give_it(typed, name, mib):
+    chip = chip_of(typed)
+    assert chip.name == name and chip.memory_bytes / 2**20 == pytest.approx(mib, rel=1e-3)
+
+
 def test_a_t4_trains_in_fp16_and_without_flash_attention():
     train = predict(job("llama-3.2-1b", "t4", dp=1)).job.train
     assert (train.precision, train.attention) == ("fp16", "unfused")

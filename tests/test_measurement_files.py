@@ -10,8 +10,8 @@ import flopcast
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
 from flopcast.calibration.cases import read_cases
-from flopcast.calibration.devices import catalogue_part
 from flopcast.calibration.nccl_logs import parse_nccl_logs
+from flopcast.hardware.devices import catalogue_part
 
 H100 = {"system.gpu": "h100"}
 RUN = {"job": job(dp=8), "measured": {"step_time_s": 3.5}}

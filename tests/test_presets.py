@@ -11,6 +11,13 @@ from flopcast.report.builtins import builtins_text
     [
         ("mistral-nemo-12b", 12.2, 12.2),
         ("mixtral-8x22b", 141, 39),
+        ("qwen2.5-0.5b", 0.49, 0.49),
+        ("qwen2.5-1.5b", 1.54, 1.54),
+        ("qwen2.5-3b", 3.09, 3.09),
+        ("qwen2.5-14b", 14.7, 14.7),
+        ("qwen2.5-32b", 32.5, 32.5),
+        ("qwen3-1.7b", 1.7, 1.7),
+        ("qwen3-4b", 4.0, 4.0),
         ("qwen3-14b", 14.8, 14.8),
         ("qwen3-coder-480b-a35b", 480, 35),
         ("qwen3.5-27b", 27, 27),

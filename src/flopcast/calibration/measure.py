@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
-from flopcast.calibration.devices import catalogue_part
 from flopcast.hardware.catalogue import load_chip
+from flopcast.hardware.devices import catalogue_part
 from flopcast.results.result import Result
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from flopcast.base.errors import InputError, quoted
 from flopcast.base.notes import Notes
-from flopcast.calibration.devices import catalogue_part
+from flopcast.hardware.devices import catalogue_part
 from flopcast.io.files import Document
 from flopcast.job.kernels import CollectiveKind
 

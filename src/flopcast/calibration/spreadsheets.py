@@ -7,7 +7,7 @@ from typing import Any
 
 from flopcast.base.errors import InputError, quoted, unknown
 from flopcast.base.notes import Notes
-from flopcast.calibration.devices import catalogue_part
+from flopcast.hardware.devices import catalogue_part
 from flopcast.io.files import Document
 from flopcast.io.limits import MAX_DOCUMENTS
 from flopcast.io.tables import Row, Table, is_empty, read_table

@@ -13,6 +13,7 @@ from flopcast.base.notes import Notes
 from flopcast.base.num import GIB
 from flopcast.hardware.architecture import load_architecture
 from flopcast.hardware.chip import LEAST_DRAM_BYTES, RATES, Bridge, Chip, Figures, Nics
+from flopcast.hardware.devices import catalogue_part, unbranded
 from flopcast.io.files import existing_path, read_mapping
 from flopcast.job.validate import checked, checked_value, plain_key, with_plain_keys
 from flopcast.job.versions import unversioned
@@ -119,11 +120,12 @@ def _without_nulls(table: Table, levels: int = 3) -> Table:
 
 
 def _catalogue_name(text: str) -> str | None:
-    wanted = plain_key(text).replace(" ", "_").replace("_", "-")
+    wanted = "-".join(unbranded(plain_key(text)))
     if wanted in catalogue():
         return wanted
     mentions = (name for name, table in catalogue().texts.items() if wanted in table)
-    return next((name for name in mentions if wanted in catalogue()[name].get("aliases", ())), None)
+    aliased = (name for name in mentions if wanted in catalogue()[name].get("aliases", ()))
+    return next(aliased, None) or catalogue_part(text)
 
 
 def _following(own: Table, listed: Table, notes: Notes) -> Table:
