@@ -165,7 +165,8 @@ def test_a_mean_and_a_spread_are_lognormal():
     [
         ({"lengths": None, "examples": 1000}, "train.lengths: missing"),
         ({"lengths": "lengths.npy"}, "numpy.savetxt"),
-        ({"lengths": {"mean": 300}}, "both a `mean` and a `spread`"),
+        ({"lengths": {"spread": 0.5}}, "a `mean` with any `spread`"),
+        ({"lengths": "0"}, "train.lengths: "),
         ({"lengths": {"tokens": [3, 4], "counts": [1]}}, "one for each"),
         ({"plan": {"pp": 2}}, "not modelled in a pipeline"),
         ({"packing": True, "objective": "dpo"}, "not packed"),
@@ -175,6 +176,14 @@ def test_a_mean_and_a_spread_are_lognormal():
 def test_a_dataset_that_is_not_described_is_asked_for(train, message):
     with pytest.raises(InputError, match=message):
         predict(tuning(**train))
+
+
+def test_a_mean_alone_describes_a_dataset_and_its_spread_is_disclosed():
+    typed = tuning(lengths="300", examples="10k", epochs=2)
+    result = predict(typed)
+    assert result.tokens == pytest.approx(300 * 10_000 * 2, rel=0.01)
+    assert any(note.startswith("train.lengths.spread: 0.8") for note in result.assumed)
+    assert result.padding_share > 0.3 > 0.01 > predict(with_fields(typed, {"train.lengths.spread": 0})).padding_share
 
 
 @pytest.mark.parametrize("length", [SEQ_LEN * 3 // 4, SEQ_LEN * 4])

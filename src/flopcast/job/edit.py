@@ -1,5 +1,6 @@
 """Changes to a job that is still plain data: overrides, and paths relative to the job's file."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -82,6 +83,8 @@ def _replaced(table: Any, keys: list[str], value: Any, field: str) -> Any:
         table = {}
     elif isinstance(table, str) and field in _NAMED:
         table = {"base": table}
+    elif isinstance(table, str) and field == "train.lengths" and is_mean_length(table):
+        table = {"mean": table}
     elif isinstance(table, list) and keys[0] in map(str, range(len(table))):
         index = int(keys[0])
         return [*table[:index], _replaced(table[index], keys[1:], value, f"{field}.{index}"), *table[index + 1 :]]
@@ -92,6 +95,11 @@ def _replaced(table: Any, keys: list[str], value: Any, field: str) -> Any:
     key = _spelling(table, keys[0])
     inner = f"{field}.{plain_key(key)}".lstrip(".")
     return {**table, key: _replaced(table.get(key), keys[1:], value, inner)}
+
+
+def is_mean_length(lengths: str) -> bool:
+    """Whether `train.lengths` is a number, such as 600 or 1.5k, and no file's name."""
+    return bool(re.fullmatch(r"[-\d.,_]+[kK]?", lengths)) and not existing_path(lengths)
 
 
 def _spelling(table: Mapping[str, Any], key: str) -> str:

@@ -65,7 +65,7 @@ def _figures(result: Any, present: Any) -> dict[str, str]:
         run = {} if result.days is None else {unit: figure(result.days * per_day)}
         run |= {} if result.cost_usd is None else {"dollars": figure(result.cost_usd)}
         run |= {} if result.padding_share is None else {"padding": f"{result.padding_share:.0%}"}
-        return speed | run | {"GiB reserved": f"{result.peak_reserved_gib:.1f}"} | fits
+        return speed | run | {"GiB": f"{result.needed_gib:.1f}"} | fits
     if not result.fits:
         return {"GPUs": f"{result.gpus:,}"} | fits
     times = {"TTFT": result.ttft_s, "TPOT": result.tpot_s}

@@ -9,7 +9,9 @@ from msgspec import structs
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
 from flopcast.base.num import Array
-from flopcast.job.schema import Lengths, Train
+from flopcast.job.edit import is_mean_length
+from flopcast.job.schema import Length, Lengths, Train
+from flopcast.job.validate import checked_value
 from flopcast.models.flops import model_flops
 from flopcast.models.model import Model
 from flopcast.workloads.training.batching import (
@@ -24,7 +26,7 @@ from flopcast.workloads.training.batching import (
 
 UNCOUNTED_EXAMPLES = 10**6  # stands in for a count that is not given, to find the longest example
 MANY_CUT = 0.05  # the share of cut examples that is worth a warning
-ASK_FOR_LENGTHS = "a file of lengths in tokens, or train.lengths.mean and train.lengths.spread"
+USUAL_SPREAD = 0.8  # a judgement, for instructions and chats: one example in a hundred is four times the mean
 _NORMAL = np.linspace(-6, 6, 2401)
 
 
@@ -38,19 +40,11 @@ def with_dataset(train: Train, model: Model, gpus: int, notes: Notes, *, dense_m
     """The resolved job has a file's lengths as a histogram, and so runs without the file."""
     if train.lengths is None:
         if train.examples:
-            raise InputError(f"train.lengths: missing; train.examples needs {ASK_FOR_LENGTHS}.")
+            way_out = "give their mean in tokens (--lengths 600), or a file of them (--lengths lengths.csv)"
+            raise InputError(f"train.lengths: missing; train.examples needs the examples' lengths, so {way_out}.")
         return Dataset(), train
     _check(train, model)
-    is_paired, given = train.objective in PAIRED, train.lengths
-    if isinstance(given, str):
-        from flopcast.workloads.training.lengths_file import read_lengths
-
-        given = read_lengths(given, train.seq_len, notes)
-    if given.shorter_share is not None and not is_paired:
-        raise InputError("train.lengths: are those of pairs; set train.objective to dpo or reward, or give one length.")
-    if is_paired:
-        share = notes.default("train.lengths.shorter_share", given.shorter_share, 1.0, "a pair is equally long")
-        given = structs.replace(given, shorter_share=share)
+    given = _resolved_lengths(train.lengths, train, notes)
     lengths, counts = _histogram(given)
     train = _with_defaults(structs.replace(train, lengths=given), int(counts.sum()) if given.tokens else None, notes)
     shares, examples = counts / counts.sum(), train.examples or UNCOUNTED_EXAMPLES
@@ -102,6 +96,24 @@ def _check(train: Train, model: Model) -> None:
         raise InputError(f"train.global_batch: past the limit of {MOST_ROWS:,} for a job with lengths; lower it.")
 
 
+def _resolved_lengths(given: str | Lengths, train: Train, notes: Notes) -> Lengths:
+    if isinstance(given, str) and is_mean_length(given):
+        given = Lengths(mean=checked_value(given, Length, "train.lengths"))
+    elif isinstance(given, str):
+        from flopcast.workloads.training.lengths_file import read_lengths
+
+        given = read_lengths(given, train.seq_len, notes)
+    if given.mean and not given.tokens:
+        spread = notes.default("train.lengths.spread", given.spread, USUAL_SPREAD, "their deviation over the mean")
+        given = structs.replace(given, spread=spread)
+    if train.objective in PAIRED:
+        share = notes.default("train.lengths.shorter_share", given.shorter_share, 1.0, "a pair is equally long")
+        return structs.replace(given, shorter_share=share)
+    if given.shorter_share is not None:
+        raise InputError("train.lengths: are those of pairs; set train.objective to dpo or reward, or give one length.")
+    return given
+
+
 def _with_defaults(train: Train, listed: int | None, notes: Notes) -> Train:
     if not (train.tokens or train.steps):
         examples = notes.default("train.examples", train.examples, listed, "as listed") if listed else train.examples
@@ -128,8 +140,7 @@ def _histogram(given: Lengths) -> tuple[Array, Array]:
         lengths = np.maximum(1, np.rint(given.mean * np.exp(sigma * _NORMAL - sigma**2 / 2))).astype(np.int64)
         counts = np.exp(-(_NORMAL**2) / 2)
     else:
-        spread = "their deviation over the mean, 0 if all are alike"
-        raise InputError(f"train.lengths: give a file, a list of `tokens`, or both a `mean` and a `spread` ({spread}).")
+        raise InputError("train.lengths: give one of a file, a list of `tokens`, and a `mean` with any `spread`.")
     distinct, position = np.unique(lengths, return_inverse=True)
     return distinct, np.bincount(position, counts)
 
