@@ -405,6 +405,18 @@ def test_generation_with_adapters_is_near_that_of_runs_from_another_source(promp
     assert result.phases_s["generation"] == pytest.approx(generation_s, rel=0.25)
 
 
+def test_fsdp_gathers_each_adapter_on_its_own_so_that_short_passes_wait_for_the_host():
+    """The last step of math/Qwen2.5-14B-bsz64_8-prompt1024-resp512-score0.6931.log there, which sets no constant."""
+    sizes = {"hidden_size": 5120, "intermediate_size": 13824, "num_hidden_layers": 48, "vocab_size": 152064}
+    model = {"model_type": "qwen2", "num_attention_heads": 40, "num_key_value_heads": 8, **sizes}
+    lengths = {"rollouts": 320, "group_size": 5, "prompt_len": 118, "response_len": 279, "longest_response": 512}
+    train, plan = {"global_batch": 320, "lora_rank": 32}, {"dp": 8, "zero": 3, "recompute": "full", "micro_batch": 8}
+    raw = rl_job(model, 8, "verl", train, plan, generation_tp=8, offload_between_phases=True, **lengths)
+    phases_s, measured_s = predict(raw).phases_s, {"log_probs": 3.79, "reference": 1.89, "update": 12.57}
+    assert {phase: phases_s[phase] for phase in measured_s} == pytest.approx(measured_s, rel=0.2)
+    assert predict(with_fields(raw, {"train.sharding_library": "fsdp2"})).phases_s["update"] < 0.7 * 12.57
+
+
 def test_a_run_from_another_source_lies_in_the_range():
     """Step 105 of gsm8k/qwen2-7b-fsdp2.log in eric-haibin-lin/verl-data, which no constant is fitted to.
 

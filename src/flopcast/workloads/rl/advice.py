@@ -107,6 +107,8 @@ def _other_settings(job: Job, loop: Loop) -> Iterator[Change]:
         yield Change("an engine that never sleeps", {"rl.engine_sleeps": False}, keeps_training=True)
     if loop.serves_adapters:
         yield Change("merged adapters", {"rl.merge_lora": True}, keeps_training=True)
+    if loop.train.lora_rank and rl.trainer == "fsdp" and loop.train.sharding_library in (None, "fsdp"):
+        yield Change("FSDP2", {"train.sharding_library": "fsdp2"})
     if rl.generation_cuda_graphs is False:
         yield Change("CUDA graphs in the engine", {"rl.generation_cuda_graphs": True}, keeps_training=True)
     if rl.padded:

@@ -39,15 +39,20 @@ class Training(NamedTuple):
 
     @property
     def passes_s(self) -> dict[str, Array]:
+        """A pass waits for the GPU, or for the host to gather its adapters. The reference runs without them."""
         loop, (_, _, policy, critic) = self.trainer.loop, self.layouts
-        none, ratio = np.zeros_like(policy.forward_s), loop.framework.trainer_ratio
-        host_s = loop.updates * loop.framework.update_s
+        none, framework = np.zeros_like(policy.forward_s), loop.framework
+
+        def pass_s(gpu_s: Array, adapter_units: Array) -> Array:
+            return np.maximum(framework.trainer_ratio * gpu_s, framework.adapter_unit_s * adapter_units)
+
+        host_s = loop.updates * framework.update_s
         return {
-            "log_probs": ratio * policy.forward_s if loop.rl.log_probs else none,
-            "reference": ratio * policy.forward_s if loop.rl.reference else none,
-            "values": ratio * critic.forward_s if critic else none,
-            "critic_update": ratio * critic.updates_s + host_s if critic else none,
-            "update": ratio * policy.updates_s + host_s,
+            "log_probs": pass_s(policy.forward_s, policy.forward_units) if loop.rl.log_probs else none,
+            "reference": pass_s(policy.forward_s, none) if loop.rl.reference else none,
+            "values": pass_s(critic.forward_s, critic.forward_units) if critic else none,
+            "critic_update": pass_s(critic.updates_s, critic.updates_units) + host_s if critic else none,
+            "update": pass_s(policy.updates_s, policy.updates_units) + host_s,
         }
 
     @property

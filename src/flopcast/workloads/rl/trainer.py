@@ -40,6 +40,8 @@ class Passes(NamedTuple):
 
     forward_s: Array  # over all of a step's rollouts
     updates_s: Array  # all of a step's optimizer steps
+    forward_units: Array  # calls of adapters that are FSDP units, in `forward_s`
+    updates_units: Array  # likewise, in `updates_s`
     peak_bytes: Array  # reserved
     weights_bytes: Array  # on the GPU between phases, unless they are offloaded
     optimizer_bytes: Array  # likewise
@@ -110,10 +112,7 @@ class Trainer:
 
     @property
     def synced_tensors(self) -> int:
-        """As a checkpoint has them: each expert's are its own."""
-        model = self._synced_model
-        weights = (weight for index in model.layers for weight in model.blocks[index].weights if not weight.frozen)
-        return sum(model.sizes["expert"] if weight.is_routed else 1 for weight in weights)
+        return _trained_tensors(self._synced_model)
 
     @property
     def _synced_model(self) -> Model:
@@ -137,6 +136,7 @@ class Trainer:
         """The critic is the policy without its LM head: a value for each token costs next to nothing."""
         count, found = len(plans), np.empty((len(Passes._fields), len(plans)))
         table = price_shapes(self.work, plans.take(np.tile(np.arange(count), 3)), *batches.shapes)
+        forward_units, updates_units = self._adapter_units(plans, batches)
         firsts, kinds = distinct_rows(*(getattr(plans, name) for name in PIPELINE_FIELDS))
         for kind, first in enumerate(firsts.tolist()):
             rows, pipeline = np.flatnonzero(kinds == kind), self.pipeline(plans, first)
@@ -151,8 +151,23 @@ class Trainer:
             update.micro_batches = fullest.micro_batches = batches.update.number[rows]
             tasks = Tasks(update)
             update_s = np.array([step_time_s(tasks)]) if count == 1 else step_bound_s(tasks, pipeline.critical_ranks[1])
-            found[:, rows] = forward_passes_s(scoring), self.loop.updates * update_s, *_memory_bytes(fullest)
+            times_s = forward_passes_s(scoring), self.loop.updates * update_s
+            found[:, rows] = *times_s, forward_units[rows], updates_units[rows], *_memory_bytes(fullest)
         return Passes(*found)
+
+    def _adapter_units(self, plans: Plans, batches: Packed) -> tuple[Array, Array]:
+        """FSDP1 cannot mix frozen and trained weights in a unit, so verl and PEFT wrap each LoRA matrix on its own."""
+        train = self.setup.train
+        is_wrapped = train.lora_rank and self.loop.rl.trainer == "fsdp" and train.sharding_library == "fsdp"
+        units = _trained_tensors(self.work.model) if is_wrapped and self.gpus > 1 else 0
+        each_pass, passes = np.where(plans.zero >= 2, units, 0), np.where(plans.uses("recompute", "full"), 3, 2)
+        return each_pass * batches.scoring.number, each_pass * passes * batches.update.number * self.loop.updates
+
+
+def _trained_tensors(model: Model) -> int:
+    """As a checkpoint has them: each expert's are its own."""
+    weights = (weight for index in model.layers for weight in model.blocks[index].weights if not weight.frozen)
+    return sum(model.sizes["expert"] if weight.is_routed else 1 for weight in weights)
 
 
 def _memory_bytes(batch: PlanBatch) -> tuple[Array, ...]:
