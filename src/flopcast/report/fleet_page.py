@@ -1,9 +1,11 @@
 """The page and charts of a search for serving fleets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle
 
 from msgspec import structs, to_builtins
 
+from flopcast.report.figures import MEASURES, is_rival, ranged_figure, ranks
 from flopcast.report.fleet import (
     LOSSY,
     copies_text,
@@ -15,19 +17,13 @@ from flopcast.report.fleet import (
     rental_text,
     router_text,
 )
-from flopcast.report.serving_page import (
-    fleet_name,
-    frontier_spec,
-    prices_of,
-    series_colours,
-    serving_page,
-    serving_plots,
-)
+from flopcast.report.serving_page import fleet_name, frontier_chart, prices_of, serving_page, serving_plots
 from flopcast.report.text import counted, duration, figure, with_warnings_of
 from flopcast.report.visual.bars import Bar, bar_chart
 from flopcast.report.visual.chart import Chart, Plot, Spec
-from flopcast.report.visual.page import Page, Table, optional_figure, price_text, tables_of
+from flopcast.report.visual.page import Page, Table, capitalized, dollars, price_text, tables_of
 from flopcast.report.visual.plane import Dot, Plane, linear
+from flopcast.report.visual.theme import SERIES
 from flopcast.results.likely import is_too_close, likely_range
 from flopcast.workloads.serving.result import ServingPrediction
 from flopcast.workloads.serving.search.cheapest import FleetResult
@@ -60,14 +56,14 @@ def fleet_page(found: FleetResult) -> Page:
             "in flight": f"{point.concurrency:,}",
             "tokens/s a user": figure(point.tokens_per_s_per_user),
             "tokens/s a GPU": figure(point.tokens_per_s_per_gpu),
-            "$ a million tokens": optional_figure(point.usd_per_million_tokens),
+            "a million tokens": dollars(usd) if (usd := point.usd_per_million_tokens) else "",
         }
         for point in found.frontier or ()
     ]
     plain = found.to_dict()
     fleets = _fleets_table("The cheapest fleets", found.plans, f"Of {counted(found.layouts, 'layout')}.")
-    rent = rental_text(plain) and f"Rent {rental_text(plain)}"
-    remarks = margin_text(plain, "a spare capacity of 0"), router_text(plain), rent, page.limit
+    price = price_text({gpu: usd for plan in found.plans for gpu, usd in prices_of(plan).items()})
+    remarks = margin_text(plain, "no spare capacity"), router_text(plain), page.limit
     hours = (
         tables_of("An elastic fleet, by the hour", hour_rows(plain), elastic_text(plain["hourly"]))
         if found.hourly
@@ -76,7 +72,7 @@ def fleet_page(found: FleetResult) -> Page:
     return structs.replace(
         page,
         verdict=f"{page.verdict} {elastic_text(plain['hourly'])}" if found.hourly else page.verdict,
-        price=price_text({gpu: usd for plan in found.plans for gpu, usd in prices_of(plan).items()}),
+        price=f"{price} Rent {rental}" if (rental := rental_text(plain)) else price,
         trust=" ".join(filter(None, [page.trust, _rivals_text(found.plans)])),
         limit=" ".join(filter(None, remarks)),
         tables=fleets + hours + tables_of("The frontier", frontier),
@@ -91,25 +87,32 @@ def _rivals_text(plans: Sequence[ServingPrediction]) -> str:
     return f"The cost is too close to call against {', '.join(sorted(rivals))}." if rivals else ""
 
 
+def _cost_key(plans: Sequence[ServingPrediction]) -> str:
+    return "usd_per_million_tokens" if all(plan.usd_per_million_tokens for plan in plans) else "tokens_per_s_per_gpu"
+
+
 def _fleets_table(title: str, plans: Sequence[ServingPrediction], note: str = "") -> list[Table]:
-    plain = [plan.to_dict() for plan in plans]
+    plain, key = [plan.to_dict() for plan in plans], _cost_key(plans)
+    marks, marks_key = ranks(plans, key)
     rows = [
         {
+            "#": mark,
             "change": plan.change or "",
             "replicas": fleet_name(plan.job.plan) + copies_text(own),
             "GPU": plan.gpu_name,
             "weights/KV cache": formats_cell(own) if has_format_choice(plain) else "",
             "GPUs": f"{plan.gpus:,}",
+            MEASURES[key].name: ranged_figure(plan, key),
+            "an hour": dollars(plan.usd_per_hour) if plan.usd_per_hour else "",
             "TTFT": duration(plan.ttft_s or 0),
             "TTFT p99": duration(plan.ttft_p99_s or 0),
-            "TPOT": duration(plan.tpot_s or 0),
-            "TPOT p99": duration(plan.tpot_p99_s or 0),
-            "tokens/s a GPU": optional_figure(plan.tokens_per_s_per_gpu),
-            "$ a million tokens": optional_figure(plan.usd_per_million_tokens),
+            "TPOT": duration(plan.tpot_s) if plan.tpot_s else "",
+            "TPOT p99": duration(plan.tpot_p99_s) if plan.tpot_p99_s else "",
         }
-        for plan, own in zip(plans, plain, strict=True)
+        for mark, plan, own in zip(marks, plans, plain, strict=True)
     ]
-    return tables_of(title, rows, f"{note} {LOSSY}".strip() if any(plan.changes_outputs for plan in plans) else note)
+    lossy = LOSSY if any(plan.changes_outputs for plan in plans) else ""
+    return tables_of(title, rows, f"{note} {marks_key} {lossy}".strip())
 
 
 def fleet_plots(found: FleetResult) -> list[Plot]:
@@ -158,20 +161,22 @@ def _attainment(hourly: Hourly) -> Chart | None:
     return Chart("Attainment by the hour", note, _by_hour("% of the requests", percents, " %"))
 
 
+def _series_colours(groups: Iterable[str]) -> dict[str, str]:
+    return dict(zip(dict.fromkeys(groups), cycle(SERIES)))
+
+
 def _fleets(plans: Sequence[ServingPrediction]) -> Chart | None:
-    is_priced, is_mixed = all(plan.usd_per_million_tokens for plan in plans), len({p.gpu_name for p in plans}) > 1
+    key, is_mixed = _cost_key(plans), len({plan.gpu_name for plan in plans}) > 1
     rows, has_formats = [], has_format_choice([plan.to_dict() for plan in plans])
     for plan in plans:
-        value = (plan.usd_per_million_tokens if is_priced else plan.tokens_per_s_per_gpu) or 0.0
-        text = f"{'$' if is_priced else ''}{figure(value)} · {counted(plan.gpus, 'GPU')}"
-        group = plan.gpu_name if is_mixed else "cheapest" if plan is plans[0] else "others"
-        formats = f" in {formats_cell(plan.to_dict())}" if has_formats else ""
-        ends = likely_range(plan, "usd_per_million_tokens" if is_priced else "tokens_per_s_per_gpu")
-        rows.append(Bar(fleet_name(plan.job.plan) + formats, value, text, group, ends))
-    colours = series_colours([row.group for row in rows]) if is_mixed else {"cheapest": "blue", "others": "sky"}
-    note = "Dollars for a million output tokens" if is_priced else "Output tokens a second for each GPU"
-    note += ", by replicas and their split. The thin line is the likely range."
-    return bar_chart("The cheapest fleets", note, rows, colours)
+        value = getattr(plan, key)
+        text = f"{MEASURES[key].text_of(value)} · {counted(plan.gpus, 'GPU')}"
+        place = "cheapest" if plan is plans[0] else "too close to call" if is_rival(plan, plans[0], key) else "others"
+        name = fleet_name(plan.job.plan) + (f" in {formats_cell(plan.to_dict())}" if has_formats else "")
+        rows.append(Bar(name, value, text, plan.gpu_name if is_mixed else place, likely_range(plan, key)))
+    places = {"cheapest": "blue", "too close to call": "teal", "others": "sky"}
+    note = f"{capitalized(MEASURES[key].name)}, by replicas and their split. The thin line is the likely range."
+    return bar_chart("The cheapest fleets", note, rows, _series_colours(r.group for r in rows) if is_mixed else places)
 
 
 def _frontier(found: FleetResult) -> Chart:
@@ -181,7 +186,7 @@ def _frontier(found: FleetResult) -> Chart:
         name = (f"{each.gpu_name} " if is_mixed else "") + fleet_name(each.plan).removeprefix("1 × ")
         tip = f"{name}, {each.concurrency:,} in flight: {figure(each.tokens_per_s_per_user)} tokens/s a user, "
         tip += f"{figure(each.tokens_per_s_per_gpu)} a GPU"
-        tip += optional_figure(each.usd_per_million_tokens, ", ${} a million")
+        tip += f", {dollars(usd)} a million" if (usd := each.usd_per_million_tokens) else ""
         dots.append(Dot(each.tokens_per_s_per_user, each.tokens_per_s_per_gpu, tip, name, f"{each.concurrency:,}", 80))
     note = "No other deployment is both faster and cheaper. Labels are requests in flight."
-    return Chart("Speed against throughput", note, frontier_spec(dots, [point.gpu_name for point in points]))
+    return frontier_chart(note, dots, [each.gpu_name for each in points], _series_colours(dot.group for dot in dots))

@@ -72,7 +72,7 @@ def _rendered(template: str, drawn: Mapping[str, Chart], **values: Any) -> str:
     figures = []
     for name, spec in specs.items():
         svg = _inline_svg(spec)
-        phone_svg = _phone_svg(drawn[name]) if template == "report.html" and len(svg) <= _MOST_TWICE_CHARS else ""
+        phone_svg = _phone_svg(drawn[name], len(svg)) if template == "report.html" else ""
         figures.append((name, drawn[name], spec["width"] > HALF_PX, svg, phone_svg))
     scope = ":root" if template == "report.html" else ".flopcast"
     css = theme_css(scope) + (_TEMPLATES / "report.css").read_text("utf-8")
@@ -80,11 +80,12 @@ def _rendered(template: str, drawn: Mapping[str, Chart], **values: Any) -> str:
     return html
 
 
-def _phone_svg(chart: Chart) -> str:
+def _phone_svg(chart: Chart, desk_chars: int) -> str:
     """Drawn anew, since a picture that is scaled down has text too small to read. Empty if it needs its full width."""
     if chart.phone_spec:
         return _inline_svg(chart.phone_spec)
-    return _inline_svg(chart.spec | {"width": PHONE_PX}) if chart.spec["width"] == HALF_PX else ""
+    is_small = chart.spec["width"] == HALF_PX and desk_chars <= _MOST_TWICE_CHARS
+    return _inline_svg(chart.spec | {"width": PHONE_PX}) if is_small else ""
 
 
 @cache

@@ -3,34 +3,17 @@
 from msgspec import structs
 
 from flopcast.interop.timeline.rl import rl_events
-from flopcast.report.rl import (
-    arrangement_parts,
-    change_figures,
-    heading_lines,
-    limit_text,
-    memory_text,
-    phases_note,
-    ranking_rows,
-)
+from flopcast.report.figures import RANGES_KEY, is_rival, ranged_figure, ranks
+from flopcast.report.rl import arrangement_parts, heading_lines, limit_text, memory_text, phases_note
 from flopcast.report.text import counted, duration, long_duration, short
-from flopcast.report.visual.bars import TIP, Bar, bar_chart, colour_by
-from flopcast.report.visual.chart import WIDE_PX, Chart, Plot, whole_spec
-from flopcast.report.visual.over_time import counters_spec
-from flopcast.report.visual.page import (
-    Figure,
-    Page,
-    dollars,
-    likely,
-    price_text,
-    ranged,
-    sentence,
-    tables_of,
-)
-from flopcast.report.visual.plane import ChartAxis
+from flopcast.report.visual.bars import Bar, bar_chart
+from flopcast.report.visual.chart import PHONE_PX, WIDE_PX, Chart, Plot
+from flopcast.report.visual.over_time import counters_spec, lanes_spec
+from flopcast.report.visual.page import Figure, Page, dollars, likely, price_text, sentence, tables_of, times
+from flopcast.results.likely import likely_range
 from flopcast.workloads.rl.result import PHASES, RlPrediction, RlSearchResult
 
 _COLOURS = dict(zip(PHASES.values(), ("amber", "blue", "grey", "teal", "green", "sky", "red", "violet"), strict=True))
-_ROW_PX = 20
 _TRUST = "This is a forecast. Few RL runs have been measured, so its likely range is wide."
 
 
@@ -54,26 +37,23 @@ def rl_page(result: RlPrediction) -> Page:
 
 
 def _verdict(result: RlPrediction) -> str:
-    step_s, run_s, usd = result.step_time_s or 0, (result.hours or 0) * 3600, result.cost_usd
-    shares = [end_s / step_s for end_s in result.step_time_range_s or ()]
-    run = ranged(run_s, [run_s * share for share in shares], long_duration)
-    cost = "" if usd is None else f", for {ranged(usd, [usd * share for share in shares], dollars)}"
-    step = f"A step takes {duration(step_s)}, of which the GPUs idle {result.idle_share or 0:.0%}."
-    return f"{step} The run of {counted(result.steps, 'step')} takes {run}{cost}."
+    cost = "" if result.cost_usd is None else f", for {ranged_figure(result, 'cost_usd')}"
+    step = f"A step takes {duration(result.step_time_s or 0)}, of which the GPUs idle {result.idle_share or 0:.0%}."
+    return f"{step} The run of {counted(result.steps, 'step')} takes {ranged_figure(result, 'days')}{cost}."
 
 
 def _figures(result: RlPrediction) -> list[Figure]:
     memory = Figure(
         "Memory", f"{max(result.memory_gib.values()):,.1f} GiB", f"of {result.usable_memory_gib:,.1f} a GPU"
     )
-    if result.step_time_s is None or result.step_time_range_s is None:
+    if not result.fits or result.step_time_s is None or result.step_time_range_s is None:
         return [structs.replace(memory, is_bad=True)]
-    gpu_hours = f"{short(result.gpu_hours or 0)} GPU-hours"
+    gpu_hours, ends = f"{short(result.gpu_hours or 0)} GPU-hours", likely_range(result, "cost_usd")
     return [
         Figure("Step", duration(result.step_time_s), likely(*result.step_time_range_s)),
         Figure("Idle", f"{result.idle_share:.0%}", "of the GPUs' time"),
         Figure(counted(result.steps, "step"), long_duration((result.hours or 0) * 3600), gpu_hours),
-        *([] if result.cost_usd is None else [Figure("Cost", dollars(result.cost_usd))]),
+        *([Figure("Cost", dollars(result.cost_usd or 0), likely(*ends, dollars))] if ends else []),
         memory,
     ]
 
@@ -91,13 +71,30 @@ def rl_plots(result: RlPrediction) -> list[Plot]:
 
 
 def rl_search_page(found: RlSearchResult) -> Page:
-    changes = [
-        {"change": change.change, "result": ", ".join(change_figures(change)), "--set": " ".join(change.settings)}
-        for change in found.gains or found.fixes or ()
+    page = rl_page(found.closest or found.plans[0])
+    if found.closest:
+        fixes = [{"change": fix.change} | _outcome(fix) for fix in found.fixes or ()]
+        return structs.replace(page, tables=tables_of("Changes that fit, cheapest first", fixes, RANGES_KEY))
+    (marks, key), best = ranks(found.plans, "step_time_s"), found.plans[0]
+    rows = [{"#": mark} | _arrangement(plan) | _outcome(plan) for mark, plan in zip(marks, found.plans, strict=True)]
+    gains = [
+        {"change": gain.change}
+        | {"speed-up": times(gain.speedup or 1) + (", too close to call" if is_rival(gain, best, "step_time_s") else "")}
+        | _outcome(gain)
+        for gain in found.gains or ()
     ]
-    tables = tables_of("The best arrangements", ranking_rows(found.plans))
-    tables += tables_of("What would gain" if found.plans else "Changes that fit, cheapest first", changes)
-    return structs.replace(rl_page(found.closest or found.plans[0]), tables=tables)
+    note = f"A cap, lag and fp8 also change what the run learns. {RANGES_KEY}"
+    tables = tables_of("The best arrangements", rows, key) + tables_of("What would gain", gains, note)
+    return structs.replace(page, tables=tables)
+
+
+def _arrangement(result: RlPrediction) -> dict[str, str]:
+    return {part: words[0] for part, words in arrangement_parts(result).items()}
+
+
+def _outcome(result: RlPrediction) -> dict[str, str]:
+    run = {"run": long_duration((result.hours or 0) * 3600), "cost": dollars(usd) if (usd := result.cost_usd) else ""}
+    return {"step": ranged_figure(result, "step_time_s"), "idle": f"{result.idle_share:.0%}"} | run
 
 
 def rl_search_plots(found: RlSearchResult) -> list[Plot]:
@@ -117,28 +114,12 @@ def _memory(result: RlPrediction) -> Chart | None:
 
 def _schedule(result: RlPrediction) -> Chart:
     events = rl_events(result)
-    rows = [
-        {"gpus": track.group, "x": span.start_s, "x2": span.end_s, "group": span.name}
-        | {"tip": f"{span.name}: {duration(span.end_s - span.start_s)}"}
+    lanes = {
+        track.group: [(s.start_s, s.end_s, s.name, f"{s.name}: {duration(s.end_s - s.start_s)}") for s in track.spans]
         for track in events.tracks
-        for span in track.spans
-    ]
-    lanes, used = [track.group for track in events.tracks], {row["group"] for row in rows}
-    encoding = {
-        "x": ChartAxis("seconds", 0.0, events.length_s).encoding("x", 12),
-        "x2": {"field": "x2"},
-        "y": {
-            "field": "gpus",
-            "type": "nominal",
-            "axis": {"title": None},
-            "scale": {"domain": lanes, "paddingInner": 0.18},
-        },
-        "fill": colour_by({name: colour for name, colour in _COLOURS.items() if name in used}, WIDE_PX),
     }
-    layers = [{"data": {"values": rows}, "mark": {"type": "rect"}, "encoding": encoding | TIP}]
-    return Chart(
-        "One step", " ".join(["Gaps are idle GPUs.", *events.notes]), whole_spec(layers, WIDE_PX, _ROW_PX * len(lanes))
-    )
+    specs = (lanes_spec(lanes, _COLOURS, events.length_s, width) for width in (WIDE_PX, PHONE_PX))
+    return Chart("One step", " ".join(["Gaps are idle GPUs.", *events.notes]), *specs)
 
 
 def _rollouts(result: RlPrediction) -> Chart:

@@ -11,7 +11,7 @@ from flopcast.job.schema import Plan
 from flopcast.report.serving import CAUSES, MEMORY_PARTS, heading_lines, pools_text, router_rows
 from flopcast.report.text import counted, duration, figure
 from flopcast.report.visual.bars import Bar, bar_chart
-from flopcast.report.visual.chart import Chart, Plot, Spec
+from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.over_time import counters_spec
 from flopcast.report.visual.page import (
     LIKELY_MEANS,
@@ -25,7 +25,6 @@ from flopcast.report.visual.page import (
     tables_of,
 )
 from flopcast.report.visual.plane import Dot, Plane, linear, logarithmic
-from flopcast.report.visual.theme import SERIES
 from flopcast.results.likely import likely_range
 from flopcast.studies.curves import LoadPoint, load_curve
 from flopcast.workloads.serving.result import ServingPrediction
@@ -92,8 +91,11 @@ def _verdict(result: ServingPrediction) -> str:
         peak = f", and the trace's peak brings {figure(result.peak.requests_per_s)}" if result.peak else ""
         return f"Overloaded: {gpus} can serve at most {figure(result.max_requests_per_s or 0)} requests a second{peak}."
     later = f" and each later one in {duration(result.tpot_s)}" if result.tpot_s else ""
-    cost = optional_figure(result.usd_per_million_tokens, ", for ${} a million output tokens")
-    return f"On {gpus}, the first token comes in {duration(result.ttft_s or 0)}{later} on average{cost}."
+    speed = f"On {gpus}, the first token comes in {duration(result.ttft_s or 0)}{later} on average."
+    if result.usd_per_hour is None or result.usd_per_million_tokens is None:
+        return speed
+    bill = f"{dollars(result.usd_per_hour)} an hour, or {dollars(result.usd_per_million_tokens)} a million output tokens"
+    return f"{speed} That costs {bill}."
 
 
 def _figures(result: ServingPrediction) -> Iterator[Figure]:
@@ -118,8 +120,7 @@ def _figures(result: ServingPrediction) -> Iterator[Figure]:
         yield Figure("Requests a second", figure(result.requests_per_s or 0), most or in_flight)
     if result.usd_per_million_tokens is not None:
         ends = likely_range(result, "usd_per_million_tokens")
-        notes = ends and likely(*ends, dollars), optional_figure(result.usd_per_hour, "${} an hour")
-        yield Figure("A million tokens", dollars(result.usd_per_million_tokens), "; ".join(filter(None, notes)))
+        yield Figure("A million tokens", dollars(result.usd_per_million_tokens), likely(*ends, dollars) if ends else "")
     if tiers := result.tier_hit_rates:
         where = f"{tiers['gpu']:.0%} on the GPUs, {tiers['host']:.0%} from the host" if tiers["host"] else "on the GPUs"
         yield Figure("Prompt tokens cached", f"{sum(tiers.values()):.0%}", where)
@@ -166,18 +167,14 @@ def serving_plots(result: ServingPrediction, fleets: Plot | None = None, frontie
     ]
 
 
-def series_colours(groups: Sequence[str]) -> dict[str, str]:
-    return {name: SERIES[index % len(SERIES)] for index, name in enumerate(dict.fromkeys(groups))}
-
-
-def frontier_spec(dots: Sequence[Dot], lines: Sequence[str]) -> Spec:
+def frontier_chart(note: str, dots: Sequence[Dot], lines: Sequence[str], colours: dict[str, str]) -> Chart:
     """`lines` names the line that each dot lies on."""
     x = linear("tokens a second for each user", (dot.x for dot in dots))
     y = linear("tokens a second for each GPU", (dot.y for dot in dots))
-    plane = Plane(x, y, series_colours([dot.group for dot in dots]))
+    plane = Plane(x, y, colours)
     plane.line([dot._replace(group=line) for dot, line in zip(dots, lines, strict=True)], color="grey", strokeWidth=1.5)
     plane.dots(dots)
-    return plane.spec()
+    return plane.chart("Speed against throughput", note)
 
 
 def _load_name(result: ServingPrediction) -> str:
@@ -196,7 +193,7 @@ def _own_frontier(curve: Sequence[LoadPoint], own: ServingPrediction) -> Chart |
     if len(dots) < 2:
         return None
     note = f"This deployment as its load rises. Labels are {_load_name(own)}."
-    return Chart("Speed against throughput", note, frontier_spec(dots, [""] * len(dots)))
+    return frontier_chart(note, dots, [""] * len(dots), {"this load": "blue", "other loads": "sky"})
 
 
 def _against_load(curve: Sequence[LoadPoint], own: ServingPrediction, metric: str) -> Chart | None:

@@ -34,7 +34,7 @@ def colour_by(colours: Mapping[str, str], width: int, labels: Iterable[str] = ()
     if len(colours) < 2:
         return {"field": "group", "type": "nominal", "scale": scale, "legend": None}
     sizes_px = [min(len(name), _LONGEST_LABEL) * 5.3 + 28 for name in colours]
-    room_px = width * (0.72 if width == HALF_PX else 0.9)
+    room_px = width * (0.72 if width == HALF_PX else 0.85)
     rows = 1 if sum(sizes_px) <= room_px else math.ceil(len(colours) / max(1, int(room_px / max(sizes_px))))
     legend: Spec = {"columns": math.ceil(len(colours) / rows)}
     if indent := max(map(len, labels), default=0):
@@ -162,8 +162,9 @@ def heat_map(
     groups = {value["group"] for value in values}
     colours = {name: colour for name, colour in {**bands.colours, "none": "rule"}.items() if name in groups}
     cell_px = (width - 30 - _LETTER_PX * max(map(len, down.values()))) / len(columns)
-    is_crowded = _LETTER_PX * max(map(len, across.values())) > cell_px
-    x_axis = {"title": titles[0], "labelAngle": -40 if is_crowded else 0, "labelLimit": 0}
+    # An expression, since the same spec is also drawn narrower.
+    angle = {"expr": f"bandwidth('x') < {_LETTER_PX * max(map(len, across.values()))} ? -40 : 0"}
+    x_axis = {"title": titles[0], "labelAngle": angle, "labelLimit": 0}
     encoding = {
         "x": {"field": "column", "type": "ordinal", "scale": {"domain": [*across.values()]}, "axis": x_axis},
         "y": {"field": "row", "type": "ordinal", "scale": {"domain": [*down.values()]}},

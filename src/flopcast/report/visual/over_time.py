@@ -7,11 +7,14 @@ import numpy as np
 from flopcast.interop.timeline.spans import Counter, Events, Span, Track
 from flopcast.report.text import duration
 from flopcast.report.visual.bars import TIP, colour_by, thinned
-from flopcast.report.visual.chart import WIDE_PX, Chart, Spec, whole_spec
+from flopcast.report.visual.chart import PHONE_PX, WIDE_PX, Chart, Spec, whole_spec
 from flopcast.report.visual.plane import ChartAxis, Dot, Plane, linear
 from flopcast.report.visual.theme import LIGHT, SERIES
 
+Block = tuple[float, float, str, str]  # its start and end in seconds, its kind, and its tooltip
+
 MOST_STAGES, MOST_SPANS, COUNTER_BINS = 16, 4000, 240
+_MOST_PHONE_SPANS = 64  # in a lane
 _COLOURS = {
     "forward": "sky",
     "backward": "blue",
@@ -28,31 +31,48 @@ _BLENDED = "both passes"
 def schedule(events: Events) -> Chart:
     every = [track for track in events.tracks if track.name == "compute"]
     tracks = thinned(every, MOST_STAGES)
-    rows: list[Spec] = []
-    for track in tracks:
-        spans = _merged(track.spans, events.length_s, MOST_SPANS // len(tracks))
-        rows += [{"stage": track.group, "x": a, "x2": b, "group": kind, "tip": tip} for a, b, kind, tip in spans]
-    groups = {row["group"] for row in rows}
-    colours = {name: colour for name, colour in (_COLOURS | {_BLENDED: "cool4"}).items() if name in groups}
-    x = ChartAxis("seconds", 0.0, events.length_s).encoding("x", 12)
-    y = {"field": "stage", "type": "nominal", "axis": {"title": None}}
-    y["scale"] = {"domain": [track.group for track in tracks], "paddingInner": 0.18}
-    # A thin line parts neighbours, where they are wide enough to survive it.
-    is_roomy = np.quantile([row["x2"] - row["x"] for row in rows], 0.25) * WIDE_PX / events.length_s > 4
-    mark = {"type": "rect", "stroke": LIGHT["card"], "strokeWidth": 0.75} if is_roomy else {"type": "rect"}
-    encoding = {"x": x, "x2": {"field": "x2"}, "y": y, "fill": colour_by(colours, WIDE_PX), **TIP}
+    most, numbers = MOST_SPANS // len(tracks), _numbers(tracks, events.length_s)
     note = "One simulated step. A pass includes its layers' collectives; gaps are waits for other stages or replicas."
     note += f" {len(tracks)} of the {len(every)} stages are shown." if len(tracks) < len(every) else ""
-    note += " Tasks too short to draw are merged; --timeline has each." if _BLENDED in groups else ""
-    height = len(tracks) * (34 if len(tracks) <= 4 else 24 if len(tracks) <= 8 else 18)
+    note += " Tasks too short to draw are merged." if any(len(track.spans) > most for track in tracks) else ""
+    note += " Numbers are micro-batches." if numbers else ""
+
+    def draw(width: int, most: int, numbers: Sequence[Spec] = ()) -> Spec:
+        lanes = {track.group: list(_merged(track.spans, events.length_s, most)) for track in tracks}
+        return lanes_spec(lanes, _COLOURS | {_BLENDED: "cool4"}, events.length_s, width, numbers)
+
+    title = "Pipeline schedule" if len(every) > 1 else "Schedule"
+    return Chart(title, note, draw(WIDE_PX, most, numbers), draw(PHONE_PX, _MOST_PHONE_SPANS))
+
+
+def lanes_spec(
+    lanes: Mapping[str, Sequence[Block]],
+    colours: Mapping[str, str],
+    length_s: float,
+    width: int,
+    numbers: Sequence[Spec] = (),
+) -> Spec:
+    """A row of blocks for each lane, against time. `numbers` are written on them."""
+    rows: list[Spec] = [
+        {"stage": lane, "x": start_s, "x2": end_s, "group": kind, "tip": tip}
+        for lane, blocks in lanes.items()
+        for start_s, end_s, kind, tip in blocks
+    ]
+    groups = {row["group"] for row in rows}
+    fill = colour_by({name: colour for name, colour in colours.items() if name in groups}, width)
+    x = ChartAxis("seconds", 0.0, length_s).encoding("x", width // 80)
+    y = {"field": "stage", "type": "nominal", "axis": {"title": None}}
+    y["scale"] = {"domain": list(lanes), "paddingInner": 0.18}
+    # A thin line parts neighbours, where they are wide enough to survive it.
+    is_roomy = np.quantile([row["x2"] - row["x"] for row in rows], 0.25) * width / length_s > 4
+    mark = {"type": "rect", "stroke": LIGHT["card"], "strokeWidth": 0.75} if is_roomy else {"type": "rect"}
+    encoding = {"x": x, "x2": {"field": "x2"}, "y": y, "fill": fill, **TIP}
     layers = [{"data": {"values": rows}, "mark": mark, "encoding": encoding}]
-    if numbers := _numbers(tracks, events.length_s):
+    if numbers:
         ink = {"condition": {"test": "datum.forward", "value": LIGHT["ink"]}, "value": LIGHT["card"]}
         text = {"x": x, "y": y, "text": {"field": "n"}, "color": ink}
         layers.append({"data": {"values": numbers}, "mark": {"type": "text", "aria": False}, "encoding": text})
-        note += " Numbers are micro-batches."
-    spec = whole_spec(layers, WIDE_PX, height)
-    return Chart("Pipeline schedule" if len(every) > 1 else "Schedule", note, spec)
+    return whole_spec(layers, width, len(lanes) * (34 if len(lanes) <= 4 else 24 if len(lanes) <= 8 else 18))
 
 
 def _numbers(tracks: Sequence[Track], length_s: float) -> list[Spec]:
@@ -66,7 +86,7 @@ def _numbers(tracks: Sequence[Track], length_s: float) -> list[Spec]:
     return roomy if len(roomy) > 0.8 * len(passes) else []
 
 
-def _merged(spans: Sequence[Span], length_s: float, most: int) -> Iterator[tuple[float, float, str, str]]:
+def _merged(spans: Sequence[Span], length_s: float, most: int) -> Iterator[Block]:
     """At most about `most` blocks. Where tasks are merged, a block is as long as they are busy, so waits still show."""
     if len(spans) <= most:
         for span in spans:

@@ -55,7 +55,7 @@ def tables_of(title: str, rows: Sequence[Mapping[str, str]], note: str = "") -> 
 
 
 def _is_figure(cell: str) -> bool:
-    return len(cell) < 24 and (not cell or cell.lstrip("$+-~")[:1].isdigit())
+    return len(cell) < 36 and (not cell or cell.lstrip("$+-~")[:1].isdigit())
 
 
 def optional_figure(number: float | None, form: str = "{}") -> str:
@@ -79,7 +79,8 @@ def ranged(amount: float, ends: Sequence[float] | None, text_of: Callable[[float
 
 
 def dollars(usd: float) -> str:
-    return f"${short(usd)}"
+    """Three significant digits, with cents or without: $0.125, $12.20, $196, $10.1M."""
+    return f"${short(usd)}" + ("0" if 10 <= float(f"{usd:.3g}") < 100 else "")
 
 
 def price_text(usd_per_gpu_hour: Mapping[str, float | None]) -> str:
@@ -92,5 +93,9 @@ def times(ratio: float) -> str:
     return f"{ratio:.2f}×" if ratio < 10 else f"{figure(ratio)}×"
 
 
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:] + ("" if text.endswith(".") else ".")
+    return capitalized(text) + ("" if text.endswith(".") else ".")

@@ -9,7 +9,7 @@ import numpy as np
 
 from flopcast.base.num import Array
 from flopcast.report.visual.bars import TIP, colour_by, shortened
-from flopcast.report.visual.chart import HALF_PX, WIDE_PX, Spec, whole_spec
+from flopcast.report.visual.chart import HALF_PX, PHONE_PX, WIDE_PX, Chart, Spec, whole_spec
 from flopcast.report.visual.theme import LIGHT
 
 _LEFT_AXIS_PX = 55
@@ -93,19 +93,20 @@ class Plane:
         self._layers: list[tuple[Spec, bool]] = []  # each with whether its group sets its colour
         self._dots: list[Dot] = []
         self._paths: list[list[tuple[float, float]]] = []  # of the lines, which labels keep clear of
-        self._room = Room(self._width - _LEFT_AXIS_PX, height)
+        self._texts: list[tuple[float, float, str]] = []  # and likewise the words that are placed by hand
 
     def add(self, mark: Spec, rows: Sequence[Mapping[str, Any]], **channels: Spec) -> None:
         """Rows have some of x, y, x2, y2, group and tip. A mark without a colour takes its group's."""
-        if not rows:
-            return
+        if rows:
+            self._layers.append((self._layer(mark, rows, **channels), "color" not in mark))
+
+    def _layer(self, mark: Spec, rows: Sequence[Mapping[str, Any]], **channels: Spec) -> Spec:
         encoding = {name: {"field": name} for name in ("x2", "y2") if name in rows[0]}
         for name, axis, count in (("x", self.x, self._width // 80), ("y", self.y, 5)):
             encoding |= {name: axis.encoding(name, count)} if name in rows[0] else {}
         has_tips = bool(rows[0].get("tip"))
         mark = mark | ({"color": LIGHT[mark["color"]]} if "color" in mark else {}) | {"aria": has_tips}
-        layer = {"data": {"values": rows}, "mark": mark, "encoding": encoding | channels | (TIP if has_tips else {})}
-        self._layers.append((layer, "color" not in mark))
+        return {"data": {"values": rows}, "mark": mark, "encoding": encoding | channels | (TIP if has_tips else {})}
 
     def line(self, dots: Sequence[Dot], **mark: Any) -> None:
         """One for each group, through its dots in their order."""
@@ -140,44 +141,52 @@ class Plane:
     def text(self, words: str, x: float, y: float) -> None:
         """Just above a point, and ending there."""
         self.add({"type": "text", "color": "muted", "align": "right", "dy": -9, "text": words}, [{"x": x, "y": y}])
-        self._room.take_text(*self._pixel(x, y), words)
+        self._texts.append((x, y, words))
 
-    def spec(self) -> Spec:
-        self._label_dots()
+    def chart(self, title: str, note: str) -> Chart:
+        """With the labels placed anew for a phone."""
+        return Chart(title, note, self.spec(), self.spec(PHONE_PX))
+
+    def spec(self, width: int | None = None) -> Spec:
+        width = width or self._width
         grouped = [layer for layer, is_grouped in self._layers if is_grouped]
         groups = {row["group"] for layer in grouped for row in layer["data"]["values"]}
-        colour = colour_by({name: colour for name, colour in self._colours.items() if name in groups}, self._width)
+        colour = colour_by({name: colour for name, colour in self._colours.items() if name in groups}, width)
         if colour["legend"] and all(layer["mark"]["type"] == "line" for layer in grouped):
             colour["legend"] |= {"symbolType": "stroke", "symbolStrokeWidth": 3}
         for layer in grouped:
             layer["encoding"]["color"] = colour
-        return whole_spec([layer for layer, _ in self._layers], self._width, self._height)
+        return whole_spec([*(layer for layer, _ in self._layers), *self._labels(width)], width, self._height)
 
-    def _pixel(self, x: float, y: float) -> tuple[float, float]:
-        return self.x.share(x) * self._room.width, (1 - self.y.share(y)) * self._room.height
-
-    def _label_dots(self) -> None:
+    def _labels(self, width: int) -> list[Spec]:
         """A label that finds no free place is left to the tooltip."""
         if not any(dot.label for dot in self._dots):
-            return
+            return []
+        room = Room(width - _LEFT_AXIS_PX, self._height)
+
+        def pixel(x: float, y: float) -> Pixel:
+            return self.x.share(x) * room.width, (1 - self.y.share(y)) * room.height
+
+        for x, y, words in self._texts:
+            room.take_text(*pixel(x, y), words)
         for dot in self._dots:
-            self._room.take_dot(*self._pixel(dot.x, dot.y), dot.size**0.5 / 2)
+            room.take_dot(*pixel(dot.x, dot.y), dot.size**0.5 / 2)
         for path in self._paths:
-            self._room.take_line([self._pixel(*point) for point in path])
+            room.take_line([pixel(*point) for point in path])
         labels, leaders = [], []
         for dot in (dot for dot in self._dots if dot.label):
-            x, y = self._pixel(dot.x, dot.y)
-            if place := self._room.place(x, y, dot.size**0.5 / 2, label := shortened(dot.label)):
+            if place := room.place(*pixel(dot.x, dot.y), dot.size**0.5 / 2, label := shortened(dot.label)):
                 labels.append({"x": dot.x, "y": dot.y, "label": label, **place._asdict()})
                 if place.leader:
                     (x1, y1), (x2, y2) = (
-                        (self.x.at(px / self._room.width), self.y.at(1 - py / self._room.height))
+                        (self.x.at(px / room.width), self.y.at(1 - py / room.height))
                         for px, py in place.leader
                     )
                     leaders.append({"x": x1, "y": y1, "x2": x2, "y2": y2})
-        self.add({"type": "rule", "color": "grey", "strokeWidth": 0.75}, leaders)
         placed = {key: {"expr": f"datum.{key}"} for key in ("dx", "dy", "align")}
-        self.add({"type": "text", "color": "ink", **placed}, labels, text={"field": "label"})
+        lines = [self._layer({"type": "rule", "color": "grey", "strokeWidth": 0.75}, leaders)] if leaders else []
+        ink = {"type": "text", "color": "ink", **placed}
+        return [*lines, self._layer(ink, labels, text={"field": "label"})] if labels else []
 
 
 class Place(NamedTuple):

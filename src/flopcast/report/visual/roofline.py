@@ -61,4 +61,4 @@ def roofline(ops: Sequence[RoofOp], roofs: Roofs, colours: Mapping[str, str] = K
     absent = 1 - sum(op.time_s for op in shown) / total_s
     note = "Under the slope, memory limits an op; under the flat, arithmetic. Larger dots take more time."
     note += f" Ops that are not drawn, such as those that only move data, take {absent:.1%}." if absent > 5e-4 else ""
-    return Chart("Roofline", note, plane.spec())
+    return plane.chart("Roofline", note)
