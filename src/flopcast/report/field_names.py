@@ -21,9 +21,21 @@ _NAMES = {
     "tokens_per_s_per_gpu": "tokens a second a GPU",
     "energy_j_per_token": "energy (J a token)",
     "days": "days for the run",
+    "peak_reserved_gib": "peak reserved memory (GiB)",
+    "step_breakdown_s": "parts of a step (s)",
+    "memory_breakdown_gib": "parts of the memory (GiB)",
+    "oom": "verdicts on fit",
+    "embed": "width",
+    "ffn": "MLP width",
+    "expert": "experts",
+    "expert_ffn": "width of an expert",
+    "top_k": "experts a token",
+    "vocab": "vocabulary",
+    "head_dim": "head size",
 }
 _UNITS = {"s": "s", "us": "us", "gb": "GB", "gib": "GiB", "mb": "MB", "w": "W", "kwh": "kWh", "kg": "kg", "usd": "$"}
 _CAPITALIZED = ("GPU", "GPUs", "MFU", "TTFT", "TPOT", "KV", "FLOPs", "NVLink", "LoRA", "DP", "TP", "PP", "CP", "EP")
+_CAPITALIZED += ("HBM", "L1", "L2")
 _ACRONYMS = {word.lower(): word for word in _CAPITALIZED}
 
 
@@ -37,6 +49,10 @@ def name_of(field: str) -> str:
     if len(words) > 1 and words[-1] in _UNITS and words[-2] not in ("per", "gb"):
         words[-1] = f"({_UNITS[words[-1]]})"
     return " ".join(words)
+
+
+def unitless_name_of(field: str) -> str:
+    return name_of(field).partition(" (")[0]
 
 
 def names_of(fields: list[str]) -> dict[str, str]:

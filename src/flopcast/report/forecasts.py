@@ -6,26 +6,23 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from flopcast.report.field_names import name_of
+from flopcast.report.figures import MEASURES, is_rival, ranged_figure
 from flopcast.report.kernel import kernel_page, kernel_plots
 from flopcast.report.rl_page import rl_page, rl_plots
 from flopcast.report.serving_page import serving_page, serving_plots
-from flopcast.report.text import byte_size, counted, figure, merged_warnings, short
+from flopcast.report.text import byte_size, counted, duration, figure, merged_warnings, short
 from flopcast.report.training_page import prediction_page, prediction_plots
-from flopcast.report.visual.bars import MOST_BARS, Bar, bar_chart, shortened
+from flopcast.report.visual.bars import MOST_BARS, Bar, bar_chart
 from flopcast.report.visual.chart import Chart, Plot
-from flopcast.report.visual.page import MOST_ROWS, Figure, Page, ranged, tables_of
+from flopcast.report.visual.page import MOST_ROWS, NO_PRICE, Figure, Page, capitalized, tables_of
+from flopcast.results.likely import likely_range
 from flopcast.workloads.kernels.result import KernelPrediction
 from flopcast.workloads.rl.result import RlPrediction
 from flopcast.workloads.serving.result import ServingPrediction
 from flopcast.workloads.training.result import Prediction
 
-# The times that jobs are compared by: the chart's title, and the key of the likely range.
-_TIMES = {
-    "step_time_s": ("Step time", "step_time_range_s"),
-    "ttft_s": ("Time to the first token", "ttft_range_s"),
-    "tpot_s": ("Time for each later token", "tpot_range_s"),
-    "time_s": ("Time of each operation", ""),
-}
+_TIMES = ("step_time_s", "ttft_s", "tpot_s", "time_s")  # that jobs are compared by
 _MOST_DETAILED = 6
 
 
@@ -57,40 +54,50 @@ def _view(result: object) -> View:
 def jobs_page(results: Sequence[Any]) -> Page:
     pages = dict(enumerate(map(forecast_page, results[:MOST_ROWS]), 1))
     rows = [
-        {"#": str(number), "job": f"{page.title}; {page.subtitle}", "limit": page.limit, "price": page.price}
-        | {
-            "answer": page.verdict if page.is_bad else page.figures[0].value,
-            "range": "" if page.is_bad else page.figures[0].note,
-        }
+        {"#": str(number), "job": f"{page.title}; {page.subtitle}"}
+        | {"answer": page.verdict, "limit": page.limit}
         for number, page in pages.items()
     ]
-    common = [note for note in pages[1].assumed if all(note in page.assumed for page in pages.values())]
-    own = [
-        {"#": str(n), "assumed": "; ".join(note for note in page.assumed if note not in common)}
-        for n, page in pages.items()
-    ]
     models = dict.fromkeys(result.model_name for result in results if hasattr(result, "model_name"))
+    prices = dict.fromkeys(page.price for page in pages.values() if page.price)
+    given = [price for price in prices if price != NO_PRICE]
     misfits = sum(result.fits is False for result in results)
+    verdict = [f"Too little memory for {misfits:,} of the {len(results):,}." if misfits else "", _shortest(results)]
+    common = [note for note in pages[1].assumed if all(note in page.assumed for page in pages.values())]
+    own = [f"job {n}: {note}" for n, page in pages.items() for note in page.assumed if note not in common]
     return Page(
         kind="Several jobs",
         title=counted(len(results), "forecast") + (f" of {', '.join(models)}" if 0 < len(models) <= 3 else ""),
         subtitle="In the order given. A report on one job has all its charts.",
-        verdict=f"Too little memory for {misfits:,} of the {len(results):,}."
-        if misfits
-        else "Every job has an answer.",
+        verdict=" ".join(filter(None, verdict)) or "The table has each job's answer.",
         figures=[
-            structs.replace(page.figures[0], label=f"{n}. {shortened(page.title, 60)}: {page.figures[0].label}")
-            for n, page in pages.items()
+            structs.replace(page.figures[0], label=f"Job {number}: {page.figures[0].label}")
+            for number, page in pages.items()
             if len(pages) <= _MOST_DETAILED
         ],
+        price=" ".join(given[:_MOST_DETAILED] or prices),
         trust=" ".join(dict.fromkeys(page.trust for page in pages.values() if page.trust)),
-        tables=[
-            *tables_of("Each job", [*rows, *[{}] * (len(results) - len(rows))]),
-            *tables_of("What else each job assumes", [row for row in own if row["assumed"]]),
-        ],
-        assumed=common,
+        tables=tables_of("Each job", [*rows, *[{}] * (len(results) - len(rows))]),
+        assumed=common + own,
         warnings=merged_warnings({f"job {number}": page.warnings for number, page in pages.items()}),
     )
+
+
+def _shortest(results: Sequence[Any]) -> str:
+    """Where every job that fits has the same kind of time."""
+    fitting = {number: result for number, result in enumerate(results, 1) if result.fits is not False}
+    keys = [key for key in _TIMES if all(getattr(result, key, None) for result in fitting.values())]
+    if len(fitting) < 2 or not keys:
+        return ""
+    key = keys[0]
+    number, best = min(fitting.items(), key=lambda item: getattr(item[1], key))
+    text = f"Job {number} has the shortest {MEASURES[key].name}: {_time_text(best, key)}."
+    rivals = [str(other) for other, result in fitting.items() if key != "time_s" and is_rival(result, best, key)]
+    return f"{text} It is too close to call against job {', '.join(rivals[:_MOST_DETAILED])}." if rivals else text
+
+
+def _time_text(result: Any, key: str) -> str:
+    return duration(result.time_s) if key == "time_s" else ranged_figure(result, key)  # a kernel has no range
 
 
 def jobs_plots(results: Sequence[Any]) -> list[Plot]:
@@ -112,15 +119,16 @@ def _numbered(plot: Plot, number: int) -> Chart | None:
 
 
 def _times(results: Sequence[Any], key: str) -> Chart | None:
-    (title, range_key), rows = _TIMES[key], []
+    rows = []
     for number, result in enumerate(results, 1):
         if time_s := getattr(result, key, None):
-            name = f"{number}. {getattr(result, 'model_name', None) or result.job.kernel.op} on {result.gpu_name}"
+            name = f"{number}. {getattr(result, 'model_name', None) or name_of(result.job.kernel.op)} on {result.gpu_name}"
             group = "does not fit" if result.fits is False else "forecast"
-            rows.append(Bar(name, time_s, ranged(time_s, ends := getattr(result, range_key, None)), group, ends))
-    note = "The thin line is the likely range." if range_key else ""
+            ends = None if key == "time_s" else likely_range(result, key)
+            rows.append(Bar(name, time_s, _time_text(result, key), group, ends))
+    note = "" if key == "time_s" else "The thin line is the likely range."
     note += f" The first {MOST_BARS} jobs." if len(rows) > MOST_BARS else ""
-    return bar_chart(title, note, rows, {"forecast": "blue", "does not fit": "red"}, wide=True)
+    return bar_chart(capitalized(MEASURES[key].name), note, rows, {"forecast": "blue", "does not fit": "red"}, wide=True)
 
 
 def model_page(model: Mapping[str, Any]) -> Page:
@@ -128,7 +136,7 @@ def model_page(model: Mapping[str, Any]) -> Page:
     return Page(
         kind="Model",
         title=model["name"],
-        subtitle=f"{model['model_type']}, {counted(model['layers'], 'layer')}",
+        subtitle=f"{counted(model['layers'], 'layer')} of width {model['sizes']['embed']:,}",
         verdict=f"{parameters} parameters; training takes {gflop} GFLOP a token at length {model['seq_len']:,}.",
         figures=[
             Figure("Parameters", parameters, f"{model['parameters']:,}"),
@@ -136,7 +144,8 @@ def model_page(model: Mapping[str, Any]) -> Page:
             Figure("GFLOP a token", gflop, "both passes, causal attention halved"),
             Figure("KV cache a token", byte_size(model["kv_bytes_per_token"]), "16 bits, full-attention layers"),
         ],
-        tables=tables_of("Sizes", [{"dimension": name, "size": f"{size:,}"} for name, size in model["sizes"].items()]),
+        trust="These are counts from the model's config, and not forecasts.",
+        tables=tables_of("Sizes", [{"of": name_of(name), "size": f"{size:,}"} for name, size in model["sizes"].items()]),
         assumed=model["assumed"],
         warnings=model["warnings"],
     )

@@ -5,7 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
+from msgspec import structs
+
 from flopcast.calibration.score import Comparison, Gap, Outcome, Part, Score, Validation
+from flopcast.report.field_names import name_of, unitless_name_of
 from flopcast.report.text import (
     assumed_text,
     counted,
@@ -19,7 +22,7 @@ from flopcast.report.text import (
 )
 from flopcast.report.visual.bars import MOST_BARS, Bar, bar_chart, thinned
 from flopcast.report.visual.chart import Chart, Plot
-from flopcast.report.visual.page import Figure, Page, tables_of
+from flopcast.report.visual.page import Figure, Page, capitalized, sentence, tables_of
 from flopcast.report.visual.plane import Dot, Plane, logarithmic
 from flopcast.report.visual.theme import SERIES
 
@@ -27,8 +30,9 @@ _NAME_WIDTH = 34
 _LEAST_SHOWN = 0.002  # of the breakdown's total
 _SCORE_KEY = (
     "Error is the median of |forecast / measured - 1|, and p90 its 90th percentile. A bias above zero means forecasts "
-    "are too high. In range is the share of runs inside step_time_range_s."
+    "are too high. In range is the share of runs inside their likely range."
 )
+_PUBLISHED = "These runs also set flopcast's constants, so expect larger errors on another cluster."
 MOST_METRICS, MOST_DOTS = 6, 600
 _NEAR = 1.1  # the band around agreement
 
@@ -130,7 +134,7 @@ def _gap_size(gap: Gap) -> str:
     if gap.gap is None:
         return ""
     side = "above" if gap.gap > 0 else "below"
-    return f"The measured {gap.total} is {_amount_text(gap.breakdown, abs(gap.gap))} {side} the forecast."
+    return f"The measured {unitless_name_of(gap.total)} is {_amount_text(gap.breakdown, abs(gap.gap))} {side} the forecast."
 
 
 def _amount_text(metric: str, number: float | None) -> str:
@@ -163,48 +167,74 @@ def _comparison_row(compared: Comparison) -> dict[str, str]:
     return {"case": compared.id, "metric": compared.metric, **amounts, "likely": ends, "error": error}
 
 
+def _worded_rows(comparisons: Sequence[Comparison]) -> list[dict[str, str]]:
+    return [_comparison_row(each) | {"metric": unitless_name_of(each.metric)} for each in comparisons]
+
+
 def validation_page(found: Validation) -> Page:
-    main, is_single = _main(found.overall), len(found.cases) == 1
-    scores = [
-        {"suite": score.suite, "metric": "verdicts on fit" if score.wrong is not None else score.metric}
-        | _score_cells(score)
-        for score in found.scores
-    ]
+    page = _case_page(found.cases[0]) if len(found.cases) == 1 else _scores_page(found)
+    if found.unanswered:
+        unanswered = f"{counted(len(found.unanswered), 'case')} got no answer, which counts as wrong."
+        page = structs.replace(page, verdict=f"{page.verdict} {unanswered}".strip(), is_bad=True)
     misjudged = _misjudged(found)
     problems = [
         {"case": case.id, "what": case.error or _fit_verdict(case)}
         for case in found.cases
         if case.error or case in misjudged
     ]
-    tables = [] if is_single else tables_of("Scores", scores, _SCORE_KEY)
-    worst = found.cases[0].comparisons if is_single else found.worst
-    tables += tables_of("Measured and forecast" if is_single else "The worst", [*map(_comparison_row, worst)])
-    figures = [
-        Figure(s.metric, percent_text(s.error_percent), f"p90 {percent_text(s.p90_percent)}, n = {s.count:,}")
-        for s in main
-    ]
-    figures += [Figure("Wrong on fit", f"{s.wrong:,}", f"of {s.count:,}") for s in found.overall if s.wrong is not None]
-    verdict = f"{counted(len(misjudged), 'verdict')} on fit went wrong."
-    if is_scored := bool(main) and math.isfinite(main[0].error_percent):
-        error, count = percent_text(main[0].error_percent), counted(main[0].count, "measurement")
-        verdict = f"The {'' if is_single else 'median '}error in {main[0].metric} is {error}, over {count}."
-    if found.unanswered:
-        unanswered = f"{counted(len(found.unanswered), 'case')} got no answer, which counts as wrong."
-        verdict = f"{verdict} {unanswered}" if is_scored else unanswered
-    suites = {case.suite for case in found.cases}
-    misses = [f"{percent_text(miss.error_percent, '+')}, in {miss.metric} of {miss.id}" for miss in found.worst]
-    return Page(
-        kind="Validation",
-        title=found.cases[0].id if is_single else "Forecasts against measurements",
-        subtitle=f"{counted(len(found.cases), 'case')} in {counted(len(suites), 'suite')}",
-        verdict=verdict,
-        is_bad=bool(found.unanswered),
-        figures=figures[:MOST_METRICS],
-        limit=f"The largest miss is {misses[0]}." if misses else "",
-        tables=tables + tables_of("No answer, or a wrong verdict on fit", problems),
+    is_published = any("published runs" in note for note in found.assumed)
+    return structs.replace(
+        page,
+        trust=_PUBLISHED if is_published else "",
+        tables=page.tables + tables_of("No answer, or a wrong verdict on fit", problems),
         assumed=found.assumed,
         warnings=found.warnings,
     )
+
+
+def _case_page(case: Outcome) -> Page:
+    rows = _worded_rows([each for each in case.comparisons if each.forecast is not None])
+    said = ["The {metric} is forecast at {forecast}, and was measured at {measured}.".format(**row) for row in rows[:1]]
+    if ranged := next((each for each in case.comparisons[:1] if each.forecast_range), None):
+        said.append(f"That is {'inside' if ranged.inside_range else 'outside'} the likely range.")
+    if None not in (case.ran, case.fits):
+        said.append(sentence(_fit_verdict(case)))
+    figures = [Figure(capitalized(row["metric"]), row["error"], "forecast against measured") for row in rows]
+    return Page(
+        kind="Validation",
+        title=case.id,
+        subtitle=f"One case of the suite {case.suite}",
+        verdict=" ".join(said),
+        figures=figures[:MOST_METRICS],
+        tables=tables_of("Measured and forecast", [row | {"case": ""} for row in rows]),
+    )
+
+
+def _scores_page(found: Validation) -> Page:
+    main = _main(found.overall)
+    figures = [
+        Figure(capitalized(unitless_name_of(s.metric)), percent_text(s.error_percent), _spread_text(s)) for s in main
+    ]
+    figures += [Figure("Wrong on fit", f"{s.wrong:,}", f"of {s.count:,}") for s in found.overall if s.wrong is not None]
+    verdict = "" if main or found.unanswered else f"{counted(len(_misjudged(found)), 'verdict')} on fit went wrong."
+    if main and math.isfinite(main[0].error_percent):
+        error, count = percent_text(main[0].error_percent), counted(main[0].count, "measurement")
+        verdict = f"The median error in {unitless_name_of(main[0].metric)} is {error}, over {count}."
+    scores = [{"suite": s.suite, "metric": unitless_name_of(s.metric)} | _score_cells(s) for s in found.scores]
+    worst = _worded_rows(found.worst)
+    return Page(
+        kind="Validation",
+        title="Forecasts against measurements",
+        subtitle=f"{counted(len(found.cases), 'case')} in {counted(len({c.suite for c in found.cases}), 'suite')}",
+        verdict=verdict,
+        figures=figures[:MOST_METRICS],
+        limit="The largest miss is {error}, in the {metric} of {case}.".format(**worst[0]) if worst else "",
+        tables=tables_of("The worst", worst) + tables_of("Scores", scores, _SCORE_KEY),
+    )
+
+
+def _spread_text(score: Score) -> str:
+    return f"median of {score.count:,}; p90 {percent_text(score.p90_percent)}"
 
 
 def validation_plots(found: Validation) -> list[Plot]:
@@ -237,7 +267,11 @@ def _agreement(found: Validation, score: Score) -> Chart | None:
     plane.dots(dots, opacity=0.85, strokeWidth=0.5)
     note = f"Median error {percent_text(score.error_percent)}. On the line they agree; the band is 10% either way."
     note += f" {len(dots):,} of {len(pairs):,} are drawn." if len(dots) < len(pairs) else ""
-    return Chart(metric, note, plane.spec())
+    return Chart(capitalized(name_of(metric)), note, plane.spec())
+
+
+def score_name(score: Score) -> str:
+    return f"{score.suite}: {unitless_name_of(score.metric)}"
 
 
 def _errors(scores: Sequence[Score]) -> Chart | None:
@@ -245,7 +279,7 @@ def _errors(scores: Sequence[Score]) -> Chart | None:
     for score in scores:
         if (p90 := score.p90_percent) is not None and math.isfinite(p90):
             text, ends = f"{score.error_percent:.1f}% · p90 {percent_text(p90)}", (score.error_percent, p90)
-            rows.append(Bar(f"{score.suite}: {score.metric}", score.error_percent, text, range=ends))
+            rows.append(Bar(score_name(score), score.error_percent, text, range=ends))
     note = "The bar is the median of the absolute errors, and the line reaches their 90th percentile."
     note += f" The first {MOST_BARS} of {len(rows):,}." if len(rows) > MOST_BARS else ""
     return bar_chart("Error by suite", note, rows, wide=True)
@@ -253,7 +287,7 @@ def _errors(scores: Sequence[Score]) -> Chart | None:
 
 def _case_errors(comparisons: Sequence[Comparison]) -> Chart | None:
     rows = [
-        Bar(c.metric, c.error_percent, percent_text(c.error_percent, "+"))
+        Bar(unitless_name_of(c.metric), c.error_percent, percent_text(c.error_percent, "+"))
         for c in comparisons
         if c.forecast is not None
     ]
@@ -264,8 +298,8 @@ def _case_errors(comparisons: Sequence[Comparison]) -> Chart | None:
 def _gap(gap: Gap) -> Chart | None:
     rows = []
     for part in _shown_parts(gap):
-        rows.append(Bar(part.name, part.forecast, _amount_text(gap.breakdown, part.forecast), "forecast"))
+        rows.append(Bar(name_of(part.name), part.forecast, _amount_text(gap.breakdown, part.forecast), "forecast"))
         if part.measured is not None:
             rows.append(Bar("measured", part.measured, _amount_text(gap.breakdown, part.measured), "measured"))
     note = _gap_size(gap) or "The parts of the forecast, and any that were measured."
-    return bar_chart(gap.breakdown, note, rows, {"forecast": "blue", "measured": "amber"})
+    return bar_chart(capitalized(unitless_name_of(gap.breakdown)), note, rows, {"forecast": "blue", "measured": "amber"})

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from flopcast.report.text import duration, figure, short
 
 MOST_ROWS = 200  # of a table
+NO_PRICE = "None was given, so there are no dollars."
 LIKELY_MEANS = "This is a forecast. A likely range is meant to hold four real runs in five."
 
 
@@ -86,7 +87,7 @@ def dollars(usd: float) -> str:
 def price_text(usd_per_gpu_hour: Mapping[str, float | None]) -> str:
     """From each GPU's price, by its name."""
     prices = [f"${usd:,.2f} a GPU-hour for {gpu}" for gpu, usd in usd_per_gpu_hour.items() if usd is not None]
-    return f"{', '.join(prices)}." if prices else "None was given, so there are no dollars."
+    return f"{', '.join(prices)}." if prices else NO_PRICE
 
 
 def times(ratio: float) -> str:
