@@ -49,7 +49,7 @@ def test_a_report_with_dollars_gives_the_price_and_what_a_range_means(job):
 
 def test_reports_of_several_forecasts_name_the_model_and_the_price():
     scaling, jobs = page_of(flopcast.strong_scaling(TRAIN, [2, 4])), page_of([flopcast.predict(TRAIN)] * 2)
-    assert "$2.50" in scaling.price and "$2.50" in cells_of(jobs.tables[0])[0]["price"]
+    assert "$2.50" in scaling.price and "$2.50" in jobs.price
     assert all("llama-3.2-1b" in page.title and "likely range" in page.trust for page in (scaling, jobs))
 
 

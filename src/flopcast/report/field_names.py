@@ -21,6 +21,21 @@ _NAMES = {
     "tokens_per_s_per_gpu": "tokens a second a GPU",
     "energy_j_per_token": "energy (J a token)",
     "days": "days for the run",
+    "tokens": "tokens in all",
+    "global_batch": "sequences a step",
+    "batch_tokens": "tokens a step",
+    "prompt_len": "prompt tokens",
+    "response_len": "response tokens",
+    "concurrency": "requests in flight",
+    "group_size": "rollouts of each prompt",
+    "limits_on": "statistic that the limits hold for",
+    "scale_out": "network",
+    "headroom_gib": "memory to keep free (GiB)",
+    "gpu_mtbf_hours": "hours between a GPU's failures",
+    "carbon_g_per_kwh": "carbon (g of CO2 a kWh)",
+    "micro_batch": "micro-batch",
+    "research": "research mode",
+    "log_probs": "log-probabilities",
     "peak_reserved_gib": "peak reserved memory (GiB)",
     "step_breakdown_s": "parts of a step (s)",
     "memory_breakdown_gib": "parts of the memory (GiB)",
@@ -32,21 +47,27 @@ _NAMES = {
     "top_k": "experts a token",
     "vocab": "vocabulary",
     "head_dim": "head size",
+    "scale_up": "scale-up links",
 }
 _UNITS = {"s": "s", "us": "us", "gb": "GB", "gib": "GiB", "mb": "MB", "w": "W", "kwh": "kWh", "kg": "kg", "usd": "$"}
-_CAPITALIZED = ("GPU", "GPUs", "MFU", "TTFT", "TPOT", "KV", "FLOPs", "NVLink", "LoRA", "DP", "TP", "PP", "CP", "EP")
-_CAPITALIZED += ("HBM", "L1", "L2")
-_ACRONYMS = {word.lower(): word for word in _CAPITALIZED}
+_CAPITALIZED = (
+    "GPU GPUs MFU TTFT TPOT KV FLOPs NVLink NICs CUDA LoRA MoE ZeRO PUE SM KiB GEMM HBM LSTM L1 L2 DP TP PP CP EP"
+)
+_WORDS = {word.lower(): word for word in _CAPITALIZED.split()} | {"len": "length", "dtype": "format"}
 
 
 def name_of(field: str) -> str:
     """`system.gpu.power_w` is "power (W)". A field inside a chip's part keeps that part's name."""
     sections = field.split(".")
+    if sections[0] == "env":  # a script's variable
+        return f"${sections[-1]}"
     key = "_".join(sections[2:] or sections[-1:])
     if key in _NAMES:
         return _NAMES[key]
-    words = [_ACRONYMS.get(word, word) for word in key.split("_")]
-    if len(words) > 1 and words[-1] in _UNITS and words[-2] not in ("per", "gb"):
+    words = [_WORDS.get(word, word) for word in key.split("_")]
+    if words[-2:] == ["gb", "s"]:
+        words[-2:] = ["(GB/s)"]
+    elif len(words) > 1 and words[-1] in _UNITS and words[-2] != "per":
         words[-1] = f"({_UNITS[words[-1]]})"
     return " ".join(words)
 

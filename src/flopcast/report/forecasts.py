@@ -54,8 +54,7 @@ def _view(result: object) -> View:
 def jobs_page(results: Sequence[Any]) -> Page:
     pages = dict(enumerate(map(forecast_page, results[:MOST_ROWS]), 1))
     rows = [
-        {"#": str(number), "job": f"{page.title}; {page.subtitle}"}
-        | {"answer": page.verdict, "limit": page.limit}
+        {"#": str(number), "job": f"{page.title}; {page.subtitle}"} | {"answer": page.verdict, "limit": page.limit}
         for number, page in pages.items()
     ]
     models = dict.fromkeys(result.model_name for result in results if hasattr(result, "model_name"))
@@ -122,13 +121,17 @@ def _times(results: Sequence[Any], key: str) -> Chart | None:
     rows = []
     for number, result in enumerate(results, 1):
         if time_s := getattr(result, key, None):
-            name = f"{number}. {getattr(result, 'model_name', None) or name_of(result.job.kernel.op)} on {result.gpu_name}"
+            name = (
+                f"{number}. {getattr(result, 'model_name', None) or name_of(result.job.kernel.op)} on {result.gpu_name}"
+            )
             group = "does not fit" if result.fits is False else "forecast"
             ends = None if key == "time_s" else likely_range(result, key)
             rows.append(Bar(name, time_s, _time_text(result, key), group, ends))
     note = "" if key == "time_s" else "The thin line is the likely range."
     note += f" The first {MOST_BARS} jobs." if len(rows) > MOST_BARS else ""
-    return bar_chart(capitalized(MEASURES[key].name), note, rows, {"forecast": "blue", "does not fit": "red"}, wide=True)
+    return bar_chart(
+        capitalized(MEASURES[key].name), note, rows, {"forecast": "blue", "does not fit": "red"}, wide=True
+    )
 
 
 def model_page(model: Mapping[str, Any]) -> Page:
@@ -145,7 +148,9 @@ def model_page(model: Mapping[str, Any]) -> Page:
             Figure("KV cache a token", byte_size(model["kv_bytes_per_token"]), "16 bits, full-attention layers"),
         ],
         trust="These are counts from the model's config, and not forecasts.",
-        tables=tables_of("Sizes", [{"of": name_of(name), "size": f"{size:,}"} for name, size in model["sizes"].items()]),
+        tables=tables_of(
+            "Sizes", [{"of": name_of(name), "size": f"{size:,}"} for name, size in model["sizes"].items()]
+        ),
         assumed=model["assumed"],
         warnings=model["warnings"],
     )

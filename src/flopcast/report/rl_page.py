@@ -79,7 +79,10 @@ def rl_search_page(found: RlSearchResult) -> Page:
     rows = [{"#": mark} | _arrangement(plan) | _outcome(plan) for mark, plan in zip(marks, found.plans, strict=True)]
     gains = [
         {"change": gain.change}
-        | {"speed-up": times(gain.speedup or 1) + (", too close to call" if is_rival(gain, best, "step_time_s") else "")}
+        | {
+            "speed-up": times(gain.speedup or 1)
+            + (", too close to call" if is_rival(gain, best, "step_time_s") else "")
+        }
         | _outcome(gain)
         for gain in found.gains or ()
     ]

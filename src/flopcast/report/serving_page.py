@@ -94,7 +94,9 @@ def _verdict(result: ServingPrediction) -> str:
     speed = f"On {gpus}, the first token comes in {duration(result.ttft_s or 0)}{later} on average."
     if result.usd_per_hour is None or result.usd_per_million_tokens is None:
         return speed
-    bill = f"{dollars(result.usd_per_hour)} an hour, or {dollars(result.usd_per_million_tokens)} a million output tokens"
+    bill = (
+        f"{dollars(result.usd_per_hour)} an hour, or {dollars(result.usd_per_million_tokens)} a million output tokens"
+    )
     return f"{speed} That costs {bill}."
 
 

@@ -133,8 +133,8 @@ def _shown_parts(gap: Gap) -> list[Part]:
 def _gap_size(gap: Gap) -> str:
     if gap.gap is None:
         return ""
-    side = "above" if gap.gap > 0 else "below"
-    return f"The measured {unitless_name_of(gap.total)} is {_amount_text(gap.breakdown, abs(gap.gap))} {side} the forecast."
+    total, side = unitless_name_of(gap.total), "above" if gap.gap > 0 else "below"
+    return f"The measured {total} is {_amount_text(gap.breakdown, abs(gap.gap))} {side} the forecast."
 
 
 def _amount_text(metric: str, number: float | None) -> str:
@@ -302,4 +302,6 @@ def _gap(gap: Gap) -> Chart | None:
         if part.measured is not None:
             rows.append(Bar("measured", part.measured, _amount_text(gap.breakdown, part.measured), "measured"))
     note = _gap_size(gap) or "The parts of the forecast, and any that were measured."
-    return bar_chart(capitalized(unitless_name_of(gap.breakdown)), note, rows, {"forecast": "blue", "measured": "amber"})
+    return bar_chart(
+        capitalized(unitless_name_of(gap.breakdown)), note, rows, {"forecast": "blue", "measured": "amber"}
+    )

@@ -10,10 +10,10 @@ from flopcast.report.kinds import page_of, plots_of
 from flopcast.report.training_page import trade_off_plot
 from flopcast.report.visual.chart import Plot
 from flopcast.report.visual.page import Table, tables_of
-from flopcast.results.likely import is_too_close
 from flopcast.studies.compare import GpuComparison
 from flopcast.web.facts import likely_text
 from flopcast.workloads.training.result import Prediction
+from flopcast.workloads.training.search.best import SearchResult
 
 # Other slow charts wait to be asked for.
 _ONE_SIMULATION = ("schedule", "memory_over_step", "kv_use", "requests", "rollouts")
@@ -26,11 +26,9 @@ def view_of(found: Any) -> dict[str, Any]:
     page, is_comparison = page_of(found), isinstance(found, GpuComparison)
     results = [row.result for row in found.gpus] if is_comparison else found.plans
     changes = getattr(found, "fixes", None) or getattr(found, "gains", None) or []
-    tables = [_without_column(table, "--set") for table in page.tables]
-    if results and not is_comparison:
-        tables[0] = _with_ranges(tables[0], results, results[0])
-    if changes:
-        tables[-1] = _with_ranges(tables[-1], changes, results[0] if results else None)
+    tables = list(page.tables)
+    if isinstance(found, SearchResult) and tables:
+        tables[0] = _with_ranges(tables[0], results or changes)
     closest, present = (getattr(found, name, None) for name in ("closest", "present"))
     return {
         "page": structs.replace(page, tables=tables),
@@ -63,24 +61,10 @@ def _fields_of(change: Any) -> dict[str, str]:
     return dict(_SETTING.findall(" ".join(getattr(change, "settings", [change.change])))) or _MORE_GPUS
 
 
-def _without_column(table: Table, name: str) -> Table:
-    kept = [index for index, heading in enumerate(table.header) if heading != name]
-    header, align, *rows = ([cells[index] for index in kept] for cells in (table.header, table.align, *table.rows))
-    return structs.replace(table, header=header, align="".join(align), rows=rows)
-
-
-def _with_ranges(table: Table, results: list[Any], best: Any) -> Table:
-    """With the range of what ranks the rows, and which of them cannot be told from the best plan."""
-    key, name = "step_time_s", "step"
-    if results[0].job.serve:
-        is_priced = results[0].usd_per_million_tokens
-        key, name = ("usd_per_million_tokens", "cost") if is_priced else ("tokens_per_s_per_gpu", "tokens/s a GPU")
-    is_marked = best is None or isinstance(best, Prediction)  # a search for training marks its own near-ties
-    rows = []
-    for row, result in zip(table.rows, results, strict=True):
-        doubt = "" if is_marked or result is best or not is_too_close(result, best, key) else ", too close to call"
-        rows.append([*row, likely_text(result, key).removeprefix("likely ") + doubt])
-    return structs.replace(table, header=[*table.header, f"likely {name}"], rows=rows, align=f"{table.align}<")
+def _with_ranges(table: Table, results: list[Any]) -> Table:
+    ranges = (likely_text(result, "step_time_s").removeprefix("likely ") for result in results)
+    rows = [[*row, ends] for row, ends in zip(table.rows, ranges, strict=True)]
+    return structs.replace(table, header=[*table.header, "likely step"], rows=rows, align=f"{table.align}<")
 
 
 def _settings(changes: list[Any]) -> list[Table]:

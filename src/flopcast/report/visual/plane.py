@@ -179,8 +179,7 @@ class Plane:
                 labels.append({"x": dot.x, "y": dot.y, "label": label, **place._asdict()})
                 if place.leader:
                     (x1, y1), (x2, y2) = (
-                        (self.x.at(px / room.width), self.y.at(1 - py / room.height))
-                        for px, py in place.leader
+                        (self.x.at(px / room.width), self.y.at(1 - py / room.height)) for px, py in place.leader
                     )
                     leaders.append({"x": x1, "y": y1, "x2": x2, "y2": y2})
         placed = {key: {"expr": f"datum.{key}"} for key in ("dx", "dy", "align")}
