@@ -92,6 +92,40 @@ def test_a_mean_without_a_tail_gets_a_stated_one():
     assert predict(rl_job(train={"seq_len": 728})).job.rl.longest_response == 600
 
 
+@pytest.mark.parametrize("cap", [{"rl.longest_response": 800}, {"train.seq_len": 928}])
+def test_a_cap_without_a_mean_gives_half_of_it_and_a_range_that_holds_other_means(cap):
+    raw = with_fields(rl_job(colocated=True), cap)
+    guessed, short, long = (predict(with_fields(raw, {"rl.response_len": mean})) for mean in (None, 200, 700))
+    assert guessed.job.rl.response_len == 400 and "--set rl.response_len" in guessed.warnings[0]
+    low_s, high_s = guessed.step_time_range_s
+    assert low_s < short.step_time_s < long.step_time_s < high_s and not long.warnings
+    assert high_s / low_s > 1.5 * long.step_time_range_s[1] / long.step_time_range_s[0]
+
+
+def test_dapo_generates_three_times_what_it_trains_on_and_has_no_reference():
+    fixed = {"longest_response": 800, "generation_tp": 1, "colocated": True, "micro_batch_tokens": 4096}
+    fixed |= {"train": {"global_batch": 128}, "plan": {"cp": 1, "zero": 3, "recompute": "full"}}
+    grpo, dapo, larger = (predict(rl_job(**fixed, **rl)) for rl in ({}, {"algorithm": "dapo"}, {"rollouts": 384}))
+    assert dapo.phases_s["generation"] == pytest.approx(larger.phases_s["generation"], rel=0.01)
+    assert dapo.phases_s["update"] == pytest.approx(grpo.phases_s["update"]) and dapo.phases_s["reference"] == 0
+    assert predict(rl_job(software="trl", algorithm="dapo")).job.rl.oversampling is None  # it has DAPO's loss alone
+
+
+def test_the_kv_cache_of_a_replica_with_attention_dp_is_that_of_all_its_gpus():
+    jobs = (rl_job(moe(), generation_tp=2, generation_attention_dp=on, colocated=True) for on in (False, True))
+    split, apart = (predict(job).kv_cache_tokens for job in jobs)
+    assert apart == pytest.approx(split, rel=0.05)
+
+
+def test_more_gpus_than_were_measured_widen_the_range_without_a_warning():
+    small, large = (predict(rl_job(gpus=gpus, colocated=True, generation_tp=1)) for gpus in (8, 64))
+    assert large.step_time_s / large.step_time_range_s[0] > small.step_time_s / small.step_time_range_s[0]
+    assert not large.warnings and "likely range: wider (verl was measured on 8 GPUs)" in large.assumed
+    assert predict(rl_job(software="trl")).warnings == [
+        "No measured run covers trl, so the step time has a wider range."
+    ]
+
+
 def test_equal_rollouts_take_what_the_serving_and_training_workloads_say():
     plan, lengths = {"dp": 2, "tp": 1, "pp": 1, "cp": 1, "zero": 1, "recompute": "none"}, {"response_len": 384}
     equal = {"response_spread": 0, "group_size": 1, "generation_tp": 1, "micro_batch_tokens": 512}
@@ -272,12 +306,14 @@ def test_when_nothing_fits_it_says_what_would():
 
 def test_experts_over_all_the_gpus_are_spread_over_the_trainers_with_a_warning():
     result = predict(rl_job(moe(), plan={"ep": 4}, steps_off_policy=1))
-    assert result.job.plan.ep <= result.training_gpus < 4 and result.warnings[0].startswith("plan.ep 4 would leave no")
+    assert result.job.plan.ep <= result.training_gpus < 4
+    assert f"no GPU for generation, so the forecast is for ep {result.job.plan.ep}," in result.warnings[0]
 
 
 def test_every_field_acts():
     values = {"algorithm": "ppo", "trainer": "fsdp", "engine": "sglang", "steps": 7, "rollouts": 256, "group_size": 2}
     values |= {"prompt_len": 99, "response_len": 99, "response_spread": 0.1, "longest_response": 999, "turns": 3}
+    values |= {"oversampling": 2}
     values |= {"tool_time_s": 1, "tool_len": 99, "reward_time_s": 9, "colocated": False, "generation_gpus": 2}
     values |= {"steps_off_policy": 1, "generation_tp": 1, "generation_ep": 2, "generation_attention_dp": True}
     values |= {"generation_weights": "fp8", "generation_kv_cache": "fp8", "generation_cuda_graphs": False}
@@ -324,6 +360,7 @@ def test_fields_without_an_effect_are_reported():
         ({"software": "trl", "rl.algorithm": "ppo"}, "rl.algorithm: TRL's GRPOTrainer has no ppo"),
         ({"system.gpus": None}, "system.gpus: missing"),
         ({"rl.rollouts": None}, "--rollouts 2048"),
+        ({"rl.response_len": None}, "rl.response_len: missing; .* --response-len 4k"),
         ({"train.steps": 10}, "give rl.steps"),
         ({"serve.input_len": 10}, "an RL job has no use for it"),
         ({"model": "whisper-large-v3"}, "needs a decoder"),
@@ -339,7 +376,8 @@ def test_the_command_prints_text_json_and_csv_and_its_stored_result_runs():
     text, stored, rows = (run(*words, "--format", form).stdout for form in ("table", "json", "csv"))
     best = json.loads(stored)["plans"][0]
     assert max(map(len, text.splitlines())) <= 80
-    assert all(word in text for word in ("GPUs idle for", "GPU-hours", "Limit", "weight sync", "What would gain"))
+    assert all(word in text for word in ("GPUs idle for", "GPU-hours", "Limit", "Memory", "What would gain"))
+    assert len(text.splitlines()) <= 30 and "weight sync" in run(*words, "--details").stdout
     assert float(next(csv.DictReader(rows.splitlines()))["phases_s.update"]) == best["phases_s"]["update"]
     again = run("run", "-", "--set", "rl.steps=2k", "--format", "json", input=stored)
     assert json.loads(again.stdout)["cost_usd"] == pytest.approx(2 * best["cost_usd"])

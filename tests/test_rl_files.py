@@ -172,12 +172,26 @@ def test_interpolation_follows_references_and_leaves_cycles_as_text():
 
 def test_the_caps_give_stated_means_and_bound_the_longest_response():
     imported = import_launch(VERL, H100)
-    assert fields_of(imported.job, "rl.prompt_len rl.response_len rl.longest_response") == [64, 384, 768]
-    assert any("--set rl.response_len" in warning for warning in imported.warnings)
+    result = imported.forecast()
+    assert fields_of(result.to_dict()["job"], "rl.prompt_len rl.response_len rl.longest_response") == [64, 384, 768]
+    assert any("--set rl.response_len" in warning for warning in result.warnings)
     assert not import_launch(VERL, SHORT).warnings
     assert read(VERL, "rl.longest_response", {"rl.response_len": 20})[0] < 768
     with pytest.raises(InputError, match="above the file's cap of 768"):
         import_launch(VERL, H100 | {"rl.response_len": 1000})
+
+
+@pytest.mark.parametrize(
+    ("text", "oversampling"),
+    [
+        (f"{VERL} algorithm.filter_groups.enable=True data.gen_batch_size=64", 2),
+        (f"{VERL} algorithm.filter_groups.enable=True", 3),
+        (NEMO_BASE.replace("grpo: {", "grpo: {use_dynamic_sampling: true, batch_multiplier: 1.5, "), 1.5),
+    ],
+)
+def test_dynamic_sampling_generates_the_files_first_round_or_else_as_dapo_does(text, oversampling):
+    assert read(text, "rl.algorithm rl.oversampling") == ["dapo", oversampling]
+    assert not import_launch(text, SHORT).warnings
 
 
 def test_gpus_that_the_user_gives_include_those_that_generate():
@@ -188,7 +202,7 @@ def test_gpus_that_the_user_gives_include_those_that_generate():
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        (f"{VERL} algorithm.filter_groups.enable=True", "dynamic sampling"),
+        (f"{VERL} data.gen_batch_size=64", "gen_batch_size=64"),
         (f"{VERL} {ROLLOUT}.multi_turn.enable=True", "rl.turns"),
         (f"{VERL} +{ROLLOUT}.new_trick=3", "new_trick=3"),
         (f"{VERL} \\\n\n    trainer.nnodes=2", "remove the blank line"),
@@ -230,7 +244,7 @@ def test_what_is_not_modelled_is_refused_with_its_cause(text, cause):
 
 
 def test_no_file_is_written_for_an_rl_job():
-    with pytest.raises(InputError, match="gives the settings to change"):
+    with pytest.raises(InputError, match="on your own file .* the settings to change"):
         export_launch(import_launch(VERL, H100).job, "trl")
 
 

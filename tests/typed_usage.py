@@ -11,6 +11,7 @@ def results(training: flopcast.TrainingJob, serving: flopcast.ServingJob, rl: fl
     assert_type(flopcast.predict(serving), flopcast.ServingPrediction)
     assert_type(flopcast.search(serving), flopcast.FleetResult)
     assert_type(flopcast.search(rl), flopcast.RlSearchResult)
+    assert_type(flopcast.predict(rl, fields={"rl.response_len": "4k"}), flopcast.RlPrediction)
     assert_type(flopcast.predict({"model": "gpt2", "system": {}, "train": {}}), flopcast.Prediction)
     assert_type(flopcast.predict({"model": "gpt2", "system": {}, "train": {}, "rl": {}}), flopcast.RlPrediction)
     assert_type(flopcast.predict({"system": {}, "kernel": {}}), flopcast.KernelPrediction)

@@ -14,10 +14,11 @@ _MACHINE = ("gpu", "gpus", "megawatts", "instance", "nodes", "gpus-per-node", "s
 _TRAINER = ("precision", "lora-rank", "dp", "tp", "pp", "cp", "ep", "zero", "recompute")
 RL_FLAGS: Flags = {
     **{name: JOB_FLAGS[name] for name in (*_MACHINE, "headroom", "calibration")},
-    "software": ("software", "NAME|FILE", "verl (the default), nemo-rl, NAME@RELEASE or your own profile."),
-    "algorithm": ("rl.algorithm", "NAME", "grpo (the default) or ppo."),
+    "software": ("software", "NAME|FILE", "verl@0.9 (the default), verl for 0.6 and 0.7, nemo-rl, trl or a profile."),
+    "algorithm": ("rl.algorithm", "NAME", "grpo (the default; also for GSPO or RLOO), dapo or ppo."),
     "rollouts": ("rl.rollouts", "N", "Responses in a step: prompts times the group size."),
     "group-size": ("rl.group_size", "N", "Responses to each prompt."),
+    "oversampling": ("rl.oversampling", "N", "Rollouts generated for each one trained on; 3 in dapo."),
     "prompt-len": ("rl.prompt_len", "N", "Tokens in a prompt, on average."),
     "response-len": ("rl.response_len", "N", "Tokens in a response, on average; 4k is 4,096."),
     "longest-response": ("rl.longest_response", "N", "Tokens in a step's longest response, or the cap on them."),
@@ -27,7 +28,11 @@ RL_FLAGS: Flags = {
     "steps": ("rl.steps", "N", "Steps in the whole run; 1,000 by default."),
     "global-batch": ("train.global_batch", "N", "Sequences in one optimizer step."),
     "seq-len": ("train.seq_len", "N", "A cap on a prompt and its response together."),
-    "steps-off-policy": ("rl.steps_off_policy", "N", "How far the generating weights may lag; 0 by default."),
+    "steps-off-policy": (
+        "rl.steps_off_policy",
+        "N",
+        "Asynchronous RL: how far the generating weights may lag; 0 by default.",
+    ),
     "colocated": ("rl.colocated", None, "Generation and training take turns on the same GPUs."),
     "generation-gpus": ("rl.generation_gpus", "N", "Or so many GPUs only generate."),
     "engine": ("rl.engine", "NAME", "vllm (the default), sglang or trtllm."),

@@ -240,15 +240,16 @@ class Serve(Section, frozen=True, kw_only=True):
 class Rl(Section, frozen=True, kw_only=True):
     """Reinforcement learning. `train` and `plan` are then the trainer's."""
 
-    algorithm: Literal["grpo", "ppo"] | None = None
+    algorithm: Literal["grpo", "dapo", "ppo"] | None = None
     trainer: Literal["fsdp", "megatron"] | None = None
     engine: str | None = None
     steps: Count | None = None
     # The rollouts of one step.
     rollouts: Annotated[int, Meta(ge=1, le=2**20)]
     group_size: Annotated[int, Meta(ge=1, le=2**12)] | None = None
+    oversampling: Annotated[float, Meta(ge=1, le=64)] | None = None
     prompt_len: Length
-    response_len: Length
+    response_len: Length | None = None
     response_spread: Annotated[float, Meta(ge=0, le=4)] | None = None
     longest_response: Length | None = None
     turns: Annotated[int, Meta(ge=1, le=256)] | None = None

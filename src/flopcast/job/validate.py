@@ -45,7 +45,6 @@ _EXAMPLES = {
     "train.seq_len": "--seq-len 8k",
     "rl.rollouts": "--rollouts 2048",
     "rl.prompt_len": "--prompt-len 512",
-    "rl.response_len": "--response-len 4k",
 }
 
 

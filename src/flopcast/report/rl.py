@@ -16,6 +16,7 @@ from flopcast.report.text import (
     paragraph,
     short,
     software_name,
+    stacked,
     table,
 )
 from flopcast.workloads.rl.result import PHASES, RlChange, RlPrediction, RlSearchResult
@@ -23,7 +24,7 @@ from flopcast.workloads.rl.result import PHASES, RlChange, RlPrediction, RlSearc
 # What would shrink the largest part of a step.
 _ADVICE = {
     "weight_sync": "a faster network would shrink it, and more rollouts a step its share",
-    "generation": "more generating GPUs or shorter responses would shrink it",
+    "generation": "more GPUs or shorter responses would shrink it",
     "generation_tail": "most of it waits for the longest tenth of the responses; a cap or more lag would shrink it",
     "kv_cache": "the KV cache is full, so rollouts are preempted; more GPUs or an fp8 cache would shrink it",
     "tool_calls": "for most of it every rollout waits for a tool; more lag would fill that time",
@@ -34,26 +35,24 @@ _OF_A_PASS = "more training GPUs would shrink it"
 _BAR_WIDTH, _NOTABLE_GAIN = 28, 1.05
 
 
-def rl_text(result: RlPrediction, title: str = "Plan", *lead: str) -> str:
-    """`lead` are sections that come between the heading and the plan."""
-    heading = "\n".join(map(paragraph, heading_lines(result)))
-    return joined(heading, *lead, _answer(result, title), _phases(result), assumed_text(result.assumed))
+def rl_text(result: RlPrediction) -> str:
+    return joined(_heading(result), _answer(result, "Plan"), _phases(result), assumed_text(result.assumed))
 
 
 def rl_search_text(found: RlSearchResult, of_file: str = "") -> str:
     """`of_file` compares the winner with a launch configuration's own arrangement."""
-    if found.closest:
+    if closest := found.closest:
         verdict = paragraph(f"No arrangement fits in memory ({found.layouts:,} tried).")
         fixes = _changes("Changes that fit, cheapest first", found.fixes or [])
-        return rl_text(found.closest, "Closest", verdict, fixes or "Nor does a nearby job; try a larger GPU.", of_file)
+        lead = _heading(closest), verdict, fixes or "Nor does a nearby job; try a larger GPU.", of_file
+        return joined(*lead, _answer(closest, "Closest"), assumed_text(closest.assumed))
     best, counts = found.plans[0], f"Best of {found.layouts:,} arrangements (searched in {found.seconds:.1f} s)"
     ranking = f"{counts}\n{keyed_table(ranking_rows(found.plans), 'GPUs', 'trainer')}"
     title, gains = "What would gain; a cap, lag and fp8 also change what the run learns", found.gains or []
     notable = [] if of_file else [gain for gain in gains if (gain.speedup or 0) >= _NOTABLE_GAIN][:2]
     advice = detail(_changes(title, gains), _changes(title, notable))
-    heading = "\n".join(map(paragraph, heading_lines(best)))
     sections = _answer(best, "Winner"), of_file, detail(ranking) if of_file else ranking, detail(_phases(best)), advice
-    return joined(heading, *sections, assumed_text(best.assumed))
+    return joined(_heading(best), *sections, assumed_text(best.assumed))
 
 
 def _rl(result: RlPrediction) -> Rl:
@@ -64,9 +63,12 @@ def _rl(result: RlPrediction) -> Rl:
 def heading_lines(result: RlPrediction) -> tuple[str, str]:
     rl = _rl(result)
     what = f"{str(rl.algorithm).upper()} of {result.model_name} on {result.gpus:,} x {result.gpu_name}"
-    tools = f"{software_name(result.job.software)} with {rl.trainer} and {rl.engine}"
-    lengths = f"prompts of {rl.prompt_len:,} and responses of {rl.response_len:,} tokens, up to {rl.longest_response:,}"
-    return what, f"{tools}, {counted(rl.rollouts, 'rollout')} a step, {lengths}"
+    lengths = f"prompts of {rl.prompt_len:,} tokens, responses of {rl.response_len:,}, up to {rl.longest_response:,}"
+    return f"{what}, with {software_name(result.job.software)}", f"{counted(rl.rollouts, 'rollout')} a step; {lengths}"
+
+
+def _heading(result: RlPrediction) -> str:
+    return "\n".join(map(paragraph, heading_lines(result)))
 
 
 def _split(result: RlPrediction) -> str:
@@ -96,12 +98,12 @@ def arrangement_parts(result: RlPrediction) -> dict[str, list[str]]:
     if rl.offload_between_phases:
         split.append("the trainer offloads between phases")
     replicas = counted(result.generation_gpus // (rl.generation_tp or 1), "replica")
-    engine = [f"{replicas} of tp {rl.generation_tp}", str(rl.generation_weights)]
+    engine = [f"{rl.engine} in {replicas} of tp {rl.generation_tp}", str(rl.generation_weights)]
     if (rl.generation_ep or 1) > 1:
         engine[0] += f" and ep {rl.generation_ep}" + (", with attention DP" if rl.generation_attention_dp else "")
-    engine += [f"{rl.gpu_memory_utilization:.0%} of each GPU", f"KV cache for {short(result.kv_cache_tokens)} tokens"]
+    engine += [f"{rl.gpu_memory_utilization:.0%} of each GPU", f"{short(result.kv_cache_tokens)} KV tokens"]
     batches = counted(plan.micro_batch, "sequence") if plan.micro_batch else f"{rl.micro_batch_tokens:,} tokens"
-    trainer = [_trainer_degrees(result), f"zero {plan.zero}", f"recompute {plan.recompute}"]
+    trainer = [f"{rl.trainer} with {_trainer_degrees(result)}", f"zero {plan.zero}", f"recompute {plan.recompute}"]
     if rl.algorithm == "ppo":
         trainer.append("a padded critic" if rl.padded_critic else "a critic without padding")
     return {"GPUs": split, "Engine": engine, "Trainer": [*trainer, f"micro-batches of {batches}"]}
@@ -110,11 +112,13 @@ def arrangement_parts(result: RlPrediction) -> dict[str, list[str]]:
 def _answer(result: RlPrediction, title: str) -> str:
     parts = arrangement_parts(result).items()
     lines = [listing(items, ", ", title if label == "GPUs" else label, 9) for label, items in parts]
-    return "\n".join([*lines, *_time_lines(result), paragraph(memory_text(result), "Memory", 9)])
+    memory = detail(*(paragraph(text, "Memory", 9) for text in (memory_text(result), _fullest_text(result))))
+    limit = paragraph(limit_text(result), "Limit", 9) if result.fits else ""
+    return stacked(*lines, *_time_lines(result), memory, limit)
 
 
 def _time_lines(result: RlPrediction) -> Iterator[str]:
-    if result.step_time_s is None or result.step_time_range_s is None:
+    if not result.fits or result.step_time_s is None or result.step_time_range_s is None:
         return
     low_s, high_s = result.step_time_range_s
     speed = [f"{figure(result.step_time_s)} s (likely {figure(low_s)} to {figure(high_s)})"]
@@ -125,7 +129,14 @@ def _time_lines(result: RlPrediction) -> Iterator[str]:
     if result.cost_usd is not None:
         run.append(f"${short(result.cost_usd)} at ${result.job.system.usd_per_gpu_hour:.2f} a GPU-hour")
     yield listing(run, ", ", "Run", 9)
-    yield paragraph(limit_text(result), "Limit", 9)
+
+
+def _fullest_text(result: RlPrediction) -> str:
+    """The fullest phase alone, unless memory is short."""
+    if not result.is_safe:
+        return memory_text(result)
+    phase, gib = max(result.memory_gib.items(), key=lambda each: each[1])
+    return f"fits: needs {gib:,.1f} of {result.usable_memory_gib:,.1f} GiB a GPU, most for {PHASES[phase]}"
 
 
 def memory_text(result: RlPrediction) -> str:
@@ -136,10 +147,11 @@ def memory_text(result: RlPrediction) -> str:
 
 
 def limit_text(result: RlPrediction) -> str:
-    if not (limit := result.limited_by):
+    if not ((limit := result.limited_by) and result.phases_s and result.step_time_s):
         return ""
-    name = "switching" if limit == "switching" else PHASES.get(limit, "generation")
-    return f"{name}: {_ADVICE.get(limit, _OF_A_PASS)}"
+    phase = limit if limit in PHASES else "generation"
+    name, time_s = (limit, result.switching_s) if limit == "switching" else (PHASES[phase], result.phases_s[phase])
+    return f"{name} ({(time_s or 0) / result.step_time_s:.0%}): {_ADVICE.get(limit, _OF_A_PASS)}"
 
 
 def phases_note(result: RlPrediction) -> str:
@@ -151,7 +163,7 @@ def phases_note(result: RlPrediction) -> str:
 
 
 def _phases(result: RlPrediction) -> str:
-    if not (result.phases_s and result.step_time_s):
+    if not (result.fits and result.phases_s and result.step_time_s):
         return ""
     shares = {phase: time_s / result.step_time_s for phase, time_s in result.phases_s.items() if time_s}
     rows = [

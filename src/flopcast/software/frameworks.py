@@ -41,7 +41,7 @@ class Framework(Facts, frozen=True, kw_only=True):
     max_batch_size: int | None = None  # where it is not the engine's own default
     always_offloads: bool = False  # a colocated trainer leaves the GPUs for every generation
     merges_lora: bool = True  # by default; otherwise its engine applies the adapters
-    lacks: tuple[str, ...] = ()  # of the algorithms and the trainers
+    lacks: tuple[str, ...] = ()  # of the algorithms and the trainers, or "dynamic sampling"
     pads_critic: bool = False  # by default, under FSDP
     trainer_ratio: float = 1.0  # the time of its passes, over the stack's on fixed batches and a plain loss
     update_s: float = 0.0  # host time of each optimizer step: splitting its batch, and fetching its norm and metrics

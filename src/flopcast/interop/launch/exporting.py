@@ -159,15 +159,15 @@ def _load_warnings(result: Any) -> list[str]:
 
 
 def for_tool(job: Job | Mapping[str, Any], to: str) -> Job:
+    given = checked_job(job)
+    if given.rl is not None:
+        way_out = "run `flopcast search` on your own file of verl, NeMo-RL or TRL, for the settings to change in it"
+        raise InputError(f"rl: no launch file is written for an RL job; {way_out}.")
     if not isinstance(to, str) or to not in _WRITERS:
         raise unknown("--to", "tool", to, _WRITERS)
-    given = checked_job(job)
     targets = SERVING_TARGETS if given.serve else TRAINING_TARGETS
     if given.kernel is not None:
         raise InputError("kernel: a single operation has no launch configuration; export a job that trains or serves.")
-    if given.rl is not None:
-        way_out = "`flopcast search` on a file of verl, NeMo-RL or TRL gives the settings to change"
-        raise InputError(f"rl: no launch file is written for an RL job; {way_out}.")
     if to not in targets:
         kind = "serves" if given.serve else "trains"
         raise InputError(f"--to: {to} cannot run a job that {kind}; choose from {', '.join(targets)}.")

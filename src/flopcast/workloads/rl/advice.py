@@ -134,8 +134,10 @@ def _savings(job: Job, loop: Loop) -> Iterator[Iterable[Change]]:
     if not loop.train.lora_rank:
         yield [Change(f"LoRA of rank {LORA_RANK}", {"train.lora_rank": LORA_RANK})]
     if loop.job.plan.offload is None:
-        offload = "optimizer" if loop.rl.trainer == "megatron" else "parameters"
-        yield [Change("the optimizer on the host", {"plan.offload": offload})]
+        if loop.rl.trainer == "megatron":
+            yield [Change("the optimizer on the host", {"plan.offload": "optimizer"})]
+        else:
+            yield [Change("the trainer's weights and optimizer on the host", {"plan.offload": "parameters"})]
     given = [f"plan.{name}" for name, value in structs.asdict(loop.job.plan).items() if value is not None]
     engine = ("generation_tp", "gpu_memory_utilization", "offload_between_phases", "micro_batch_tokens")
     if given := given + [f"rl.{name}" for name in engine if getattr(loop.rl, name) is not None]:

@@ -11,7 +11,7 @@ from flopcast.base.num import GIB
 from flopcast.job.schema import Job, Rl, System
 from flopcast.results.circumstances import Circumstances
 from flopcast.results.effects import idle_fields
-from flopcast.results.evidence import MeasuredRuns, general_error
+from flopcast.results.evidence import BINNING, MeasuredRuns, general_error
 from flopcast.results.result import keeping
 from flopcast.workloads.rl.generation import SETTINGS, Rollouts, in_rl_words
 from flopcast.workloads.rl.result import RlPrediction
@@ -19,6 +19,7 @@ from flopcast.workloads.rl.step import TRAINING_PHASES, Arrangement
 from flopcast.workloads.training.launch import plan_refusals
 from flopcast.workloads.training.written_plan import written
 
+GUESSED_MEAN_ERROR = 0.6  # a judgement, from how far the means of measured runs lie from half of their caps
 _SHOWN_PLAN = ("dp", "tp", "pp", "cp", "ep", "zero", "recompute")
 
 
@@ -43,7 +44,7 @@ def prediction_of(arrangement: Arrangement) -> RlPrediction:
         usable_memory_gib=loop.cluster.chip.process_memory_bytes / GIB,
         host_memory_gib=float(training.host_bytes[0]) / GIB,
         usable_host_memory_gib=trainer.work.machine.cluster.host_memory_bytes / GIB,
-        kv_cache_tokens=generation.memory.tokens,
+        kv_cache_tokens=generation.memory.tokens * generation.degrees.attention_ranks,
         job=job,
         assumed=list(dict.fromkeys(notes.assumed)),
         warnings=list(dict.fromkeys(notes.warnings)),
@@ -106,11 +107,20 @@ def _error(arrangement: Arrangement, notes: Notes) -> float:
         "separate GPUs": not arrangement.training.colocated,
         "attention DP": arrangement.generation.degrees.attention_dp,
         "LoRA": loop.train.lora_rank,
+        "dynamic sampling": loop.generated > rl.rollouts,
         "tool calls": (rl.turns or 1) > 1,
     }
-    runs = MeasuredRuns(loop.framework.name, evidence.features, evidence.architectures, None, evidence.most_gpus)
-    used, consequence = [name for name, is_used in features.items() if is_used], "the step time has a wider range"
-    return runs.widened(evidence.step_time_error, used, loop.cluster.chip, consequence, notes, loop.cluster.gpus)
+    name, chip, consequence = loop.framework.name, loop.cluster.chip, "the step time has a wider range"
+    used = [feature for feature, is_used in features.items() if is_used]
+    runs, remarks = MeasuredRuns(name, evidence.features, evidence.architectures, None, evidence.most_gpus), Notes()
+    error = runs.widened(evidence.step_time_error, used, chip, consequence, remarks, loop.cluster.gpus)
+    if not evidence.features:
+        notes.warn(f"No measured run covers {name}, so {consequence}.")
+    elif runs.unmeasured(used) or chip.architecture.name not in evidence.architectures or chip.departure > BINNING:
+        notes.warnings += remarks.warnings
+    elif remarks.warnings:  # most jobs are larger than verl's measured ones, and a warning on each would not be read
+        notes.assume("likely range", "wider", f"{name} was measured on {evidence.most_gpus:,} GPUs")
+    return math.hypot(error, GUESSED_MEAN_ERROR) if loop.is_mean_guessed else error
 
 
 def _resolved_job(arrangement: Arrangement) -> Job:

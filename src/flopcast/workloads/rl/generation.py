@@ -69,7 +69,7 @@ class Generator:
         given = {name: value for field, name in SETTINGS.items() if (value := getattr(rl, field)) is not None}
         serve = Serve(
             input_len=loop.given_tokens,
-            output_len=rl.response_len,
+            output_len=loop.responses.mean,
             concurrency="max",
             max_model_len=loop.longest_tokens,
             **usual | given,
@@ -134,7 +134,7 @@ class Generator:
         """Off-policy, the rollouts of `lag` steps are under way together."""
         key = degrees, replicas, serve.gpu_memory_utilization
         if key not in self._rollouts:
-            total = self.loop.rl.rollouts * max(1, self.loop.lag)
+            total = self.loop.generated * max(1, self.loop.lag)
             count, most = -(-total // replicas), MOST_SIMULATED // min(8, self.loop.rl.turns or 1)
             rollouts = self._run(degrees, serve, min(count, most), replicas, min(replicas, total))
             if count > most:

@@ -17,7 +17,9 @@ from flopcast.software.frameworks import FRAMEWORKS, Backend, Framework
 from flopcast.workloads.rl.responses import Responses
 
 RESPONSE_SPREAD = 0.7  # a judgement: the longest of 512 responses is then 5.6 times their mean
-AWAKE_UTILIZATION = 0.3
+RESPONSE_SHARE = 0.5  # of its cap, for a mean that is not given; measured runs have from a quarter to all of it
+DAPO_OVERSAMPLING = 3.0  # verl's recipe generates for 1,536 prompts to keep 512
+AWAKE_UTILIZATION = 0.3  # TRL's default for a colocated engine
 NEWEST_VERL = "verl@0.9"  # a bare `verl` is the newest that was measured
 PADDED_PROMPT = 512  # verl's default of data.max_prompt_length
 GROUP_SIZE, UPDATE_SEQUENCES, STEPS = 8, 512, 1000
@@ -45,6 +47,7 @@ class Loop(Struct, frozen=True, kw_only=True, eq=False):
     model_name: str
     cluster: Cluster
     responses: Responses
+    is_mean_guessed: bool
     notes: Notes
 
     @property
@@ -59,6 +62,11 @@ class Loop(Struct, frozen=True, kw_only=True, eq=False):
     @property
     def longest_tokens(self) -> int:
         return self.given_tokens + self.responses.longest
+
+    @property
+    def generated(self) -> int:
+        """The rollouts of a step, with those that dynamic sampling drops before training."""
+        return _generated(self.rl)
 
     @property
     def updates(self) -> int:
@@ -87,8 +95,9 @@ def resolve(job: Job) -> Loop:
         cluster, system = load_cluster(job.system, _gpus(job, job.rl, notes), notes)
         framework, software = FRAMEWORKS.resolve(notes.default("software", job.software, NEWEST_VERL))
     rl = _with_defaults(job, job.rl, framework, model, notes)
-    responses = _responses(rl, job.train.seq_len, model, notes)
-    rl = structs.replace(rl, response_spread=responses.spread, longest_response=responses.longest)
+    responses, is_mean_guessed = _responses(rl, job.train.seq_len, model, notes), rl.response_len is None
+    lengths = {"response_len": responses.mean, "response_spread": responses.spread}
+    rl = structs.replace(rl, **lengths, longest_response=responses.longest)
     seq_len, global_batch = _seq_len(job.train, rl, notes), _global_batch(job.train, rl.rollouts, cluster.gpus, notes)
     train = structs.replace(job.train, seq_len=seq_len, global_batch=global_batch)
     job = structs.replace(job, model=loaded.resolved, system=system, software=software, rl=rl, train=train)
@@ -102,6 +111,7 @@ def resolve(job: Job) -> Loop:
         model_name=loaded.name,
         cluster=cluster,
         responses=responses,
+        is_mean_guessed=is_mean_guessed,
         notes=notes,
     )
 
@@ -137,7 +147,8 @@ def _with_defaults(job: Job, rl: Rl, framework: Framework, model: Model, notes: 
     def fill(name: str, default: object, why: str = "") -> Any:
         return filled.setdefault(name, notes.default(f"rl.{name}", getattr(rl, name), default, why))
 
-    plan, is_ppo = job.plan, fill("algorithm", "grpo") == "ppo"
+    plan, algorithm = job.plan, fill("algorithm", "grpo")
+    is_ppo, is_dapo = algorithm == "ppo", algorithm == "dapo"
     splits_model = any((degree or 1) > 1 for degree in (plan.tp, plan.pp, plan.ep)) or plan.zero == 1
     suits_megatron = (model.has_experts or splits_model) and plan.zero != 3 and "megatron" not in framework.lacks
     trainer = fill("trainer", "megatron" if suits_megatron else "fsdp")
@@ -147,25 +158,27 @@ def _with_defaults(job: Job, rl: Rl, framework: Framework, model: Model, notes: 
     fill("steps", STEPS)
     fill("steps_off_policy", 0)
     fill("log_probs", True)
-    fill("reference", True, "for a KL term")
+    fill("reference", not is_dapo, "DAPO has no KL term" if is_dapo else "for a KL term")
+    oversampling = rl.oversampling or 1
+    if is_dapo and "dynamic sampling" not in framework.lacks:
+        oversampling = fill("oversampling", DAPO_OVERSAMPLING, "as in DAPO's recipe")
     fill("update_epochs", 1)
     fill("padded", False)
     if not fill("engine_sleeps", True):
         fill("gpu_memory_utilization", AWAKE_UTILIZATION, "as in TRL")
-    fill("reward_time_s", round(rl.rollouts * framework.reward_s, 6), "rewards by rule")
+    fill("reward_time_s", round(rl.rollouts * oversampling * framework.reward_s, 6), "rewards by rule")
     if rl.rollouts % (group := fill("group_size", 1 if is_ppo else math.gcd(rl.rollouts, GROUP_SIZE))):
         problem = f"{rl.rollouts} is not a multiple of group_size {group}"
         raise InputError(f"rl.rollouts: {problem}; use {max(1, round(rl.rollouts / group)) * group}.")
     if is_ppo:
         fill("padded_critic", framework.pads_critic and trainer == "fsdp", f"as in {framework.description}")
     elif rl.padded_critic:
-        notes.warn("rl.padded_critic has no effect: GRPO has no critic.")
+        notes.warn(f"rl.padded_critic has no effect: {algorithm.upper()} has no critic.")
     if job.train and job.train.lora_rank:
         fill("merge_lora", framework.merges_lora, f"as in {framework.description}")
     elif rl.merge_lora:
         notes.warn("rl.merge_lora has no effect: without train.lora_rank there are no adapters.")
-    if (turns := fill("turns", 1)) > rl.response_len:
-        raise InputError(f"rl.turns: {turns} turns need more than rl.response_len {rl.response_len}; change one.")
+    turns = fill("turns", 1)
     for name in ("tool_time_s", "tool_len"):
         if turns > 1:
             fill(name, 0)
@@ -178,8 +191,26 @@ def _given_tokens(rl: Rl) -> int:
     return rl.prompt_len + ((rl.turns or 1) - 1) * (rl.tool_len or 0)
 
 
+def _generated(rl: Rl) -> int:
+    return round(rl.rollouts * (rl.oversampling or 1))
+
+
+def _guessed_mean(rl: Rl, seq_len: int, notes: Notes) -> int:
+    if not rl.longest_response and seq_len >= NO_CAP:
+        raise InputError("rl.response_len: missing; add it to the job, or pass --response-len 4k.")
+    cap = rl.longest_response or max(1, seq_len - _given_tokens(rl))
+    notes.assume("rl.response_len", mean := math.ceil(RESPONSE_SHARE * cap), f"half of a cap of {cap:,}")
+    notes.warn(
+        f"Only a cap is known, so responses are taken to average {mean:,} tokens and the range is wide. "
+        "Give their mean with --set rl.response_len=N."
+    )
+    return mean
+
+
 def _responses(rl: Rl, seq_len: int, model: Model, notes: Notes) -> Responses:
-    given, mean = _given_tokens(rl), rl.response_len
+    given, mean = _given_tokens(rl), rl.response_len or _guessed_mean(rl, seq_len, notes)
+    if (rl.turns or 1) > mean:
+        raise InputError(f"rl.turns: {rl.turns} turns need more than rl.response_len {mean}; change one.")
     if given + (stated := max(mean, rl.longest_response or 0)) > seq_len:
         problem = f"{seq_len:,} cannot hold a prompt of {given:,} and a response of {stated:,} tokens"
         raise InputError(f"train.seq_len: {problem}; raise it to {given + stated:,}, or shorten them.")
@@ -191,9 +222,9 @@ def _responses(rl: Rl, seq_len: int, model: Model, notes: Notes) -> Responses:
         return Responses(mean, spread, rl.longest_response)
     is_capped = seq_len < NO_CAP
     cap = max(mean, (seq_len if is_capped else model.max_seq_len or NO_CAP) - given)
-    longest = round(Responses(mean, spread, cap).longest_of(rl.rollouts))
+    longest = round(Responses(mean, spread, cap).longest_of(count := _generated(rl)))
     why = "train.seq_len cuts the tail" if is_capped else "the model's context cuts the tail"
-    notes.assume("rl.longest_response", longest, why if longest == cap else f"expected among {rl.rollouts:,}")
+    notes.assume("rl.longest_response", longest, why if longest == cap else f"expected among {count:,}")
     return Responses(mean, spread, longest)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from flopcast.base.errors import InputError
+from flopcast.base.progress import count_done
 from flopcast.job.edit import edited
 from flopcast.job.schema import Job
 from flopcast.results.result import kept_by
@@ -25,9 +26,12 @@ def arrangement_of(job: Job) -> Arrangement:
     """The best for what the job leaves open."""
     loop = resolve(job)
     is_split_open = (loop.rl.colocated is False or loop.lag) and not loop.rl.generation_gpus
+    # NVIDIA's tables give an asynchronous run the ep of its colocated twin, which the run's own recipe lowers.
     if is_split_open and loop.model.has_experts and (ep := job.plan.ep) == loop.cluster.gpus:
-        loop = resolve(edited(job, {"plan.ep": None}))
-        loop.notes.warn(f"plan.ep {ep} would leave no GPU for generation, so the trainer gets the best ep that it can.")
+        best = arrangement_of(edited(job, {"plan.ep": None}))
+        taken = f"the forecast is for ep {best.training.layouts.plans.ep[0]}, on {best.training.trainer.gpus} GPUs"
+        best.training.trainer.loop.notes.warn(f"plan.ep {ep} would leave no GPU for generation, so {taken}.")
+        return best
     return Search(loop, is_strict=False).ranked()[0]
 
 
@@ -126,7 +130,8 @@ class Search:
             for utilization in training.utilizations:
                 if (options := generator.options(generation_gpus, utilization, is_strict=self._is_strict))[0].rollouts:
                     break
-            self.layouts += len(trainer.layouts.plans) * len(options)
+            count_done("arrangement", count := len(trainer.layouts.plans) * len(options))
+            self.layouts += count
             yield from (Arrangement(training, generation) for generation in options)
 
     def _offloading(self, *, colocated: bool) -> tuple[bool, ...]:

@@ -71,6 +71,8 @@ def _read_algorithm(keys: Keys, draft: Draft) -> None:
         reference=not keys.get("skips_reference", bool) and keys.get("kl_penalty", Rate) > 0,
     )
     draft.put("train", global_batch=keys.get("global_batch", Length))
+    if keys.is_on(keys.names("dynamic_sampling")):
+        rl.put_dynamic_sampling(draft, keys.get("batch_multiplier", Rate) or 1)
     if (keys.get("turns", Count) or 1) > 1:
         rl.warn_of_turns(draft, keys.options.raw(keys.names("turns"))[0])
 

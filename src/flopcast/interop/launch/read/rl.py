@@ -1,5 +1,6 @@
 """What the readers of RL tools share. rl.toml has the tools' keys and defaults."""
 
+import math
 import re
 from typing import Annotated, Any
 
@@ -13,11 +14,11 @@ from flopcast.interop.launch.read.common import Rate, Signed, layers_of, put_pip
 from flopcast.interop.launch.read.finetuning import ATTENTION, MLP, MODULES
 from flopcast.interop.launch.read.megatron import put_checkpointing, stages_between
 from flopcast.job.schema import Degree, LayerCount, Length
-from flopcast.workloads.rl.resolve import RESPONSE_SPREAD
+from flopcast.workloads.rl.resolve import DAPO_OVERSAMPLING, RESPONSE_SPREAD
 from flopcast.workloads.rl.responses import Responses
 
-# Judgements, since a file has only caps: the means as shares of them, and the cap of prompts that have none.
-PROMPT_SHARE, RESPONSE_SHARE, USUAL_PROMPT_CAP = 0.25, 0.5, 512
+# Judgements, since a file has only caps: the mean prompt as a share of its cap, and the cap of prompts that have none.
+PROMPT_SHARE, USUAL_PROMPT_CAP = 0.25, 512
 Fraction = Annotated[float, Meta(ge=0.01, le=1)]
 _OF_MEGATRON = {"linear_qkv": ATTENTION[:3], "linear_proj": ["o"], "linear_fc1": MLP[:2], "linear_fc2": ["down"]}
 
@@ -25,7 +26,7 @@ _OF_MEGATRON = {"linear_qkv": ATTENTION[:3], "linear_proj": ["o"], "linear_fc1":
 def note_what_is_left_out(keys: Keys, draft: Draft) -> None:
     """Also passes over the keys that cannot matter: those of a section that is off, and a twin's equal ones."""
     options = keys.options
-    for what, names in keys.facts["uncounted"].items():
+    for what, names in keys.facts.get("uncounted", {}).items():
         if name := next(filter(keys.is_on, names.split()), None):
             draft.notes.warn(f"{name}: {what}.")
     for name, value in options.values.items():
@@ -49,29 +50,36 @@ def leader_of(keys: Keys, name: str) -> str | None:
 def put_lengths(draft: Draft, prompt_cap: int | None, response_cap: int, total_cap: int | None = None) -> None:
     """After the rollouts. Sequences may have a cap of their own."""
     prompt_cap = prompt_cap or min(USUAL_PROMPT_CAP, total_cap or USUAL_PROMPT_CAP)
-    prompt = _mean(draft, "rl.prompt_len", prompt_cap, PROMPT_SHARE)
+    usual, why = math.ceil(PROMPT_SHARE * prompt_cap), f"a quarter of a cap of {prompt_cap:,}"
+    prompt = draft.notes.default("rl.prompt_len", draft.given("rl.prompt_len", Length), usual, why)
     total_cap = draft.given("train.seq_len", Length) or total_cap or max(prompt, prompt_cap) + response_cap
     cap = max(1, min(response_cap, total_cap - prompt))
-    response = _mean(draft, "rl.response_len", cap, RESPONSE_SHARE)
-    if response > cap and not draft.is_given("rl.longest_response"):
-        raise InputError(f"rl.response_len: {response:,} is above the file's cap of {cap:,} tokens; change one.")
-    if not draft.is_given("rl.response_len"):
-        draft.notes.warn(
-            f"The file has only caps on lengths, so responses are taken to average {response:,} tokens. The step "
-            "follows the real means: give them with --set rl.response_len=N --set rl.prompt_len=N."
-        )
-    spread = draft.given("rl.response_spread", Annotated[float, Meta(ge=0, le=4)])
-    responses = Responses(min(response, cap), RESPONSE_SPREAD if spread is None else spread, cap)
-    expected = round(responses.longest_of(draft.job["rl"].get("rollouts", 1)))
+    expected = _longest_under(cap, draft)
     why = "the file's cap" if expected == cap else "expected under the file's cap"
     longest = draft.notes.default("rl.longest_response", draft.given("rl.longest_response", Length), expected, why)
-    draft.put("rl", prompt_len=prompt, response_len=response, longest_response=longest)
+    draft.put("rl", prompt_len=prompt, longest_response=longest)
     draft.put("train", seq_len=max(total_cap, prompt + longest))
 
 
-def _mean(draft: Draft, field: str, cap: int, share: float) -> int:
-    why = f"{share:.0%} of a cap of {cap:,}"
-    return int(draft.notes.default(field, draft.given(field, Length), max(1, round(share * cap)), why))
+def _longest_under(cap: int, draft: Draft) -> int:
+    """Responses whose mean the user gives may all end before the cap."""
+    if (mean := draft.given("rl.response_len", Length)) is None:
+        return cap
+    if mean > cap and not draft.is_given("rl.longest_response"):
+        raise InputError(f"rl.response_len: {mean:,} is above the file's cap of {cap:,} tokens; change one.")
+    spread = draft.given("rl.response_spread", Annotated[float, Meta(ge=0, le=4)])
+    responses = Responses(min(mean, cap), RESPONSE_SPREAD if spread is None else spread, cap)
+    return round(responses.longest_of(draft.job["rl"].get("rollouts", 1)))
+
+
+def put_dynamic_sampling(draft: Draft, first_round: float) -> None:
+    """After the algorithm. `first_round` is what the tool generates at once, over what a step trains on."""
+    why = "one round of dynamic sampling" if first_round > 1 else "as in DAPO's recipe"
+    usual = first_round if first_round > 1 else DAPO_OVERSAMPLING
+    if not draft.is_given("rl.oversampling"):
+        draft.put("rl", oversampling=draft.notes.default("rl.oversampling", None, usual, why))
+    if draft.job["rl"]["algorithm"] == "grpo":
+        draft.put("rl", algorithm="dapo")
 
 
 def set_aside(draft: Draft, generation_gpus: int | None) -> int:
