@@ -53,7 +53,9 @@ def test_each_fix_is_what_its_change_gives():
         assert fix.alters_training == ("train." in fix.change) == ("alters the training" in fix.change)
         assert (fix.cost_usd is None) == (fix.gpu_name != "h100-sxm")
         costs_s.append(again.step_time_s * fix.job.system.gpus / (64 * 32768))
-    assert costs_s == sorted(costs_s)
+    *own_gpu, other_gpu = fixes  # whose seconds have another price
+    assert {fix.gpu_name for fix in own_gpu} == {"h100-sxm"} != {other_gpu.gpu_name}
+    assert costs_s[:-1] == sorted(costs_s[:-1])
     assert [fix.gpu_s_per_token for fix in fixes] == pytest.approx(costs_s)
     assert [fix.relative_cost for fix in fixes] == pytest.approx([each / costs_s[0] for each in costs_s])
 

@@ -13,11 +13,12 @@ def usual_software(train: Train, plan: Plan, chip: Chip) -> tuple[str, str]:
     """The default stack and the reason for it."""
     if chip.architecture.needs_xla:
         return "maxtext", "" if chip.architecture.vendor == "Google" else "it stands in for the vendor's stack on XLA"
-    # The Trainer takes PEFT's adapters, but it trains only in 16 bits.
-    if train.lora_rank and (train.precision or "bf16").lower() in ("bf16", "fp16"):
+    is_fine_tune = train.lora_rank or train.examples or train.objective not in (None, "causal")
+    # The Trainer trains only in 16 bits.
+    if is_fine_tune and (train.precision or "bf16").lower() in ("bf16", "fp16"):
         if axes := [axis for axis in ("tp", "pp", "cp", "ep") if (getattr(plan, axis) or 1) > 1]:
             return "megatron", f"as in Megatron-Bridge or NeMo, since transformers has no {axes[0]}"
-        return "transformers", "Megatron-LM has no LoRA; name megatron if you run it in Megatron-Bridge or NeMo"
+        return "transformers", "for a fine-tune; name megatron for Megatron-Bridge or NeMo"
     return "megatron", ""
 
 

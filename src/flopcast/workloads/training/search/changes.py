@@ -126,14 +126,17 @@ def deepspeed_sharding(resolved: Job) -> list[Change]:
 
 def lighter_training(train: Train, *, has_experts: bool) -> Iterator[Change]:
     """Ways to fine-tune in less memory under the Trainer, each of which alters more of what is learned."""
-    adapters = {} if train.lora_rank else {"train.lora_rank": LORA_RANK}
     if train.weight_dtype == "fp32" and train.sharding_library != "deepspeed":
         half = "fp16" if train.precision == "fp16" else "bf16"
         frozen = {"train.frozen_dtype": half} if train.frozen_dtype == "fp32" else {}
         yield Change("load the weights in 16 bits", {"train.weight_dtype": half} | frozen, alters_training=True)
     if train.optimizer == "adam" and train.optimizer_dtype != "int8":
         yield Change("use 8-bit Adam", {"train.optimizer_dtype": "int8"}, alters_training=True)
-    if adapters:
+    yield from with_adapters(train, has_experts=has_experts)
+
+
+def with_adapters(train: Train, *, has_experts: bool) -> Iterator[Change]:
+    if adapters := {} if train.lora_rank else {"train.lora_rank": LORA_RANK}:
         yield Change("train LoRA adapters", adapters, alters_training=True)
     if train.frozen_dtype not in ("nf4", "gptq-int4") and not has_experts:  # bitsandbytes skips experts
         yield Change("use QLoRA", adapters | {"train.frozen_dtype": "nf4"}, alters_training=True)

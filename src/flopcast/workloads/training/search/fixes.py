@@ -31,6 +31,7 @@ from flopcast.workloads.training.search.changes import (
     savings,
     shorter_sequences,
     trainer_savings,
+    with_adapters,
 )
 from flopcast.workloads.training.search.variants import Variants, gpu_counts
 
@@ -45,7 +46,7 @@ class Fix(Prediction, frozen=True, kw_only=True):
     change: str
     alters_training: bool
     gpu_s_per_token: float
-    relative_cost: float  # gpu_s_per_token over that of the cheapest fix or, for a nearby job, of the winner
+    relative_cost: float  # gpu_s_per_token over that of the first fix or, for a nearby job, of the winner
 
 
 def fixes_for(job: Job, closest: Prediction, fastest: Callable[[Job], Prediction]) -> list[Fix]:
@@ -55,7 +56,7 @@ def fixes_for(job: Job, closest: Prediction, fastest: Callable[[Job], Prediction
     candidates = list(finder.candidates()) or finder.last_resort()
     distinct = {frozenset(change.words for change in changes): changes for changes in candidates}
     found = [(changes, result) for changes in distinct.values() if (result := finder.best(changes))]
-    found.sort(key=lambda each: _gpu_s_per_token(each[1]))
+    found.sort(key=lambda each: cost_rank(each[1], closest))
     return [fix_of(changes, result, found[0][1]) for changes, result in found]
 
 
@@ -64,9 +65,18 @@ def fix_of(changes: Changes, result: Prediction, against: Prediction) -> Fix:
         **structs.asdict(result),
         change=described(changes),
         alters_training=any(change.alters_training for change in changes),
-        gpu_s_per_token=_gpu_s_per_token(result),
-        relative_cost=_gpu_s_per_token(result) / _gpu_s_per_token(against),
+        **costs_of(result, against),
     )
+
+
+def costs_of(result: Prediction, against: Prediction) -> dict[str, float]:
+    gpu_s = _gpu_s_per_token(result)
+    return {"gpu_s_per_token": gpu_s, "relative_cost": gpu_s / _gpu_s_per_token(against)}
+
+
+def cost_rank(fix: Prediction, own: Prediction) -> tuple[bool, float]:
+    """Another kind of GPU comes last, since its seconds have another price."""
+    return fix.gpu_name != own.gpu_name, _gpu_s_per_token(fix)
 
 
 def _gpu_s_per_token(result: Prediction) -> float:
@@ -109,12 +119,22 @@ class _Finder:
 
     def candidates(self) -> Iterator[Changes]:
         yield from self._other_settings()
+        yield from self._fine_tuning()
         for kind in (self._shorter_sequence, self._more_gpus, self._larger_gpu):
             if alone := kind([]):
                 yield from ([change] for change in alone)
             else:
                 tried = ((kind(settings), settings) for settings in self._companions() if not self.best(settings))
                 yield from islice((self._pruned(found[:1], settings) for found, settings in tried if found), 1)
+
+    def _fine_tuning(self) -> list[Changes]:
+        """A job on one machine that names no stack may well be a fine-tune, which LoRA moves to the Trainer."""
+        resolved = self._closest.job
+        assert resolved.train
+        if self._job.software or self._gpus > (resolved.system.gpus_per_node or 1):
+            return []
+        changes = with_adapters(resolved.train, has_experts=resolved.plan.ep is not None)
+        return [[change] for change in changes if self.best([change])]
 
     def _companions(self) -> list[Changes]:
         """The settings to try in turn beside a change that is not enough alone."""
@@ -183,6 +203,9 @@ class _TrainerFinder(_Finder):
         job = self._closest.job
         assert job.train
         return _launchable(job, lighter_training(job.train, has_experts=job.plan.ep is not None))
+
+    def _fine_tuning(self) -> list[Changes]:
+        return []  # adapters are among its lighter methods
 
     def _companions(self) -> list[Changes]:
         is_stuck = not self.best(self._settings + self._lighter)
