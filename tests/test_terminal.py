@@ -171,7 +171,7 @@ def test_a_file_gets_the_answer_of_the_command_that_is_named():
     [
         ("examples/llama-70b.log", "`flopcast diagnose JOB examples/llama-70b.log`"),
         ("examples/serve-trace.csv", "give a model and a GPU"),
-        ("examples/launch/lengths.csv", "--set train.lengths=examples/launch/lengths.csv"),
+        ("examples/launch/lengths.csv", "--lengths examples/launch/lengths.csv"),
         ("examples/launch/megatron.sh", "--gpu"),
         ("examples/own-gpu.toml", "JOB --gpu examples/own-gpu.toml"),
         ("examples/own-stack/our-engine.yaml", "JOB --software"),

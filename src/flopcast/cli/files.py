@@ -13,7 +13,7 @@ from flopcast.calibration.diagnosis.verdict import is_run_file
 from flopcast.calibration.nccl_logs import is_nccl_log
 from flopcast.calibration.spreadsheets import spreadsheet_runs
 from flopcast.hardware.catalogue import is_design
-from flopcast.interop.job_files import is_job, text_of
+from flopcast.interop.job_files import is_job, text_of, without_recipe
 from flopcast.interop.launch.draft import Draft
 from flopcast.interop.launch.formats import UnknownFormatError, source_of
 from flopcast.io.files import existing_path, name_of, parse_documents
@@ -64,6 +64,16 @@ def command_for(arguments: list[str]) -> list[str]:
         if keys & set(marks.split()):
             raise _needs(file, what, "a job", f"JOB {flag} {{}}")
     return _on_data(text, file, rest)
+
+
+def is_job_file(name: str) -> bool:
+    """Whether a command's MODEL is a job or a launch configuration instead."""
+    if not existing_path(without_recipe(name)):
+        return False
+    try:
+        return command_for([name])[0] in ("run", "search")
+    except InputError:  # the command's own reader says what is wrong
+        return False
 
 
 def _tables(text: str, file: str) -> list[Mapping[Any, Any]]:
@@ -138,7 +148,7 @@ def _on_data(text: str, file: str, rest: list[str]) -> list[str]:
             raise InputError(f"{name_of(file)}: lacks the columns that tell what it is, such as {columns}.") from None
         kinds = "a job, a launch file, a model's config, a chip, a request trace, measurements or a training log"
         raise InputError(f"{name_of(file)}: is not {kinds}; name a command from `flopcast --help`.") from None
-    raise _needs(file, "a dataset's lengths", "a job", "JOB --set train.lengths={}")
+    raise _needs(file, "a dataset's lengths", "a job", "JOB --lengths {}")
 
 
 def _needs(file: str, what: str, missing: str, command: str) -> InputError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +11,63 @@ import click
 
 import flopcast as api
 from flopcast.base.errors import InputError
-from flopcast.cli.options import F, doubling_range, job_from, job_options, model_option
+from flopcast.cli.options import F, doubling_range, job_from, job_options, model_option, overrides
 from flopcast.cli.output import output_options, show, warn
 from flopcast.cli.progress import showing_progress
-from flopcast.interop.job_files import with_notes
+from flopcast.interop.job_files import LaunchJob, read_job, with_notes, without_recipe
+from flopcast.io.files import existing_path
 from flopcast.job.schema import Degree
-from flopcast.report.text import merged_warnings, with_warnings_of
+from flopcast.report.text import with_warnings_of
+
+NODE_GPUS = 8  # a launch file's batch is for each GPU, so one that does not count them is read as on a node
 
 
 def _job_input(command: F) -> F:
-    job_option = click.option("--job", "file", metavar="FILE", help="Start from this job file; flags override it.")
+    job_option = click.option("--job", "file", metavar="FILE", help="Start from this job or launch file.")
     return click.argument("model", required=False)(job_option(job_options(output_options(command))))
 
 
-def _job(flags: dict[str, Any]) -> Any:
+def _job(flags: dict[str, Any], *, finds_gpus: bool = False) -> Any:
+    """A job or a launch configuration may stand in MODEL's place."""
     if flags["model"] is None and flags["file"] is None:
-        raise InputError("model: missing; name one, such as llama-3.1-8b, or give a job with --job FILE.")
-    return job_from(flags["file"], flags)
+        raise InputError("model: missing; name one, such as llama-3.1-8b, or a job or a launch file.")
+    if flags["file"] is None and existing_path(without_recipe(flags["model"])):
+        from flopcast.cli.files import is_job_file
+
+        flags = flags | {"file": flags["model"], "model": None} if is_job_file(flags["model"]) else flags
+    if flags["file"] is None:
+        return job_from(None, flags)
+    job = _open_job(flags["file"], flags, {"system.gpus": NODE_GPUS} if finds_gpus else {})
+    if finds_gpus and isinstance(job, LaunchJob) and flags["gpus"] is None:
+        del job["system"]["gpus"]
+    return job
 
 
-def _show(size: Callable[[], api.Sizing], form: str, output: Path | None) -> None:
+def _open_job(file: str, flags: dict[str, Any], stand_ins: dict[str, Any]) -> Any:
+    """A launch configuration's plan is left to the search. `stand_ins` fill fields that it lacks and the study sets."""
+    if isinstance(source := read_job(file, overrides(flags)), dict):
+        return source
+    from flopcast.interop.launch.improving import with_open_plan
+
+    lacking = {field: stand_ins[field] for field in stand_ins.keys() & source.read().missing.keys()}
+    return with_open_plan(source.with_fields({**source.fields, **lacking}))
+
+
+def _show(size: Callable[[Any], api.Sizing], job: Any, form: str, output: Path | None) -> None:
     with showing_progress():
-        sizing = size()
+        sizing = with_notes(size(job), job)
     show(sizing, [sizing], form, output)
     warn(sizing.warnings)
 
 
 @click.command("fewest-gpus")
-@click.option("--deadline-days", metavar="DAYS", help="The run must finish in this time; needs --tokens.")
+@click.option(
+    "--days",
+    "--deadline-days",
+    "deadline_days",
+    metavar="DAYS",
+    help="The run must finish in this time; needs --tokens.",
+)
 @click.option("--max-gpus", metavar="N", help="The most to try; 64k by default.")
 @_job_input
 def fewest_gpus(deadline_days: str | None, max_gpus: str | None, form: str, output: Path | None, **flags: Any) -> None:
@@ -45,7 +75,8 @@ def fewest_gpus(deadline_days: str | None, max_gpus: str | None, form: str, outp
 
     It takes the flags of train, without --gpus, and tries 1, 2, 4, then whole nodes.
     """
-    _show(lambda: api.fewest_gpus(_job(flags), deadline_days=deadline_days, max_gpus=max_gpus), form, output)
+    job = _job(flags, finds_gpus=True)
+    _show(partial(api.fewest_gpus, deadline_days=deadline_days, max_gpus=max_gpus), job, form, output)
 
 
 @click.command("largest-batch")
@@ -55,7 +86,7 @@ def largest_batch(form: str, output: Path | None, **flags: Any) -> None:
 
     That is dp x micro-batch; with accumulation, memory sets no limit. It takes the flags of train, without a batch.
     """
-    _show(lambda: api.largest_batch(_job(flags)), form, output)
+    _show(api.largest_batch, _job(flags), form, output)
 
 
 @click.command("longest-sequence")
@@ -65,7 +96,7 @@ def longest_sequence(form: str, output: Path | None, **flags: Any) -> None:
 
     It takes the flags of train, without --seq-len. The batch is one sequence for each GPU, unless you give one.
     """
-    _show(lambda: api.longest_sequence(_job(flags)), form, output)
+    _show(api.longest_sequence, _job(flags), form, output)
 
 
 @click.command()
@@ -77,11 +108,12 @@ def scaling(counts: str | None, form: str, output: Path | None, **flags: Any) ->
     The batch stays the same (strong scaling). It takes the flags of train; the counts double up to --gpus.
     """
     ranges = [] if counts is None else [doubling_range(text, Degree, "counts") for text in counts.split(",")]
+    job = _job(flags)
     with showing_progress():
-        found = api.strong_scaling(_job(flags), [gpus for span in ranges for gpus in span] or None)
+        found = with_notes(api.strong_scaling(job, [gpus for span in ranges for gpus in span] or None), job)
     show(found, found.points, form, output)
-    warn(found.warnings)
-    warn(merged_warnings({f"{point.gpus} GPUs": point.best.warnings for point in found.points if point.best}))
+    results = {f"{point.gpus} GPUs": with_notes(point.best, job) for point in found.points}
+    warn(with_warnings_of(found.warnings, results))
 
 
 @click.command()
@@ -103,7 +135,8 @@ def whatif(
     """
     if compare is not None and (factor is not None or changes is not None):
         raise InputError("--compare: takes whole GPUs, so --factor and --changes have no use; leave them out.")
-    job = job_from(file, flags)
+    first_gpu = {"system.gpu": (compare or "").partition(",")[0].partition("=")[0]}
+    job = job_from(file, flags) if compare is None else _open_job(file, flags, first_gpu)
     with showing_progress():
         if compare is None:
             found = with_notes(api.whatif(job, factor=factor, changes=changes, workers=workers), job)
@@ -113,4 +146,4 @@ def whatif(
             rows, results = found.gpus, {row.gpu: row.result for row in found.gpus}
     flat = ({key: value for key, value in row.to_dict().items() if key not in ("result", "fields")} for row in rows)
     show(found, flat, form, output)
-    warn(with_warnings_of(found.warnings, results))
+    warn(with_warnings_of(found.warnings, {label: with_notes(result, job) for label, result in results.items()}))

@@ -12,7 +12,7 @@ from flopcast.job.schema import Job
 from flopcast.results.result import amended
 
 if TYPE_CHECKING:
-    from flopcast.interop.launch.importing import Configuration
+    from flopcast.interop.launch.importing import Configuration, Imported
 
 _JOB_KEYS = set(Job.__struct_fields__) - {"model"} | {"phases", "plans", "assumed"}  # the last two mark a stored result
 _FINETUNING_KEYS = {"dataset", "base_model"}  # beside them, ms-swift's `system` and Axolotl's `rl` mark no job
@@ -24,7 +24,7 @@ class LaunchJob(dict[str, Any]):
     def __init__(self, file: "Configuration") -> None:
         imported = file.imported()
         super().__init__(imported.complete())
-        self.assumed, self.warnings = imported.assumed, imported.warnings
+        self.assumed, self.warnings, self.routine = imported.assumed, imported.warnings, imported.routine
 
 
 def read_job(file: str, fields: Mapping[str, Any]) -> "dict[str, Any] | Configuration":
@@ -60,12 +60,15 @@ def under(job: Any, fields: Mapping[str, Any]) -> Any:
 
 def with_notes(result: Any, job: Any) -> Any:
     """The result, with the defaults and warnings of the import that its job came from."""
-    if not isinstance(job, LaunchJob):
-        return result
-    own = {
-        name: [*getattr(job, name), *getattr(result, name)] for name in ("assumed", "warnings") if hasattr(result, name)
-    }
-    return amended(result, **own)
+    return with_import_notes(result, job) if result and isinstance(job, LaunchJob) else result
+
+
+def with_import_notes(result: Any, imported: "LaunchJob | Imported") -> Any:
+    notes = {"assumed": [*imported.assumed, *result.assumed]} if hasattr(result, "assumed") else {}
+    if hasattr(result, "warnings"):
+        news = (warning for warning in result.warnings if not warning.startswith(imported.routine))
+        notes["warnings"] = [*imported.warnings, *news]
+    return amended(result, **notes)
 
 
 def text_of(file: str) -> str:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 MOST_CHARS = 200  # three lines of a terminal
 # The defaults that move an answer most when they are wrong, and that a reader can check, in the order shown.
 _WEIGHTY = (
-    *("not set", "model", "system.gpu", "system.gpus", "software"),
-    *("train.precision", "serve.weights", "serve.kv_cache", "kernel.dtype", "kernel.pass"),
-    *("rl.longest_response", "rl.response_spread", "rl.steps", "serve.length_spread"),
+    *("model", "the dataset", "system.gpu", "system.gpus", "software"),
+    *("train.precision", "train.weight_dtype", "serve.weights", "serve.kv_cache", "kernel.dtype", "kernel.pass"),
+    *("rl.oversampling", "rl.longest_response", "rl.response_spread", "rl.steps", "serve.length_spread"),
     *("train.seq_len", "train.global_batch", "train.tokens", "train.examples", "train.epochs", "train.packing"),
     *("train.text_len", "train.target_len", "train.image_size", "serve.image_size", "train.audio_s", "serve.audio_s"),
-    *("the dataset", "lengths", "expert load", "serve.prefix_hit_rate", "rl.algorithm", "likely range"),
+    *("train.lengths.spread", "lengths", "expert load", "serve.prefix_hit_rate", "likely range", "not set"),
 )
 _NETWORK = ("system.scale_out", "system.scale_out_gbps_per_gpu")
 
@@ -34,5 +34,7 @@ def _field_of(note: str) -> str:
 
 
 def _is_routine(note: str) -> bool:
-    """The figures of a GPU's architecture, or the full form of its name, which the heading gives anyway."""
+    """Weights in 16 bits, the figures of a GPU's architecture, or the full form of its name, as in the heading."""
+    if note.startswith("train.weight_dtype: "):
+        return not note.startswith("train.weight_dtype: fp32 (")
     return note.startswith("system.gpu: ") and (" as usual for " in note or " (for " in note)

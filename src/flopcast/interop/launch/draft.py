@@ -59,6 +59,7 @@ class Draft:
         self.has_launcher = False  # which starts a process for each GPU
         self.missing: dict[str, str] = {}
         self.unsaid: list[str] = []  # fields that this file cannot say, whether or not the user has
+        self.routine: list[str] = []  # the starts of a forecast's warnings that say nothing new of such a file
         self.gpus: int | None = self.given("system.gpus", Degree)
 
     def given(self, field: str, annotation: Any) -> Any:
@@ -67,6 +68,11 @@ class Draft:
 
     def is_given(self, field: str) -> bool:
         return any(self.fields.get(name) is not None for name in (field, _STAND_INS.get(field, field)))
+
+    @property
+    def has_lengths(self) -> bool:
+        """As a file or a mean, or field by field."""
+        return any(name.startswith("train.lengths") for name, value in self.fields.items() if value is not None)
 
     def put(self, section: str, **values: Any) -> None:
         self.job.setdefault(section, {}).update({name: value for name, value in values.items() if value is not None})

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import to_builtins
 
 from flopcast.base.errors import InputError
+from flopcast.interop.job_files import with_import_notes
 from flopcast.interop.launch.commands import HYDRA_TOOLS
 from flopcast.interop.launch.draft import Draft
 from flopcast.interop.launch.finetuning import FINETUNERS, built_in
@@ -28,7 +29,7 @@ from flopcast.interop.launch.read.torchtitan import read_torchtitan
 from flopcast.interop.launch.read.verl import read_verl
 from flopcast.io.files import decode
 from flopcast.job.validate import checked_job
-from flopcast.results.result import Result, amended
+from flopcast.results.result import Result
 from flopcast.workloads.dispatch import predict
 
 __all__ = ["Imported", "import_launch", "launch_format"]
@@ -55,6 +56,7 @@ class Imported(Result, frozen=True, kw_only=True):
     missing: dict[str, str]  # how to give each field that the file cannot say
     assumed: list[str]
     warnings: list[str]
+    routine: tuple[str, ...] = ()  # a forecast's warnings that start so are left out
 
     def complete(self) -> dict[str, Any]:
         """The job, or an InputError that names all that is missing."""
@@ -67,7 +69,7 @@ class Imported(Result, frozen=True, kw_only=True):
         return self.with_notes(predict(self.complete()))
 
     def with_notes(self, result: Any) -> Any:
-        return amended(result, assumed=[*self.assumed, *result.assumed], warnings=[*self.warnings, *result.warnings])
+        return with_import_notes(result, self)
 
 
 def import_launch(
@@ -128,4 +130,5 @@ class Configuration:
         assumed, warnings = (list(dict.fromkeys(lines)) for lines in (draft.notes.assumed, draft.notes.warnings))
         job = draft.finished(self.fields if fields is None else fields)
         job = job if draft.missing else to_builtins(checked_job(job))
-        return Imported(format=self.format, job=job, missing=draft.missing, assumed=assumed, warnings=warnings)
+        notes: dict[str, Any] = {"assumed": assumed, "warnings": warnings, "routine": tuple(draft.routine)}
+        return Imported(format=self.format, job=job, missing=draft.missing, **notes)

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import structs, to_builtins
 
 from flopcast.base.errors import InputError
+from flopcast.interop.job_files import LaunchJob
 from flopcast.interop.launch.changes import CONNECTIONS, COPIES, SettingChange, changes_between, has_foreign_pattern
 from flopcast.interop.launch.commands import RL_TOOLS
 from flopcast.interop.launch.finetuning import FINETUNERS
@@ -28,7 +29,7 @@ from flopcast.workloads.serving.search.sizes import order_of
 from flopcast.workloads.training.evaluation import TrainingEvaluation
 from flopcast.workloads.training.result import Prediction
 from flopcast.workloads.training.search.best import SearchResult, with_near_ties
-from flopcast.workloads.training.search.fixes import Fix
+from flopcast.workloads.training.search.fixes import Fix, cost_rank, costs_of
 from flopcast.workloads.training.search.race import Preference
 
 LEAST_TRIED = 8  # a file may not be able to express the winner fully, and a runner-up may then be faster
@@ -132,13 +133,12 @@ def _in_the_file(file: Configuration, present: Prediction, fixes: list[Fix], fac
             result = changed.imported({change.setting: change.best for change in changes}).forecast()
             if result.fits and all(result.job != other.job for _, other, _ in results):
                 results.append((fix, result, changes))
-    costs = [(result.job.system.gpus or 1) / result.tokens_per_s for _, result, _ in results]
+    results.sort(key=lambda each: cost_rank(each[1], present))
     priced = []
-    for (fix, result, changes), cost in zip(results, costs, strict=True):
-        as_run: dict[str, Any] = structs.asdict(fix) | structs.asdict(result)
-        as_run |= {"gpu_s_per_token": cost, "relative_cost": cost / min(costs)}
+    for fix, result, changes in results:
+        as_run: dict[str, Any] = structs.asdict(fix) | structs.asdict(result) | costs_of(result, results[0][1])
         priced.append(FileFix(**as_run, changes=changes))
-    return sorted(priced, key=lambda fix: fix.relative_cost)
+    return priced
 
 
 def kept_plan(imported: Imported) -> dict[str, Any]:
@@ -152,7 +152,7 @@ def kept_plan(imported: Imported) -> dict[str, Any]:
 
 
 def _searched(file: Configuration, imported: Imported, fixed: Mapping[str, Any], top: int) -> Any:
-    plan, job = imported.job["plan"], {name: part for name, part in imported.job.items() if name != "plan"}
+    job = {name: part for name, part in imported.job.items() if name != "plan"}
     if serve := job.get("serve"):
         if not any(serve.get(name) for name in ("concurrency", "rate", "trace")):
             way_out = "give --set serve.concurrency=N or --set serve.rate=N"
@@ -164,14 +164,34 @@ def _searched(file: Configuration, imported: Imported, fixed: Mapping[str, Any],
         if file.tool == "sglang" and not any(name.startswith("mem_f") for name in stated):
             freed.append("serve.gpu_memory_utilization")  # its default fraction follows the batch limits
         return search(with_fields(job, {name: None for name in freed if name not in file.fields} | {**fixed}), top)
-    fields = {f"plan.{name}": each for name, each in kept_plan(imported).items()}
-    fields |= {f"software.launch.{name}": each for name, each in _file_launch(file.tool, job["software"]).items()}
-    if (file.tool, job["software"]) == ("megatron", "megatron"):  # flags that cost the user nothing to change
-        freed = ["train.moe_dispatch", *([] if job["train"].get("cuda_graphs") else ["train.cuda_graphs"])]
-        fields |= {name: None for name in freed if name not in file.fields}
+    fields, offloads = _opening_fields(file, imported), _offloads(imported)
     found = search(with_fields(job, {**fields, **fixed}), top)
-    offloads = {f"plan.{name}": plan[name] for name in ("offload", "offload_activations") if name in plan}
     return search(with_fields(job, {**fields, **offloads, **fixed}), top) if offloads and not found.plans else found
+
+
+def with_open_plan(file: Configuration) -> LaunchJob:
+    """The file's job for a study that searches. Of a training plan, only what the user gave or cannot change stays."""
+    job, imported = LaunchJob(file), file.imported()
+    if "train" in job and "rl" not in job:
+        fixed = {name: each for name, each in file.fields.items() if name.startswith("plan.")}
+        job.update(with_fields(job, {"plan": {}, **_opening_fields(file, imported), **_offloads(imported), **fixed}))
+    return job
+
+
+def _opening_fields(file: Configuration, imported: Imported) -> dict[str, Any]:
+    """The fields that confine a search for training to what a change to the file can say."""
+    software = imported.job["software"]
+    fields = {f"plan.{name}": each for name, each in kept_plan(imported).items()}
+    fields |= {f"software.launch.{name}": each for name, each in _file_launch(file.tool, software).items()}
+    if (file.tool, software) == ("megatron", "megatron"):  # flags that cost the user nothing to change
+        freed = ["train.moe_dispatch", *([] if imported.job["train"].get("cuda_graphs") else ["train.cuda_graphs"])]
+        fields |= {name: None for name in freed if name not in file.fields}
+    return fields
+
+
+def _offloads(imported: Imported) -> dict[str, Any]:
+    plan = imported.job["plan"]
+    return {f"plan.{name}": plan[name] for name in ("offload", "offload_activations") if name in plan}
 
 
 def _speed(result: Any) -> float:

@@ -67,7 +67,7 @@ class TrainerRun(Struct, frozen=True, kw_only=True):
 def with_choices(train: Train, half: str, facts: TrainerFacts, model_type: str, notes: Notes) -> Train:
     """The fields that only the Trainer has, and the formats of the weights, with their defaults."""
     defaults = facts.defaults(train, half)
-    whys = {"weight_dtype": "TRL, transformers 4 and from_config load fp32 unless they are given a dtype"}
+    whys = {"weight_dtype": "as TRL and transformers 4 load them"} if defaults["weight_dtype"] == "fp32" else {}
     filled = {
         name: notes.default(f"train.{name}", getattr(train, name), value, whys.get(name, ""))
         for name, value in defaults.items()

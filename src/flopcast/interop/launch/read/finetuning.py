@@ -18,6 +18,7 @@ from flopcast.interop.launch.trainers import objective_of
 from flopcast.job.schema import Count, Length
 from flopcast.models.model import Model
 from flopcast.software.eager import has_trait
+from flopcast.workloads.training.trainer import QUANTISED_EXPERTS
 
 # The names that models give to each projection. The first is written, or the last for numbered experts.
 MODULES = {
@@ -42,6 +43,8 @@ WHOLE_MODULES = {
 LORA_KERNELS = "lora_mlp_kernel lora_qkv_kernel lora_o_kernel"
 CUDNN_MULTIPLE = 128  # TRL pads to this where SDPA runs on cuDNN, which builds a graph for each shape
 _OF_THE_SCRIPT = "weight_dtype lora_dtype modules_to_save_dtype fused_kernels objective"
+# Nearly every file sets these, or implies them, so it is no slip if they have no effect on a plan or without a dataset.
+_OFTEN_IDLE = "epochs packing padding pad_to_multiple_of group_by_length weight_dtype reentrant_checkpointing"
 _OFFLOADING = ("unsloth", "offload", "offload_disk")  # older values of Axolotl's gradient_checkpointing
 
 
@@ -60,6 +63,7 @@ def read_finetuning(options: Options, draft: Draft) -> None:
     read_trainer(keys, draft, objective)
     _read_data(keys, draft, objective)
     _read_images(keys, draft)
+    draft.routine += [field for name in _OFTEN_IDLE.split() if not draft.is_given(field := f"train.{name}")]
     if options.tool == "transformers":
         draft.unsaid += [f"train.{name}" for name in _OF_THE_SCRIPT.split()]
 
@@ -137,7 +141,10 @@ def _read_lora(keys: Keys, draft: Draft, stored: str | None, objective: str) -> 
 
 def _leaves_experts_wide(keys: Keys, draft: Draft) -> bool:
     """bitsandbytes replaces Linear modules, and since transformers 5 a layer's experts are one parameter."""
-    if keys.switch("quantised_experts") or keys.gone or draft.is_given("train.frozen_dtype"):
+    if keys.switch("quantised_experts") or keys.gone:
+        draft.routine.append(QUANTISED_EXPERTS)
+        return False
+    if draft.is_given("train.frozen_dtype"):
         return False
     return bool((model := draft.model()) and model.has_experts)
 
@@ -244,9 +251,9 @@ def _read_kernels(keys: Keys, draft: Draft, objective: str) -> None:
 
     fused = {kernel for name, kernels in keys.facts["kernels"].items() for kernel in kernels if options.switch(name)}
     if "cutcrossentropy" in " ".join(options.items("plugins")) and not options.has("cut_cross_entropy"):
-        fused.add("linear_cross_entropy")
+        fused.update(keys.facts["kernels"].get("cut_cross_entropy", ()))
     if objective != "causal" or keys.defaults.get("chunked_loss"):  # these trainers have a loss of their own
-        fused.discard("linear_cross_entropy")
+        fused -= {"linear_cross_entropy", "chunked_cross_entropy"}
     if keys.defaults.get("chunked_loss") and objective != "reward":
         fused.add(draft.notes.default("loss", None, "chunked_cross_entropy", "as always in TRL"))
     is_ruled_out = (
@@ -269,6 +276,8 @@ def _read_images(keys: Keys, draft: Draft) -> None:
 def _read_data(keys: Keys, draft: Draft, objective: str) -> None:
     """The dataset is out of sight, so its count and its lengths are left for the user to give."""
     options = keys.options
+    if not draft.has_lengths:
+        draft.notes.assume("the dataset", "not given, so every sequence is full", "--examples N --lengths MEAN")
     steps = keys.get("steps", Signed) or 0
     if steps > 0 and not draft.is_given("train.epochs"):
         keys.has("epochs")
@@ -300,7 +309,7 @@ def _read_most_examples(keys: Keys, draft: Draft) -> None:
         draft.notes.warn(
             f"The file takes at most {most * datasets:,} of the {examples:,} examples, as the forecast does."
         )
-    elif (examples and examples > most) or (not examples and draft.is_given("train.lengths")):
+    elif (examples and examples > most) or (not examples and draft.has_lengths):
         draft.notes.warn(f"The file takes at most {most:,} examples of each dataset; check train.examples.")
 
 
@@ -312,7 +321,7 @@ def _read_padding(keys: Keys, draft: Draft, *, is_filled: bool) -> None:
     draft.put("train", padding=padding)
     keys.has("multiple")
     is_full = draft.job["train"].get("packing") in ("wrapped", "unmasked")
-    if padding or is_stated or is_full or not draft.is_given("train.lengths"):
+    if padding or is_stated or is_full or not draft.has_lengths:
         return
     if keys.word("multiple") != "auto":
         draft.put("train", pad_to_multiple_of=keys.get("multiple", Length))

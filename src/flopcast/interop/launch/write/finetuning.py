@@ -145,6 +145,8 @@ def _kernels(job: Planned, keys: Keys) -> Settings:
         wanted.add("linear_cross_entropy")
     if keys.defaults.get("chunked_loss"):
         wanted = {kernel for kernel in wanted if "cross_entropy" not in kernel}
+    elif "chunked_cross_entropy" in wanted and "chunked_cross_entropy" not in switches:
+        wanted = wanted - {"chunked_cross_entropy"} | {"linear_cross_entropy"}
     settings: Settings = {}
     for kernel in sorted(wanted):
         able = [name for name, kernels in switches.items() if kernel in kernels and _suits(kernels, wanted)]

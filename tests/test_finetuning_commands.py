@@ -1,0 +1,85 @@
+"""The questions that a fine-tuner asks of a tool's file, at the command line."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from flopcast import import_launch, predict, search
+from flopcast.cli.commands import flopcast
+
+AXOLOTL = """
+base_model: Qwen/Qwen3-0.6B
+sequence_len: 4096
+micro_batch_size: 8
+num_epochs: 2
+sample_packing: true
+"""
+CUT_CROSS_ENTROPY = "plugins: [axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin]"
+
+
+@pytest.fixture
+def ask(tmp_path):
+    def answer(command, *flags, more=""):
+        (file := tmp_path / "tune.yml").write_text(AXOLOTL + more)
+        done = CliRunner().invoke(flopcast, [command, str(file), *flags, "--format", "json"], catch_exceptions=False)
+        assert done.exit_code == 0, done.stderr
+        return json.loads(done.stdout), done.stderr
+
+    return answer
+
+
+def test_a_file_without_a_dataset_says_so_and_does_not_warn(ask):
+    result, warnings = ask("run", "--gpu", "a100")
+    assert not warnings and any(note.startswith("the dataset: not given") for note in result["assumed"])
+    assert "train.epochs" in ask("run", "--gpu", "a100", "--epochs", "3")[1]
+
+
+def test_three_flags_give_the_length_of_the_run(ask):
+    result, _ = ask("run", "--gpu", "a100", "--examples", "10k", "--lengths", "200", "--epochs", "3")
+    assert result["tokens"] == pytest.approx(10_000 * 200 * 3, rel=0.01) and result["hours"]
+    assert not any(note.startswith("the dataset") for note in result["assumed"])
+
+
+def test_each_gpu_of_a_comparison_gets_a_micro_batch_that_fits_it(ask):
+    assert not ask("run", "--gpu", "4090")[0]["fits"]
+    found, warnings = ask("whatif", "--compare", "4090=0.4,a100=1.5", "--tokens", "10M", "--workers", "1")
+    assert [row["outcome"] for row in found["gpus"]] == ["fits", "fits"] and not warnings
+
+
+def test_a_file_can_be_sized_whether_or_not_it_counts_its_gpus(ask):
+    sharded = "fsdp_version: 2\nfsdp_config: {reshard_after_forward: true}\nrare_switch: true"
+    found, warnings = ask("fewest-gpus", "--gpu", "4090", more=sharded)
+    assert found["value"] == 1 and "rare_switch" in warnings and "ignored" not in warnings
+
+
+def test_cut_cross_entropy_saves_the_logits_and_does_not_reread_the_head():
+    """Wijmans et al. 2025 find it as fast as the plain loss."""
+    fields = {"system.gpu": "a100", "plan.micro_batch": 1}
+    plain, cut, liger = (
+        import_launch(AXOLOTL + more, fields).forecast()
+        for more in ("", CUT_CROSS_ENTROPY, "liger_fused_linear_cross_entropy: true")
+    )
+    assert cut.peak_memory_gib < plain.peak_memory_gib - 4096 * 151_936 * 4 / 2**30
+    assert cut.step_time_s == pytest.approx(plain.step_time_s, rel=0.1) and cut.step_time_s < liger.step_time_s
+
+
+def test_a_mean_given_field_by_field_is_padded_as_the_tool_pads():
+    fields = {"system.gpu": "a100", "train.lengths.mean": 200}
+    assert import_launch(AXOLOTL.replace("sample_packing: true", ""), fields).job["train"]["pad_to_multiple_of"] == 64
+
+
+def one_gpu(gpu, **train):
+    train = {"seq_len": 1024, "global_batch": 1} | train
+    return {"model": "qwen3-1.7b", "system": {"gpu": gpu, "gpus": 1}, "train": train}
+
+
+@pytest.mark.parametrize("train", [{"objective": "dpo"}, {"examples": 1000, "lengths": {"mean": 200}}])
+def test_a_fine_tune_that_names_no_stack_runs_under_the_trainer(train):
+    assert predict(one_gpu("a100", **train)).job.software == "transformers"
+
+
+def test_lora_is_offered_for_a_model_that_one_card_cannot_train_whole():
+    fixes = search(one_gpu("rtx-4080")).fixes
+    assert any(fix.job.train.lora_rank and fix.job.software == "transformers" for fix in fixes)
+    assert [fix.gpu_name == "rtx-4080" for fix in fixes] == [True] * (len(fixes) - 1) + [False]
