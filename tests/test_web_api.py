@@ -211,7 +211,7 @@ def test_the_page_reads_only_the_files_that_it_sends(server):
         assert "opens no files" in (error := server.ask(path, body)[1]["error"]) or "cannot be opened" in error
     files = {"trace.csv": base64.b64encode(FILES["trace.csv"].encode() + b"2,10,10\n").decode()}
     _, view = server.ask("/page/view", {"values": form | {"trace": "trace.csv"}, "files": files})
-    assert any(line.startswith("trace: 3 requests") for line in view["page"]["assumed"])
+    assert "trace: 3 requests" in str(view["page"]["assumed"])
     assert "cannot be opened" in server.ask("/page/open", {"name": "trace.csv"})[1]["error"]  # nor is one kept
 
 

@@ -147,8 +147,9 @@ def raw_words(page):
 def test_training_follows_the_form_and_agrees_with_the_command_line(visit):
     page = visit()
     control(page, "gpu").select_option("a100-sxm-80gb")
-    page.get_by_text("More settings").first.click()
-    control(page, "set").fill("train.optimizer=sgd")
+    settled(page).get_by_text("What this assumes").click()
+    page.locator("#assumed").get_by_text("Optimizer", exact=True).click()  # which starts its line under More settings
+    page.keyboard.type("sgd")
     changed = JOB | {"system": {"gpu": "a100-sxm-80gb", "gpus": 4}, "train": JOB["train"] | {"optimizer": "sgd"}}
     plans = flopcast.search(changed).plans
     rows = settled(page).locator("#ranking tr:has(input)").all_inner_texts()
@@ -178,22 +179,6 @@ def test_an_error_shows_beside_its_field_and_the_old_answer_is_withdrawn(visit):
     typed(page, seq_len="2k", global_batch="")
     assert page.inner_text("#problem").startswith("Sequences a step: missing")
     assert raw_words(page) == []
-
-
-def test_advice_for_the_command_line_names_controls_and_keeps_a_tools_own_words(visit):
-    said = {
-        "If it does, add --recompute full.": "If it does, add Recompute full.",
-        "give train.tokens (--tokens 15T), or train.seq_len=32k": "give Tokens in all, or Sequence length 32k",
-        "54 GiB: --dp 16 --cp-style ring --no-tp-overlap": "54 GiB: dp 16, cp style ring, no tp overlap",
-        "--seq-length: train.sh names model.py": "--seq-length: train.sh names model.py",
-    }
-    page = visit(TRAINING | {"price": 2})
-    plain = "async (messages) => messages.map((await import('./static/words.js')).plain)"
-    assert page.evaluate(plain, list(said)) == list(said.values())
-    page.get_by_text("What this assumes").click()
-    page.locator("#assumed").get_by_text("Optimizer", exact=True).click()
-    page.keyboard.type("sgd")
-    assert "--set train.optimizer=sgd" in taken(settled(page), "Command")
 
 
 def test_two_results_side_by_side_by_keyboard_and_a_link_that_restores_them(visit):
@@ -270,14 +255,15 @@ def test_markup_in_a_dropped_models_name_stays_text(visit):
 
 def test_a_model_is_found_by_typing_and_dropped_configs_of_one_name_stay_apart(visit):
     page = visit()
-    control(page, "model").fill("3B llama")
-    assert page.locator("#models li").all_inner_texts() == ["llama-3.2-3b\n3.21B"]
+    for text in ("3B llama", "meta-llama/Llama-3.2-3B-Instruct"):
+        control(page, "model").fill(text)
+        assert page.locator("#models li").all_inner_texts() == ["llama-3.2-3b\n3.21B"]
     page.keyboard.press("Enter")
     assert settled(page).inner_text("h1").startswith("llama-3.2-3b")
     for layers in (2, 4):
         drop(page, "config.json", json.dumps(GPT2 | {"n_layer": layers, "notes": ["x" * 100] * 1000}))
     control(page, "model").fill("config")
-    assert page.locator("#models li").all_inner_texts() == ["config.json\nyours", "config.json (2)\nyours"]
+    assert page.locator("#models li").all_inner_texts() == ["config.json\nyour gpt2", "config.json (2)\nyour gpt2"]
     page.locator("#models li").first.click()
     assert parse_mapping(taken(settled(page), "Job file"), "job.yaml")["model"]["n_layer"] == 2
     drop(page, "huge.log", "x" * 6_000_001, then="#import-problem")
@@ -292,11 +278,11 @@ def test_a_pasted_script_asks_for_what_it_lacks_and_stands_beside_the_best_at_an
     page.click("dialog .primary")
     answer(page, {"GPU": "a100", "GPUs": "4"})
     assert values(page, "seq-len", "global-batch", "tp") == ["1k", "16", ""]
-    facts = side_by_side(typed(page, price="2", tokens="10M"), ":text-is('Cost')")
+    facts = side_by_side(typed(page, price="2", tokens="10M"), ":text-is('Cost of the run')")
     assert facts["Hardware"][:2] == ["4 × a100-sxm-80gb"] * 2
     assert "tp 4" in facts["Plan"][0]
     assert "better" in facts["Tokens a second"][2]
-    assert all(re.match(r"\$.*\nlikely", cell) for cell in facts["Cost"][:2])
+    assert all(re.match(r"\$.*\nlikely", cell) for cell in facts["Cost of the run"][:2])
     assert re.match(r"[\d.]+ (s|minutes)\n", facts["Time for the run"][0])
     assert "--tensor-model-parallel-size\t4\t" in page.inner_text("#settings")
     assert "--global-batch-size 16" in taken(page, "Export")

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from flopcast.job.schema import Job, Plan, Rl, Serve, System, Train
 from flopcast.report.field_names import name_of
+from flopcast.report.visual.page import capitalized
 
 SECTIONS: dict[str, type[Struct]] = {"system": System, "train": Train, "serve": Serve, "rl": Rl, "plan": Plan}
 _KEYS = {key for record in (Job, *SECTIONS.values()) for key in record.__struct_fields__}
@@ -100,7 +101,7 @@ def _words_for(match: re.Match[str]) -> list[str | Mention]:
     if key.startswith("env.") and before:
         name = f"a value for {name}"
     is_first = not before or before.endswith(". ")
-    return [Mention(key, name[0].upper() + name[1:] if is_first else name), value]
+    return [Mention(key, capitalized(name) if is_first else name), value]
 
 
 def _is_field(key: str, *, is_set: bool) -> bool:

@@ -14,6 +14,8 @@ from flopcast.io.files import parse_mapping, parse_value, read_text, sent_file
 from flopcast.job.edit import settings_of, with_fields
 from flopcast.job.quantities import BINARY, DECIMAL, PLAIN, parse_quantity
 from flopcast.job.schema import NO_CAP, Job
+from flopcast.models.configs import preset_named
+from flopcast.models.names import preset_of
 from flopcast.models.sources import load_model
 from flopcast.web.api import bounded
 
@@ -53,15 +55,22 @@ class Form:
 
     def _model(self) -> Any:
         config = self._values.get("config")
-        return parse_mapping(config, "config.json") if config else self._values.get("model")
+        if config:
+            return parse_mapping(config, "config.json")
+        if (name := self._values.get("model")) and not (preset_named(name, Notes()) or preset_of(name)):
+            raise InputError(f"model: {quoted(name)} is not built in; drop its config.json on the page.")
+        return name
+
+    def typed(self) -> dict[str, str]:
+        """The text of each field that has a control or a line."""
+        lines = (line.partition("=") for line in self._settings)
+        return self._controls | {field.strip(): value.strip() for field, _, value in lines}
 
     def launch_fields(self) -> dict[str, Any]:
         """The user's answers about the launch file, and all that they have since changed in the form."""
         answers = parse_mapping(self._values.get("answers", "{}"), "answers.json")
         job = Configuration(read_text(self.launch), answers, self.launch).imported().complete()
-        lines = (line.partition("=") for line in self._settings)
-        now = self._controls | {field.strip(): value.strip() for field, _, value in lines}
-        before = searched_fields(job)
+        before, now = searched_fields(job), self.typed()
         edits: dict[str, Any] = dict.fromkeys(before.keys() - now.keys())
         edits |= {field: parse_value(text, field) for field, text in now.items() if text != before.get(field)}
         if load_model(job["model"], Notes()).resolved != self._model():

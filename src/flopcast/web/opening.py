@@ -12,10 +12,13 @@ from flopcast.base.notes import Notes
 from flopcast.calibration.diagnosis.verdict import is_run_file
 from flopcast.interop.launch.formats import UnknownFormatError
 from flopcast.interop.launch.importing import import_launch, launch_format
-from flopcast.io.files import parse_documents, parse_mapping, read_text
+from flopcast.io.files import parse_documents, parse_mapping, read_mapping, read_text, sent_file
 from flopcast.io.limits import MAX_HANDWRITTEN_BYTES
 from flopcast.job.validate import plain_key
+from flopcast.models.hub import CONFIG, QUANT_CONFIG
 from flopcast.models.sources import load_model
+from flopcast.report.field_names import name_of
+from flopcast.report.visual.page import capitalized
 from flopcast.web.form import job_fields, searched_fields, shown_job
 from flopcast.workloads.serving.request_traces import is_request_trace, read_trace
 from flopcast.workloads.training.lengths_file import MOST_TOKENS, read_lengths
@@ -37,7 +40,18 @@ def opened(name: str, answers: Mapping[str, Any]) -> dict[str, Any]:
     except InputError as error:
         advised = [field or {"gpus": "system.gpus"}.get(flag, flag) for field, flag in _ADVISED.findall(str(error))]
         advised += [f"env.{variable}" for names in _UNSET.findall(str(error)) for variable in names.split(", ")]
-        return {"error": str(error), "missing": dict.fromkeys(advised, ""), "text": text[:MAX_HANDWRITTEN_BYTES]}
+        return {
+            "error": str(error),
+            "missing": _asked(dict.fromkeys(advised, "")),
+            "text": text[:MAX_HANDWRITTEN_BYTES],
+        }
+
+
+def _asked(hints: dict[str, str]) -> dict[str, dict[str, str]]:
+    """The name of each field to ask for, and what to know about it."""
+    if "model.vocab_size" in hints:  # either will do
+        hints = hints | {"model": hints.get("model", "")}
+    return {field: {"name": capitalized(name_of(field)), "hint": hint} for field, hint in hints.items()}
 
 
 def _own_file(text: str, name: str) -> dict[str, Any] | None:
@@ -57,6 +71,8 @@ def _own_file(text: str, name: str) -> dict[str, Any] | None:
         return _values(job, job_fields(job))
     if keys & {"model_type", "architectures", "hidden_size"}:
         config = {key: value for key, value in parse_mapping(text, name).items() if value != ""}
+        if name == CONFIG and not config.get("quantization_config") and sent_file(QUANT_CONFIG):
+            config["quantization_config"] = read_mapping(QUANT_CONFIG)
         return _model_values({"_name_or_path": name} | config)
     return None
 
@@ -83,11 +99,13 @@ def _launch(text: str, name: str, answers: Mapping[str, Any]) -> dict[str, Any]:
     if serve is not None and not serve.keys() & {"rate", "concurrency", "trace"}:
         missing["serve.rate"] = "the workload"
     if missing:
-        return {"missing": missing, "text": text}
-    notes = {"format": imported.format, "assumed": imported.assumed, "warnings": imported.warnings}
+        return {"missing": _asked(missing), "text": text}
     if "prefill" in job.get("plan", {}):  # no search names the settings to change in a script of two pools
-        return _values(job, job_fields(job)) | notes
-    return _values(job, searched_fields(job)) | notes | {"attach": "launch"}
+        values = _values(job, job_fields(job))
+        values["warnings"] += imported.warnings
+    else:  # its warnings come with each answer
+        values = _values(job, searched_fields(job)) | {"attach": "launch"}
+    return values | {"format": imported.format, "assumed": [*imported.assumed, *values["assumed"]]}
 
 
 def _values(job: Mapping[str, Any], fields: dict[str, str]) -> dict[str, Any]:
@@ -101,4 +119,4 @@ def _model_values(source: Any) -> dict[str, Any]:
     notes = Notes()
     model = load_model(source, notes).resolved
     chosen = {"model": model} if isinstance(model, str) else {"config": json.dumps(model, separators=(",", ":"))}
-    return chosen | {"model_notes": {"assumed": notes.assumed, "warnings": notes.warnings}}
+    return chosen | {"assumed": notes.assumed, "warnings": notes.warnings}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 from msgspec import Meta, Struct
 
@@ -12,25 +12,32 @@ from flopcast.interop.launch.importing import Configuration
 from flopcast.interop.launch.improving import improve
 from flopcast.interop.launch.text import yaml_text
 from flopcast.io.files import read_text
-from flopcast.job.schema import Objective, Plan, Recompute, Rl, Routing, Schedule, Serve, Statistic, System, Train
+from flopcast.job.schema import Objective, Recompute, Rl, Routing, Schedule, Statistic
 from flopcast.precision.recipe import load_recipe, recipe_names
 from flopcast.report.diagnosis import diagnosis_page
-from flopcast.report.kinds import page_of
+from flopcast.report.plain_words import SECTIONS
 from flopcast.report.text import short, software_name
 from flopcast.report.visual.chart import Chart, built
 from flopcast.results.result import amended
 from flopcast.software.engine import engine_names
+from flopcast.software.frameworks import FRAMEWORKS
 from flopcast.software.stacks import stack_names
 from flopcast.web.api import Export, JobRequest, bounded, compared
+from flopcast.web.dropped import Dropped
 from flopcast.web.facts import Row, side_by_side
 from flopcast.web.form import Flags, Form, shown_job
 from flopcast.web.opening import opened
 from flopcast.web.repricing import searched
 from flopcast.web.view import row_plots, view_of
 from flopcast.workloads.dispatch import predict
+from flopcast.workloads.rl.resolve import NEWEST_VERL
 
-_SECTIONS: dict[str, type[Struct]] = {"system": System, "train": Train, "serve": Serve, "rl": Rl, "plan": Plan}
 _FROZEN = [("", "16-bit"), ("nf4", "4-bit (QLoRA)"), ("int8", "8-bit"), ("gptq-int4", "GPTQ 4-bit")]
+
+
+class Context(NamedTuple):
+    flags: Flags
+    dropped: Dropped
 
 
 class Values(Struct, frozen=True):
@@ -43,6 +50,7 @@ class Charts(JobRequest, frozen=True):
 
 class Pair(Struct, frozen=True):
     jobs: Annotated[list[dict[str, Any]], Meta(min_length=2, max_length=2)]
+    forms: Annotated[list[dict[str, Any]], Meta(max_length=2)] = []  # the values behind them, if they differ
 
 
 class Logged(JobRequest, frozen=True):
@@ -67,7 +75,7 @@ def start(listed: Mapping[str, list[dict[str, Any]]], flags: Flags) -> dict[str,
         "scale-out": _choices("usual", ("infiniband", "roce", "efa", "slingshot", "ethernet", "tcp")),
         "train software": _choices("megatron", stack_names()),
         "finetune software": [("transformers", "Trainer, TRL, Axolotl"), *_choices("transformers", stack_names())[1:]],
-        "rl software": _choices("verl", ["nemo-rl"]),
+        "rl software": _choices(NEWEST_VERL, FRAMEWORKS.names()),
         "serve software": _choices("vllm", engine_names()),
         "precision": _choices("16-bit", (name for name in recipe_names() if load_recipe(name).trains)),
         "schedule": _choices("search", get_args(Schedule)),
@@ -75,9 +83,9 @@ def start(listed: Mapping[str, list[dict[str, Any]]], flags: Flags) -> dict[str,
         "frozen-dtype": _FROZEN,
         "train.objective": [("", "supervised"), *_choices("causal", get_args(Objective))[1:]],
         "train.packing": [("", "padded"), ("true", "packed")],
-        "algorithm": _choices("grpo", ["ppo"]),
+        "algorithm": _choices("grpo", _names_of(Rl, "algorithm")),
         "engine": _choices("vllm", ("sglang", "trtllm")),
-        "trainer": _choices("usual", ("fsdp", "megatron")),
+        "trainer": _choices("usual", _names_of(Rl, "trainer")),
         "limits-on": _choices("mean", get_args(Statistic)),
         "weights": _choices("as published", ("bf16", "fp8", "int8", "int4", "nvfp4", "mxfp4")),
         "kv-cache": _choices("default", ("bf16", "fp16", "fp8", "int8")),
@@ -87,7 +95,7 @@ def start(listed: Mapping[str, list[dict[str, Any]]], flags: Flags) -> dict[str,
         "choices": choices,
         "models": {model["name"]: short(model["parameters"]) for model in listed["models"]},
         "instances": {each["name"]: {"gpu": each["gpu"], "gpus": each["gpus"]} for each in listed["instances"]},
-        "fields": [f"{section}.{name}" for section, record in _SECTIONS.items() for name in record.__struct_fields__],
+        "fields": [f"{section}.{name}" for section, record in SECTIONS.items() for name in record.__struct_fields__],
         "flags": {**flags, "finetune": flags["train"]},
         "targets": {"train": TRAINING_TARGETS, "serve": SERVING_TARGETS},
     }
@@ -98,8 +106,13 @@ def _choices(default: str, names: Iterable[str]) -> list[tuple[str, str]]:
     return [("", default), *((name, name) for name in names if name != default)]
 
 
-def _view(asked: Values, flags: Flags) -> dict[str, Any]:
-    form = Form(asked.values, flags)
+def _names_of(section: type[Struct], field: str) -> tuple[str, ...]:
+    """Of a field that is one of some names, or left out."""
+    return get_args(get_args(get_type_hints(section)[field])[0])
+
+
+def _view(asked: Values, context: Context) -> dict[str, Any]:
+    form = Form(asked.values, context.flags)
     plain = form.job()
     job = shown_job(plain)
     found: Any
@@ -112,16 +125,22 @@ def _view(asked: Values, flags: Flags) -> dict[str, Any]:
     return view_of(found) | {"command": command, "job_file": yaml_text(plain)}
 
 
-def _charts(asked: Charts, _: Flags) -> dict[str, Chart]:
+def _charts(asked: Charts, _: Context) -> dict[str, Chart]:
     return built(plot for plot in row_plots(predict(shown_job(asked.job))) if plot.name in asked.names)[0]
 
 
-def _pair(asked: Pair, _: Flags) -> dict[str, list[Row]]:
-    results = [predict(shown_job(job)) for job in asked.jobs]
-    return {"rows": side_by_side(results, [page_of(result).plan for result in results])}
+def _pair(asked: Pair, context: Context) -> dict[str, list[Row]]:
+    inputs = [Form(values, context.flags).typed() for values in asked.forms]
+    return {"facts": side_by_side([predict(shown_job(job)) for job in asked.jobs], inputs)}
 
 
-def _export(asked: Export, _: Flags) -> Exported:
+def _open(upload: Upload, context: Context) -> dict[str, Any]:
+    """`named` are the other files that were read for it."""
+    answer = opened(upload.name, upload.answers)
+    return answer | {"named": sorted(set(context.dropped.read) - {upload.name})}
+
+
+def _export(asked: Export, _: Context) -> Exported:
     job = bounded(asked.job)
     exported = export_launch(job, asked.to)
     if not job.software or is_for(job, asked.to):
@@ -130,12 +149,12 @@ def _export(asked: Export, _: Flags) -> Exported:
     return amended(exported, warnings=[other, *exported.warnings])
 
 
-ROUTES: dict[str, tuple[type[Struct], Callable[[Any, Flags], object]]] = {
+ROUTES: dict[str, tuple[type[Struct], Callable[[Any, Context], object]]] = {
     "/page/view": (Values, _view),
     "/page/charts": (Charts, _charts),
     "/page/pair": (Pair, _pair),
     "/page/diagnose": (Logged, lambda asked, _: diagnosis_page(diagnose(shown_job(asked.job), asked.log))),
-    "/page/open": (Upload, lambda upload, _: opened(upload.name, upload.answers)),
+    "/page/open": (Upload, _open),
     "/page/plan": (JobRequest, lambda asked, _: {"text": yaml_text(asked.job), "file_name": "plan.yaml"}),
     "/page/export": (Export, _export),
 }

@@ -68,7 +68,7 @@ class Pool:
                 reply = await asyncio.wait_for(asked, LINGER_S)
                 return reply
         except TimeoutError:
-            way_out = "fix some of the plan, such as plan.tp, or use the command line, which has no limit"
+            way_out = "fix part of the layout, such as its tp, or use the command line, which has no limit"
             raise HTTPException(504, f"Stopped at this server's limit of {self._limit_s:g} s; {way_out}.") from None
         except BrokenProcessPool:
             raise HTTPException(500, "The worker process ended without an answer; try again.") from None

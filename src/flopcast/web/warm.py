@@ -1,11 +1,10 @@
 """Everything that a worker needs. Importing this also tries it, so that a forked worker starts warm."""
 
-import msgspec
-
 from flopcast.base.errors import InputError
 from flopcast.io.files import decode, parse_mapping, without_files
 from flopcast.job.validate import checked
 from flopcast.web import api, page, view
+from flopcast.web.dropped import Dropped
 from flopcast.web.form import Flags
 
 _SMALL_JOBS = (
@@ -24,16 +23,8 @@ def answer(path: str, body: bytes, flags: Flags) -> object:
         record, function = api.ROUTES[path]
         return function(checked(fields, record, ""))
     record, page_function = page.ROUTES[path]
-    with without_files(_contents(fields.pop("files", {}))):
-        return page_function(checked(fields, record, ""), flags)
-
-
-def _contents(files: object) -> dict[str, bytes]:
-    """The dropped files that a request names come with it, in base64, since they may be in any encoding."""
-    try:
-        return msgspec.convert(files, dict[str, bytes])
-    except msgspec.ValidationError:
-        raise InputError("files: expected the content of each, in base64.") from None
+    with without_files(dropped := Dropped(fields.pop("files", {}))):
+        return page_function(checked(fields, record, ""), page.Context(flags, dropped))
 
 
 for _job in _SMALL_JOBS:

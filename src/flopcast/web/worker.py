@@ -15,6 +15,7 @@ import msgspec
 from flopcast.base.errors import InputError
 from flopcast.io.files import without_files
 from flopcast.web.form import Flags as Flags
+from flopcast.web.wording import worded
 
 MAX_MEMORY_BYTES = 2 * 2**30
 _FIELD = re.compile(r"[a-z_]+(?:\.\w+|\[\d+\])*(?=: )")
@@ -45,23 +46,27 @@ def start() -> None:
 
 
 def _reply(answer: Callable[[str, bytes, Flags], object], question: str, body: bytes, flags: Flags) -> Reply:
+    def reply(status: int, content: object) -> Reply:
+        return Reply(status, msgspec.json.encode(worded(content) if question.startswith("/page/") else content))
+
     try:
-        return Reply(200, msgspec.json.encode(answer(question, body, flags)))
+        return reply(200, answer(question, body, flags))
     except InputError as error:
-        return _refusal(400, f"{error}{_NO_FILES if _OFFERS_A_FILE.search(str(error)) else ''}")
+        return reply(400, _refusal(f"{error}{_NO_FILES if _OFFERS_A_FILE.search(str(error)) else ''}"))
     except (RecursionError, UnicodeEncodeError):
-        return _refusal(400, "request: is nested too deeply, or holds text that is not Unicode.")
+        return reply(400, _refusal("request: is nested too deeply, or holds text that is not Unicode."))
     except MemoryError:
         limit = f"this server's limit of {MAX_MEMORY_BYTES >> 30} GiB"
-        return _refusal(400, f"request: needs more memory than {limit}; use the command line.")
+        return reply(400, _refusal(f"request: needs more memory than {limit}; use the command line."))
     except Exception:
         traceback.print_exc()
-        return _refusal(500, "flopcast failed on this request. The server's output has the details; please report it.")
+        failure = "flopcast failed on this request. The server's output has the details; please report it."
+        return reply(500, _refusal(failure))
 
 
-def _refusal(status: int, message: str) -> Reply:
-    text, field = message.encode(errors="replace").decode(), _FIELD.match(message)
-    return Reply(status, msgspec.json.encode({"error": text} | ({"field": field[0]} if field else {})))
+def _refusal(message: str) -> dict[str, str]:
+    field = _FIELD.match(message)
+    return {"error": message.encode(errors="replace").decode()} | ({"field": field[0]} if field else {})
 
 
 def _confine() -> None:

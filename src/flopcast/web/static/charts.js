@@ -1,6 +1,5 @@
 // Cards of charts. A chart is drawn when it comes near the screen, and again when its data or its width changes.
 import { h } from "./dom.js";
-import { plain } from "./words.js";
 
 const WIDE_PX = 900; // a chart that asks for this much gets a row to itself
 const NARROW_PX = 400; // below this, a bar has no room beside its label
@@ -57,13 +56,11 @@ function eachPart(spec, visit) {
   Object.values(spec).forEach((part) => eachPart(part, visit));
 }
 
-/** The layout for this width, with its tooltips in plain words. On a phone, legends take two columns at most. */
+/** The layout for this width. On a phone, legends take two columns at most. */
 function fitted({ spec, phone_spec }, width) {
-  const isNarrow = width < NARROW_PX, copy = structuredClone((isNarrow && phone_spec) || spec);
-  eachPart(copy, (part) => {
-    if (typeof part.tip === "string") part.tip = plain(part.tip);
-    if (isNarrow && part.legend?.columns > 2) part.legend.columns = 2;
-  });
+  if (width >= NARROW_PX) return structuredClone(spec);
+  const copy = structuredClone(phone_spec || spec);
+  eachPart(copy, (part) => part.legend?.columns > 2 && (part.legend.columns = 2));
   return copy;
 }
 
@@ -85,7 +82,7 @@ export function showCharts(holder, charts, last = []) {
     const card = old.get(name) ?? newCard(name), element = card.lastChild;
     old.delete(name);
     card.classList.toggle("full", spec.width >= WIDE_PX);
-    card.firstChild.replaceChildren(h("h3", {}, title), h("p", { class: "hint" }, plain(note)));
+    card.firstChild.replaceChildren(h("h3", {}, title), h("p", { class: "hint" }, note));
     if (JSON.stringify(spec) !== JSON.stringify(element.spec)) {
       element.classList.add("stale");
       element.drawnAs = null;

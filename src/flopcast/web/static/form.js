@@ -1,14 +1,9 @@
 // The form. A tab's state is a flat table of texts, which is also what a link holds and what the server reads.
 import { byId, fill, h } from "./dom.js";
-import { isHeld } from "./files.js";
+import { heldAs } from "./files.js";
 import * as models from "./models.js";
 
 const LOADS = ["train", "finetune", "rl", "serve"];
-const OPEN_TABLES = /^(model|software|env)\.(?!(py|json|ya?ml|safetensors)$)/; // any key of these is a field, but a file's name is none
-const SPELLINGS = {
-  gpu: "GPU", gpus: "GPUs", kv: "KV", lora: "LoRA", nvlink: "NVLink", cuda: "CUDA",
-  len: "length", s: "in seconds", dtype: "format", usd: "$",
-};
 const form = byId("form");
 const controls = () => [...form.elements].filter((each) => each.name && each.type !== "radio");
 const partOf = (control) => control.closest("[data-load]")?.dataset.load ?? "";
@@ -20,21 +15,10 @@ export const values = () => Object.fromEntries([...new FormData(form)].filter(([
 const loadNow = () => loadOf({ view: form.elements.view.value, load: form.elements.load.value });
 const named = (name, load = loadNow()) => controls().find((each) => each.name === name && ["", load].includes(partOf(each)));
 
-const isField = (key) => OPEN_TABLES.test(key) || fields.includes(key.split(".", 2).join("."));
-export const fieldOfKey = (key) =>
-  (key.includes(".") ? [key] : [loadNow(), "train", "plan", "system"].map((section) => `${section}.${key}`)).find(isField);
-export const fieldOfFlag = (flag) => (flag === "model" ? flag : [loadNow(), ...LOADS]
-  .flatMap((load) => Object.entries(flags[load])).find(([, own]) => own === flag)?.[0]);
 export const controlOf = (field, load = loadNow()) => named(flags[load][field], load) ?? named(field, load);
 
-/** What the form calls a field. */
-export function nameOf(field, load = loadNow()) {
-  const control = controlOf(field, load), [root, ...keys] = field.split(".");
-  if (control) return control.dataset.name ?? control.dataset.file ?? control.closest("label").firstChild.textContent;
-  if (root === "env") return `$${keys[0]}`;
-  const words = (keys.length ? keys : [root]).join("_").split("_").map((word) => SPELLINGS[word] ?? word).join(" ");
-  return words[0].toUpperCase() + words.slice(1);
-}
+/** A message may name a field by its last key alone. */
+const fieldOf = (key) => [loadNow(), "train", "plan", "system", ...LOADS].map((section) => `${section}.${key}`).find((each) => fields.includes(each)) ?? key;
 
 export function setUp(start, onChanged) {
   ({ flags, fields, instances } = start);
@@ -123,7 +107,7 @@ export function stateOf(load, given) {
   const state = { view: load }, lines = [];
   for (const [field, text] of Object.entries(given)) {
     const control = !text.startsWith("{") && controlOf(field, load), needs = control && control.closest("[data-unless]")?.dataset.unless;
-    if (control && !(needs && given[fieldOfFlag(needs) ?? needs])) state[control.name] = text;
+    if (control && !(needs && given[fieldOf(needs)])) state[control.name] = text;
     else lines.push(`${field}=${text}`);
   }
   return lines.length ? { ...state, set: lines.join("\n") } : state;
@@ -155,24 +139,13 @@ export function attach(kind, name) {
 }
 
 /** To the field's control, or else to a line for it under More settings. */
-export function goTo(field) {
-  const own = controlOf(field), control = own?.matches(":enabled:not([type=hidden])") ? own : named("set");
+export function goTo(key) {
+  const field = fieldOf(key), own = controlOf(field), control = own?.matches(":enabled:not([type=hidden])") ? own : named("set");
   const hasLine = control.value.split("\n").some((line) => line.split("=")[0].trim() === field);
   if (own?.dataset.file && !own.value) return (controlOf(`${field}.mean`) ?? byId("choose")).focus();
   if (control !== own && !hasLine) control.value = `${control.value.trim()}\n${field}=`.trim();
   control.closest("details")?.setAttribute("open", "");
   control.focus();
-}
-
-/** The inputs in which two states differ, as a name and two texts. */
-export function differences(...states) {
-  const load = loadOf(states[0]), flagged = Object.fromEntries(Object.entries(flags[load]).map(([field, flag]) => [flag, field]));
-  const [left, right] = states.map(({ set = "", ...state }) => Object.fromEntries([
-    ...Object.entries(state).map(([name, text]) => [flagged[name] ?? name, text]),
-    ...set.split("\n").map((line) => line.split(/=(.*)/, 2).map((each) => each.trim())),
-  ]));
-  return Object.keys({ ...left, ...right }).filter((field) => isField(field) && left[field] !== right[field])
-    .map((field) => ({ field, label: nameOf(field, load), texts: [left, right].map((each) => each[field] ?? "not set") }));
 }
 
 function refresh() {
@@ -184,6 +157,7 @@ function refresh() {
 function showFiles() {
   form.querySelectorAll(".file").forEach((each) => each.remove());
   for (const control of controls().filter((each) => each.dataset.file && each.value)) {
+    const files = heldAs(control.value), others = Object.keys(files ?? {}).filter((name) => name !== control.value).join(", ");
     const remove = () => {
       control.value = "";
       if (control.name === "launch") named("answers").value = "";
@@ -191,7 +165,7 @@ function showFiles() {
       changed({});
     };
     control.after(h("p", { class: "file wide" },
-      h("span", {}, `${control.dataset.file}: `, h("b", {}, control.value), !isHeld(control.value) && " (drop it again)"),
+      h("span", {}, `${control.dataset.file}: `, h("b", {}, control.value), !files && " (drop it again)", others && `, with ${others}`),
       h("button", { type: "button", class: "plain", onclick: remove, "aria-label": `Remove ${control.value}` }, "×")));
   }
 }
@@ -235,7 +209,7 @@ function setOffers(pairs) {
 }
 
 /** Shows `text` beside the control that an error is about, and returns that control. With no error, clears the last. */
-export function showError({ error, field = "" }, text) {
+export function showError({ error, field = "", words = [] }, text) {
   byId("field-error")?.remove();
   for (const each of form.querySelectorAll("[aria-invalid]")) {
     each.removeAttribute("aria-invalid");
@@ -246,7 +220,7 @@ export function showError({ error, field = "" }, text) {
   control.closest("details")?.setAttribute("open", "");
   control.ariaInvalid = "true";
   control.setAttribute("aria-describedby", "field-error");
-  const shown = control.name === "set" ? error : text.replace(`${nameOf(field)}: `, "");
+  const shown = control.name === "set" ? error : text.replace(`${words[0]?.name}: `, "");
   control.closest("label, .offer").after(h("p", { id: "field-error", class: "error" }, shown));
   return control;
 }

@@ -1,7 +1,7 @@
 // From a change in the form to its answer: the chosen row, a pinned result, a log's diagnosis and the charts.
 import { showCharts } from "./charts.js";
 import { byId, copy, fill, h, list } from "./dom.js";
-import { isHeld } from "./files.js";
+import { heldAs } from "./files.js";
 import * as form from "./form.js";
 import * as importing from "./importing.js";
 import * as models from "./models.js";
@@ -10,7 +10,7 @@ import { showAnswer, showDiagnosis, showRanking } from "./results.js";
 import { ask, latestOnly } from "./server.js";
 import { recall, remember } from "./state.js";
 import * as take from "./take.js";
-import { linked, notice, plain } from "./words.js";
+import { linked, notice, textOf, wordsOf } from "./words.js";
 
 const TYPING_PAUSE_MS = 150;
 const KINDS = { log: "a training log", trace: "a trace of requests", "train.lengths": "the lengths of a dataset's examples" };
@@ -59,15 +59,15 @@ async function update(cause) {
     byId("results").hidden = false;
     picked(rank);
     showRows();
-    byId("status").textContent = plain(view.page.verdict);
+    byId("status").textContent = view.page.verdict;
   }
   byId("main").ariaBusy = "false";
 }
 
 function showProblem(answer) {
-  const text = plain(answer.error ?? answer.page.verdict), control = form.showError(answer, text);
+  const words = wordsOf(answer), text = textOf(words) || answer.page.verdict, control = form.showError(answer, text);
   const mend = control && h("button", { class: "plain", onclick: () => control.focus() }, "Go to the field");
-  fill(byId("problem"), answer.error && (control?.name === "set" ? answer.error : linked(answer.error)), mend).hidden = !answer.error;
+  fill(byId("problem"), control?.name === "set" ? answer.error : linked(words), " ", mend).hidden = !answer.error;
   byId("results").inert = Boolean(answer.error); // they answer an earlier question
   byId("first").hidden = true;
   byId("glance").textContent = text; // on a narrow screen, the results are below the form
@@ -106,7 +106,7 @@ function showChoice() {
 async function loadDiagnosis(choice, source) {
   const { log, view } = shown.values;
   askDiagnosis.withdraw();
-  if (!isHeld(log) || !choice || view === "compare") return void (byId("diagnosis").hidden = true);
+  if (!heldAs(log) || !choice || view === "compare") return void (byId("diagnosis").hidden = true);
   const page = await askDiagnosis("page/diagnose", { job: choice.job, log });
   const advice = shown.view.present ? "" : " If another layout ran, fix it in the form, or drop its launch file.";
   if (page) showDiagnosis(log, page, `${source} gives the forecast.${advice}`);
@@ -123,7 +123,7 @@ async function loadCharts(view, choice, isWhole) {
     if (!more) return;
     charts = { ...charts, ...(more.error ? {} : more) };
     const inOrder = Object.entries({ ...view.charts, ...charts }).filter(([name]) => name in charts); // as for any row
-    showCharts(holder, Object.fromEntries(inOrder), more.error ? [notice(more.error, "bad full")] : last);
+    showCharts(holder, Object.fromEntries(inOrder), more.error ? [notice(wordsOf(more), "bad full")] : last);
     holder.classList.remove("stale");
   };
   const onclick = async ({ target }) => {
@@ -154,11 +154,11 @@ async function showPinned() {
 
   const choice = !view.error && kindOf(left.values) === kindOf(right.values) && choiceOf(view, left.rank);
   const isSame = JSON.stringify(choice?.job) === JSON.stringify(now.choice?.job);
-  const note = view.error ?? (!choice ? "The pinned result is of another kind, and shows on its own tab."
+  const note = textOf(wordsOf(view)) || (!choice ? "The pinned result is of another kind, and shows on its own tab."
     : isSame && "Change anything, or pick another row, to compare it with this one.");
   const Swap = () => { byId("pin").focus(); form.write(left.values); remember({ ...left, pinned: right }, {}); restore({ ...left, pinned: right }); };
   const Unpin = () => { byId("pin").focus(); pin(null); };
-  showPair([{ name: "Pinned", choice }, now], { note, inputs: form.differences(left.values, right.values), actions: { Swap, Unpin } });
+  showPair([{ name: "Pinned", choice }, now], { note, forms: [left.values, right.values], actions: { Swap, Unpin } });
 }
 
 function pin(state) {
@@ -168,7 +168,7 @@ function pin(state) {
 }
 
 /** A job or a launch file fills a tab. Any other file changes only its own part of the form. */
-function opened({ name, answers, attach, model, config, model_notes = {}, load, fields, format, ...notes }) {
+function opened({ name, answers, attach, model, config, load, fields, format, assumed = [], warnings = [] }) {
   const chosen = config ? { config } : { model }, before = form.values();
   if (fields) {
     const state = form.stateOf(load, fields), launch = attach && { launch: name, answers: JSON.stringify(answers) };
@@ -179,8 +179,6 @@ function opened({ name, answers, attach, model, config, model_notes = {}, load, 
   } else {
     models.set(chosen);
   }
-  const isOwn = (key) => key === "assumed" || attach !== "launch"; // a launch file's warnings come with each answer
-  const [assumed, warnings] = ["assumed", "warnings"].map((key) => [...new Set([...(isOwn(key) && notes[key] || []), ...model_notes[key] ?? []])]);
   const kind = KINDS[attach] ?? (format ? `a launch file (${format.replace(/[-_]/g, " ")})` : fields ? "a job" : "a model");
   const note = fill(byId("imported"), `Read ${name} as ${kind}.`, list(warnings.map(linked)),
     assumed.length > 0 && h("details", {}, h("summary", {}, "What it leaves out"), list(assumed.map(linked))));

@@ -3,6 +3,7 @@ import { byId, fill, h } from "./dom.js";
 
 const { model: input, config: hidden } = byId("form").elements, list = byId("models");
 const dropped = new Map(); // each config, by a name that no other model has
+const HUB_EXTRAS = /^[\w.-]+\/|[\s-](instruct|chat|it|base|hf)\b/gi; // parts of a hub id that do not change the shapes
 const piecesOf = (text) => text.toLowerCase().match(/[a-z]+|\d+/g) ?? [];
 const hasWord = (name, word) => piecesOf(name).some((_, at, all) => all.slice(at).join("").startsWith(piecesOf(word).join("")));
 let sizes, chosen = input.value, at = 0;
@@ -36,10 +37,13 @@ export function set({ model, config }) {
   hidden.value = config ?? "";
 }
 
+function keysOf(config) {
+  try { return JSON.parse(config) ?? {}; } catch { return {}; } // the server says what is wrong
+}
+
 /** Lists a config, and returns its name. */
 export function add(config) {
-  let own = "Your model";
-  try { own = String(JSON.parse(config)._name_or_path ?? own); } catch { /* the server says what is wrong */ }
+  const own = String(keysOf(config)._name_or_path ?? "Your model");
   for (let count = 1; ; count++) {
     const name = count > 1 ? `${own} (${count})` : own;
     if (!Object.hasOwn(sizes, name) && (dropped.get(name) ?? config) === config) return dropped.set(name, config) && name;
@@ -47,10 +51,11 @@ export function add(config) {
 }
 
 function open(typed) {
-  const found = names().filter((name) => typed.split(/[\s/]+/).every((word) => !word || hasWord(name, word)));
+  const words = typed.replace(HUB_EXTRAS, "").split(/[\s/]+/).filter(Boolean);
+  const found = names().filter((name) => name === typed || words.every((word) => hasWord(name, word)));
   const item = (name, index) => h("li", { role: "option", id: `model-${index}`, "data-name": name, onclick: () => choose(name) },
-    name, h("span", { class: "hint" }, dropped.has(name) ? "yours" : sizes[name]));
-  fill(list, found.length ? found.map(item) : h("li", { class: "hint" }, "None is built in. Drop its config.json on the page."));
+    name, h("span", { class: "hint" }, dropped.has(name) ? `your ${keysOf(dropped.get(name)).model_type}` : sizes[name]));
+  fill(list, found.length ? found.map(item) : h("li", { class: "hint" }, "None has this name. Press Enter to try it as it is, or drop its config.json."));
   list.hidden = false;
   input.ariaExpanded = "true";
   mark(Math.max(0, found.indexOf(typed || chosen)));

@@ -1,6 +1,6 @@
 // The answer, its tables, and the verdict on a log.
 import { byId, fill, h, list } from "./dom.js";
-import { linked, notice, plain, planned, warnings } from "./words.js";
+import { linked, notice, planned, warnings, wordsOf } from "./words.js";
 
 const LONG_CELL = 40; // characters; a column with a longer cell wraps
 
@@ -14,32 +14,26 @@ export function showAnswer(page, lead, action) {
   const line = (label, content) => [content].flat().some(Boolean) && [h("dt", {}, label), h("dd", {}, content)];
   byId("answer").classList.toggle("bad", page.is_bad);
   fill(byId("answer"),
-    h("p", { class: "verdict" }, h("span", {}, lead, plain(page.verdict)), action),
+    h("p", { class: "verdict" }, h("span", {}, lead, page.verdict), action),
     page.figures.length > 0 && h("dl", { class: "figures" }, page.figures.map(figure)),
-    h("dl", { class: "lines" }, line("Plan", planned(page.plan)), line("Limit", plain(page.limit))));
+    h("dl", { class: "lines" }, line("Plan", planned(page.plan)), line("Limit", page.limit)));
   fill(byId("warnings"), warnings(page.warnings));
   fill(byId("assumed"), page.assumed.length > 0 && [
-    h("summary", {}, `What this assumes (${page.assumed.length})`), list(page.assumed.map(assumption)),
+    h("summary", {}, `What this assumes (${page.assumed.length})`), list(page.assumed.map(linked)),
   ]);
 }
 
-/** The names of our own figures and constants become words. A tool's default keeps the tool's key. */
-function assumption(line) {
-  const spaced = (piece) => piece.replace?.(/(?<=[a-z\d])_(?=[a-z])|(?<=[a-z]{2})\.(?=[a-z]+[_.])/g, " ") ?? piece;
-  return line.endsWith("'s default)") ? line : linked(line).map(spaced);
-}
-
-/** `control` gives what starts a row, and `text` how a cell is written. On a phone, each cell shows its heading. */
-function table({ title, header, rows, align, note }, { control, text = plain } = {}) {
+/** `control` gives what starts a row. On a phone, each cell shows its heading. */
+function table({ title, header, rows, align, note }, control) {
   const classOf = (column) => (rows.some((row) => row[column].length > LONG_CELL) ? "long" : align[column] === ">" && "right");
-  const cells = (tag, row) => row.map((cell, column) => h(tag, { class: classOf(column), "data-heading": header[column] }, text(cell)));
+  const cells = (tag, row) => row.map((cell, column) => h(tag, { class: classOf(column), "data-heading": header[column] }, cell));
   const onclick = ({ currentTarget, target }) => !target.matches("input, button") && currentTarget.querySelector("input, button")?.click();
   return [
     h("h2", {}, title),
     h("div", { class: "scroll", tabindex: !control && "0" }, h("table", { class: header.length > 3 && "stacks" },
       h("thead", {}, h("tr", {}, control && h("td", {}), cells("th", header))),
       h("tbody", {}, rows.map((row, index) => h("tr", { onclick }, control && h("td", { class: "control" }, control(index)), cells("td", row)))))),
-    note && h("p", { class: "hint" }, plain(note)),
+    note && h("p", { class: "hint" }, note),
   ];
 }
 
@@ -51,14 +45,14 @@ export function showRanking({ page, choices, changes, settings }, rank, picked, 
   });
   const apply = (index) => h("button", { onclick: () => applied(changes[index]) }, "Apply");
   const controlOf = (at) => (at === 0 && choices.length ? radio : at === page.tables.length - 1 && changes.length ? apply : null);
-  fill(byId("ranking"), page.tables.map((each, at) => table(each, { control: controlOf(at) })));
-  fill(byId("settings"), settings.map((each) => table(each, { text: String }))); // the tool's own keys
+  fill(byId("ranking"), page.tables.map((each, at) => table(each, controlOf(at))));
+  fill(byId("settings"), settings.map((each) => table(each)));
 }
 
 /** `page` is a diagnosis or an error, and `against` says which forecast the log was set beside. */
 export function showDiagnosis(name, page, against) {
   fill(byId("diagnosis"), h("h2", {}, `Your run, from ${name}`),
-    page.error ? notice(page.error, "bad") : [
+    page.error ? notice(wordsOf(page), "bad") : [
       h("p", { class: page.is_bad ? "verdict bad" : "verdict" }, page.verdict),
       page.tables.map((each) => table(each)),
       warnings(page.warnings),

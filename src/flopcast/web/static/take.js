@@ -1,7 +1,7 @@
 // What to take away: the command, the job file, the chosen plan, or that plan as a tool's launch configuration.
 import { byId, copy, fill, h, save } from "./dom.js";
 import { latestOnly } from "./server.js";
-import { notice, warnings } from "./words.js";
+import { notice, warnings, wordsOf } from "./words.js";
 
 const askExport = latestOnly(), target = byId("target");
 const kindNow = () => document.querySelector("[name=take]:checked").value;
@@ -61,5 +61,5 @@ function show(content, note) {
   fill(byId("take-text"), content.text);
   byId("take-text").hidden = Boolean(content.error);
   byId("copy").disabled = byId("save").disabled = !content.text;
-  fill(byId("take-warnings"), content.error && notice(content.error, "bad"), warnings(content.warnings ?? []));
+  fill(byId("take-warnings"), content.error && notice(wordsOf(content), "bad"), warnings(content.warnings ?? []));
 }
