@@ -35,7 +35,7 @@ def test_a_format_that_changes_the_outputs_wins_only_if_it_is_offered_and_is_mar
     best = opened.plans[0]
     assert (best.job.serve.weights, best.changes_outputs) == ("fp8", ["serve.weights"])
     assert best.gpus < closed.plans[0].gpus and predict(best.job).tpot_s == best.tpot_s
-    assert f"as published is not among the cheapest. Its best takes {closed.plans[0].gpus} GPUs" in opened.warnings[0]
+    assert f"With the model as published: {closed.plans[0].gpus} GPUs" in opened.warnings[0]
     assert "fp8*/bf16" in fleet_text(opened) and "changes the model's outputs" in fleet_page(opened).tables[0].note
 
 

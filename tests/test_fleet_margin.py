@@ -255,7 +255,11 @@ def test_the_cost_of_the_margin_is_worked_out_with_a_budget_that_was_raised():
 def test_a_capped_batch_saturates_at_what_a_long_overload_delivers(software):
     serve = {"input_len": 200, "output_len": 300, "max_batch_size": 128}
     job = serving("qwen3-30b-a3b", {"tp": 2}, software=software, rate=1, **serve)
-    most = predict(job).max_requests_per_s
+    most = (lone := predict(job)).max_requests_per_s
     under, over = (predict(with_serve(job, rate=share * most, requests=12_000)) for share in (0.95, 1.1))
     assert over.requests_per_s == pytest.approx(most, rel=0.05)
-    assert under.ttft_s < under.latency_s / 4 and over.ttft_s > 10
+    # A queue that kept a share of the arrivals would hold that share of half of them, on average (Little's law).
+    under_kept, over_kept = (each.ttft_s * each.requests_per_s / (12_000 / 2) for each in (under, over))
+    assert under_kept < 0.01 and over_kept > 1 - 1.05 / 1.1
+    if software == "vllm":  # Kingman's bound on the wait. SGLang's requests get slower as their prompts come apart.
+        assert under.ttft_s < lone.ttft_s + 1 / (2 * under.requests_per_s * (1 - 0.95))

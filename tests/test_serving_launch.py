@@ -304,13 +304,10 @@ def test_replicas_on_several_nodes_get_a_command_each(engine):
     assert "Start 16 of these" in flags["text"] and not {"--data-parallel-size", "--dp-size", "--nnodes"} & flags.keys()
 
 
-@pytest.mark.parametrize(
-    ("engine", "serve", "reason"),
-    [
-        ("trtllm", {}, "only for vllm and sglang"),
-        ("sglang", {"kv_cache": "int8"}, "8-bit cache is fp8"),
-    ],
-)
-def test_a_search_says_when_none_of_its_plans_can_be_exported(engine, serve, reason):
-    found = search(serving("llama-3.2-1b", {"tp": 1, "pp": 1}, software=engine, rate=1, requests=50, **serve), 1)
-    assert found.plans and any(reason in each for each in found.warnings)
+def test_a_search_says_when_its_job_rules_out_an_export():
+    def warnings(engine):
+        job = serving("llama-3.2-1b", {"tp": 1, "pp": 1}, software=engine, rate=1, requests=50, kv_cache="int8")
+        return " ".join(search(job, 1).warnings)
+
+    assert "8-bit cache is fp8" in warnings("sglang")
+    assert not warnings("trtllm")  # no command is ever written for it, which `export` says

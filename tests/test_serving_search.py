@@ -71,10 +71,10 @@ def test_a_named_gpu_that_has_no_plan_in_the_list_is_accounted_for():
     load = {"concurrency": 1, "max_tpot_s": 0.02, "other_gpus": others}
     found = search(serving(plan={"tp": 1, "pp": 1}, system={"usd_per_gpu_hour": 2}, **load), top=1)
     dear, slow, small = found.warnings
-    assert dear.startswith("h200-sxm is not") and "1 GPU and $" in dear
-    assert slow.startswith("l4 is not") and "max_tpot_s" in slow  # 16 GB at 300 GB/s take 53 ms
-    assert small.startswith("a100") and "memory" in small
-    assert fleet_text(found).count("is not among the cheapest") == 3
+    assert dear.startswith("On h200-sxm") and "1 GPU and $" in dear
+    assert slow.startswith("On l4") and "max_tpot_s" in slow  # 16 GB at 300 GB/s take 53 ms
+    assert small.startswith("On a100") and "memory" in small
+    assert fleet_text(found).count("\nOn ") == 3
 
 
 def test_a_deployment_that_does_not_fit_gets_one_list_of_fixes():

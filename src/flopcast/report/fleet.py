@@ -3,13 +3,25 @@
 import math
 from collections.abc import Sequence
 
-from flopcast.report.serving import Plain, cell, has_answers, pools_text, serving_text, split_text
-from flopcast.report.text import counted, detail, duration, figure, joined, keyed_table, listing, paragraph
+from flopcast.report.serving import Plain, answer_text, cell, has_answers, heading, pools_text, serving_text, split_text
+from flopcast.report.text import (
+    assumed_text,
+    brief,
+    counted,
+    detail,
+    duration,
+    figure,
+    joined,
+    keyed_table,
+    listing,
+    paragraph,
+)
 from flopcast.workloads.serving.search.cheapest import FleetResult
 from flopcast.workloads.serving.search.routers import MOST_GROWTH
 
 LOSSY = "* This format changes the model's outputs, so check their quality."
 MOST_HOURS_SHOWN = 48
+MOST_POINTS_SHOWN = 10  # of a frontier, without --details
 
 
 def fleet_text(search: FleetResult, of_file: str = "") -> str:
@@ -22,22 +34,30 @@ def fleet_text(search: FleetResult, of_file: str = "") -> str:
         if found.get("fixes"):  # one list is enough, and these come with their speeds
             closest |= {"would_fit": []}
         return serving_text(closest, "Closest", paragraph(verdict), _fixes(found.get("fixes")), rest=of_file)
-    remarks = "\n".join(map(paragraph, found["warnings"]))
+    remarks, winner = "\n".join(map(paragraph, found["warnings"])), found["plans"][0]
     if found["layouts"] == 1 and "margin" not in found and "frontier" not in found:
-        return serving_text(found["plans"][0], "Plan", remarks, rest=of_file)
+        return serving_text(winner, "Plan", rest=joined(remarks, of_file))
     layouts = counted(found["layouts"], "layout")
     counts = f"Cheapest of {layouts} ({found['simulated']:,} simulations in {found['seconds']:.1f} s)"
     ranking = "\n".join(filter(None, [counts, _ranking(found["plans"]), _lossy_note(found["plans"])]))
     if of_file or "frontier" in found:  # either says more than the runners-up
-        ranking = detail(ranking, _lossy_note(found["plans"][:1]))
-    rest = joined(of_file, _hours(found), ranking)
-    lines = {"Margin": margin_text(found), "Router": router_text(found), "Rent": rental_text(found)}
-    if copies := found["plans"][0]["job"]["serve"].get("redundant_experts"):
-        lines = {
-            "Experts": f"At least {copies:,} redundant copies in each layer (+{copies}), with a load balancer."
-        } | lines
-    more = {name: text for name, text in lines.items() if text}
-    return serving_text(found["plans"][0], "Winner", remarks, _frontier(found), more=more, rest=rest)
+        ranking = detail(ranking, _lossy_note([winner]))
+    rest = joined(of_file, _hours(found), ranking, remarks)
+    if "frontier" in found:
+        return _frontier_text(found, rest)
+    return serving_text(winner, "Winner", more=_winner_lines(found), rest=rest)
+
+
+def _winner_lines(found: Plain) -> dict[str, str]:
+    winner, other_router = found["plans"][0], found.get("other_router", {})
+    copies = winner["job"]["serve"].get("redundant_experts")
+    lines = {
+        "Experts": copies and f"At least {copies:,} redundant copies in each layer (+{copies}), with a load balancer.",
+        "Margin": margin_text(found),
+        "Router": other_router.get("gpus") != winner["gpus"] and router_text(found),
+        "Rent": rental_text(found),
+    }
+    return {name: text for name, text in lines.items() if text}
 
 
 def margin_text(found: Plain, switch: str = "--spare-capacity 0") -> str:
@@ -47,15 +67,11 @@ def margin_text(found: Plain, switch: str = "--spare-capacity 0") -> str:
     gpus, serve = found["plans"][0]["gpus"], found["plans"][0]["job"]["serve"]
     most, without = margin.get("requests_per_s_within_limits"), margin.get("gpus_without")
     holds = "Within its limits" if {"max_ttft_s", "max_tpot_s"} & serve.keys() else "It keeps up"
-    parts = [f"{holds} at up to {figure(most)} requests/s{' on average' if 'trace' in serve else ''}."] if most else []
+    kept = f"{holds} at up to {figure(most)} requests/s{' on average' if 'trace' in serve else ''}." if most else ""
     if not margin["is_kept"]:
-        return " ".join([*parts, "It is tight."])
-    parts = parts or ["Within its limits under other seeds too."]
-    if without and without < gpus:
-        parts.append(f"Without the margin ({switch}), this split would need {counted(without, 'GPU')}.")
-    elif without:
-        parts.append("This split needs no more GPUs for that.")
-    return " ".join(parts)
+        return f"{kept} It is tight.".lstrip()
+    cost = f" With {switch}, this split would need {counted(without, 'GPU')}." if without and without < gpus else ""
+    return (kept or "Within its limits under other seeds too.") + cost
 
 
 def router_text(found: Plain) -> str:
@@ -66,8 +82,7 @@ def router_text(found: Plain) -> str:
         return f"Behind a {name} router, no fleet was found with up to {MOST_GROWTH} times as many replicas."
     if needed == gpus:
         return f"A {name} router would need as many GPUs."
-    saving = f"{1 - needed / gpus:.0%} fewer" if needed < gpus else f"so this one saves {1 - gpus / needed:.0%}"
-    return f"Behind a {name} router, this split would need about {counted(needed, 'GPU')}, {saving}."
+    return f"Behind a {name} router, about {counted(needed, 'GPU')} ({needed / gpus - 1:+.0%})."
 
 
 def rental_text(found: Plain) -> str:
@@ -83,7 +98,8 @@ def rental_text(found: Plain) -> str:
             else f"{counted(each['count'], 'machine')} of {gpus}"
         )
 
-    text = " and ".join(map(machines, rental["machines"]))
+    *others, last = map(machines, rental["machines"])
+    text = f"{', '.join(others)} and {last}" if others else last
     if idle := rental["gpus"] - found["plans"][0]["gpus"]:
         dollars = f", at ${figure(rental['usd_per_hour'])} an hour in all" if "usd_per_hour" in rental else ""
         text += f", with {counted(idle, 'GPU')} idle{dollars}"
@@ -180,7 +196,30 @@ def _ranking(plans: Sequence[Plain]) -> str:
     return keyed_table(rows, "GPU", "weights/KV", "replicas")
 
 
-def _frontier(found: Plain) -> str:
+def _frontier_text(found: Plain, rest: str) -> str:
+    """With no load given, the frontier is the answer, and the winner only its cheapest end."""
+    points, winner = found["frontier"], found["plans"][0]
+    more = {"Load": f"{winner['job']['serve']['concurrency']:,} requests in flight."} | _winner_lines(found)
+    whole = serving_text(winner, "Cheapest", _frontier_table(points), more=more, rest=rest, has_load=False)
+    answer = _frontier_table(_thinned(points)), answer_text(winner, "Cheapest", more), rest
+    return detail(whole, brief(joined(heading(winner, has_load=False), *answer, assumed_text(winner["assumed"]))))
+
+
+def _thinned(points: Sequence[Plain]) -> list[Plain]:
+    """Drops the point whose neighbours are closest to each other, until the rest fit a screen."""
+    kept = list(points)
+
+    def gap(index: int) -> float:
+        keys = "tokens_per_s_per_user", "tokens_per_s_per_gpu"
+        return sum(abs(math.log(kept[index - 1][key] / kept[index + 1][key])) for key in keys)
+
+    while len(kept) > MOST_POINTS_SHOWN:
+        del kept[min(range(1, len(kept) - 1), key=gap)]
+    return kept
+
+
+def _frontier_table(points: Sequence[Plain]) -> str:
+    is_mixed = len({point["gpu_name"] for point in points}) > 1
     rows = [
         {
             "tok/s/user": cell(point, "tokens_per_s_per_user"),
@@ -188,12 +227,12 @@ def _frontier(found: Plain) -> str:
             "$/Mtok": cell(point, "usd_per_million_tokens"),
             "in flight": f"{point['concurrency']:,}",
             "replicas": split_text(point["plan"]),
-            "GPU": point["gpu_name"][:14],
-            "budget": str(point.get("settings", {}).get("max_batch_tokens", "")),
+            "GPU": point["gpu_name"][:14] if is_mixed else "",
+            "token budget": f"{budget:,}" if (budget := point.get("settings", {}).get("max_batch_tokens")) else "",
         }
-        for point in found.get("frontier", ())
+        for point in points
     ]
-    return f"Frontier\n{keyed_table(rows, 'GPU', 'replicas')}" if rows else ""
+    return f"Frontier, from the quickest to the cheapest\n{keyed_table(rows, 'GPU', 'replicas')}" if rows else ""
 
 
 def _fixes(fixes: Sequence[Plain] | None) -> str:

@@ -38,25 +38,31 @@ def deployment_text(result: Displayed) -> str:
     return serving_text(result.to_dict())
 
 
-def serving_text(result: Plain, title: str = "Plan", *lead: str, more: Mapping[str, str] = {}, rest: str = "") -> str:
+def serving_text(
+    result: Plain, title: str = "Plan", *lead: str, more: Mapping[str, str] = {}, rest: str = "", has_load: bool = True
+) -> str:
     """The sections of `lead` come before the answer, and `rest` after it. `more` are lines of the answer, by label."""
-    answer, parts = _answer(result, title, more), _memory(result)
+    answer, parts = answer_text(result, title, more), _memory(result)
     if result["fits"]:
         breakdowns = joined(_spending(result), _growth(result), stacked(parts, _capacity(result)))
-        sections = [_times(result), rest, _routers(result), detail(breakdowns)]
+        routers = detail(_routers(result)) if "Router" in more else _routers(result)
+        sections = [_times(result), rest, routers, detail(breakdowns)]
     else:
         sections = [rest, stacked(parts, detail(_capacity(result)))]
-    return joined(heading(result), *lead, answer, *sections, assumed_text(result["assumed"]))
+    return joined(heading(result, has_load=has_load), *lead, answer, *sections, assumed_text(result["assumed"]))
 
 
-def heading(result: Plain) -> str:
-    return "\n".join(map(paragraph, heading_lines(result)))
+def heading(result: Plain, *, has_load: bool) -> str:
+    what, load = heading_lines(result, has_load=has_load)
+    return f"{paragraph(what)}\n{listing(load.split('; '), '; ')}"
 
 
-def heading_lines(result: Plain) -> tuple[str, str]:
-    """What is served, and the load."""
+def heading_lines(result: Plain, *, has_load: bool = True) -> tuple[str, str]:
+    """What is served, and the load. Unless the user's job `has_load`, a search has chosen the result's."""
     job, serve = result["job"], result["job"]["serve"]
-    if clients := serve.get("concurrency"):
+    if not has_load:
+        load = "any load"
+    elif clients := serve.get("concurrency"):
         load = "all at once" if clients == "max" else f"{clients:,} in flight"
     else:
         load = f"{serve.get('rate', 0):g} a second"
@@ -94,9 +100,9 @@ def cell(row: Plain, key: str, scale: float = 1) -> str:
     return figure(row[key] * scale) if key in row else ""
 
 
-def _answer(result: Plain, title: str, more: Mapping[str, str]) -> str:
+def answer_text(result: Plain, title: str, more: Mapping[str, str]) -> str:
     plan, serve = result["job"]["plan"], result["job"]["serve"]
-    batch = f"batches of up to {serve['max_batch_size']:,} requests and {serve['max_batch_tokens']:,} tokens"
+    batch = f"batches of up to {counted(serve['max_batch_size'], 'request')} and {serve['max_batch_tokens']:,} tokens"
     polls = [f"polling every {serve['poll_steps']} steps"] if serve.get("poll_steps", 1) > 1 else []
     lines = [(title, [f"{pools_text(plan)} on {counted(result['gpus'], 'GPU')}", batch, *polls])]
     if not result["fits"]:
@@ -116,6 +122,8 @@ def _answer(result: Plain, title: str, more: Mapping[str, str]) -> str:
     if tiers := result.get("tier_hit_rates"):
         from_host = [f"{tiers['host']:.0%} from the host"] if serve.get("kv_offload_gb") else []
         lines.append(("Cache hits", [f"{tiers['gpu']:.0%} of prompt tokens on the GPUs", *from_host]))
+    room = [f"KV cache for {result['most_requests']:,} requests a replica"] if result["kv_gib_per_request"] else []
+    lines.append(("Memory", [f"fits: {figure(result['weights_gib'])} GiB of weights a GPU", *room]))
     lines += [(label, [text]) for label, text in more.items()]
     costs = {"usd_per_hour": "${} an hour", "usd_per_million_tokens": "${} a million " + many}
     spent = [text.format(figure(result[key])) for key, text in costs.items() if key in result]
@@ -124,9 +132,9 @@ def _answer(result: Plain, title: str, more: Mapping[str, str]) -> str:
         spent.append(f"a megawatt for {figure(result['tokens_per_s_per_mw'])} {many}/s")
     if "carbon_kg_per_million_tokens" in result:
         spent.append(f"{figure(result['carbon_kg_per_million_tokens'])} kg of CO2 a million")
-    lines += [("Costs", spent)] if spent else []
+    lines += [("Costs" if "usd_per_hour" in result else "Energy", spent)] if spent else []
     if pool := result.get("prefill_pool"):
-        ratio = f"{figure(pool['best_ratio'])} replicas for each decode replica would balance the pools"
+        ratio = f"balanced at {figure(pool['best_ratio'])} to 1 replicas"
         gpus = counted(pool["gpus"], "GPU")
         lines.append(("Prefill", [gpus, f"KV transfer {duration(pool['transfer_s'])}", ratio]))
     return "\n".join(listing(items, ", ", label, 12) for label, items in lines)

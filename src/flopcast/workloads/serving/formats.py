@@ -19,6 +19,7 @@ _MLPS = ("mlp", "shared_experts", "experts")
 _PARTS = {"layers": (ALL_LAYERS,), "mlps-and-o-proj": (*_MLPS, "attention.o"), "mlps": _MLPS, "experts": ("experts",)}
 # For fp8 that no checkpoint describes: the families whose makers publish it in blocks.
 _BLOCK_SCALED = ("deepseek", "kimi", "minimax", "qwen3")
+Runnable = Callable[[Recipe, Notes], Recipe]  # to the recipe that the chip runs in its place
 
 
 class Formats(NamedTuple):
@@ -29,7 +30,7 @@ class Formats(NamedTuple):
 
 
 def resolve_formats(
-    loaded: LoadedModel, model: Model, serve: Serve, half_unit: str, runnable: Callable[[Recipe], Recipe], notes: Notes
+    loaded: LoadedModel, model: Model, serve: Serve, half_unit: str, runnable: Runnable, notes: Notes
 ) -> Formats:
     checkpoint = loaded.checkpoint
     if serve.quantized == "experts" and not model.has_experts:
@@ -57,7 +58,13 @@ def resolve_formats(
             serve = structs.replace(serve, quantized=quantized)
         formats = dict.fromkeys(_PARTS[serve.quantized or "layers"], main)
     names = dict.fromkeys((main, *formats.values()))
-    recipes = {name: runnable(stored_recipe(name, "model._formats")) for name in names}
+    fallbacks = Notes()
+    recipes = {name: runnable(stored_recipe(name, "model._formats"), fallbacks) for name in names}
+    for fallback in fallbacks.warnings:
+        if is_published:  # the user chose no format, and the engine falls back by itself
+            notes.assume("GEMMs", fallback.removesuffix("."))
+        else:
+            notes.warn(fallback)
     return Formats(*_split(model, formats, recipes), recipes[main], serve)
 
 

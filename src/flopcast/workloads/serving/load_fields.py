@@ -82,9 +82,10 @@ def _from_trace(serve: Serve, path: str, fed: Fed, notes: Notes) -> tuple[Serve,
 
 
 def _drawn(serve: Serve, fed: Fed, notes: Notes) -> tuple[Serve, Load]:
-    for name, example in _EXAMPLES.items():
-        if getattr(serve, name) is None and (fed.model.generates or name == "input_len"):
-            raise InputError(f"serve.{name}: missing; add it to the job, or pass {example} or a --trace.")
+    lengths_needed = ("input_len", "output_len") if fed.model.generates else ("input_len",)
+    if missing := [name for name in lengths_needed if getattr(serve, name) is None]:
+        flags = " ".join(_EXAMPLES[name] for name in missing)
+        raise InputError(f"serve.{missing[0]}: missing; add it to the job, or pass {flags} or a --trace.")
     filled: dict[str, Any] = {}
 
     def fill(name: str, default: object, why: str = "") -> Any:

@@ -150,6 +150,14 @@ class Server(Struct, frozen=True, kw_only=True, eq=False, dict=True):
         return max(1, min(policy.batch_size, self._held(lengths.prompt + lengths.output)))
 
     @property
+    def most_running(self) -> int:
+        """More than `full_batch`, where requests take their blocks as they grow: they are half done on average."""
+        lengths, policy = self.load.lengths, self.policy
+        if policy.reserves_output:
+            return self.full_batch
+        return max(1, min(policy.batch_size, self._held(lengths.prompt + lengths.output / 2)))
+
+    @property
     def steady_batch(self) -> int:
         """Where prompts and decodes share each step's budget, prompts must enter as fast as requests leave."""
         lengths, policy = self.load.lengths, self.policy

@@ -21,7 +21,7 @@ from flopcast.job.calibration import in_effect, load_calibration
 from flopcast.job.schema import Job, Plan, Serve, System
 from flopcast.models.media import fed
 from flopcast.models.sources import load_model
-from flopcast.precision.recipe import GemmKind
+from flopcast.precision.recipe import GemmKind, Recipe
 from flopcast.software.engine import ENGINES, Engine, ExpertKernels
 from flopcast.software.library import load_library
 from flopcast.workloads.serving import defaults
@@ -61,7 +61,10 @@ class Service:
         with_media, serve = fed(self.model, job.serve, "serve", notes)
         self.model, (serve, self.load) = with_media.model, resolved_load(serve, with_media, notes)
         self._check_limits(serve)
-        on_chip = partial(runnable, chip=self.chip, library=library, field="serve.weights", notes=notes, training=False)
+
+        def on_chip(recipe: Recipe, notes: Notes) -> Recipe:
+            return runnable(recipe, self.chip, library, "serve.weights", notes, training=False)
+
         self.model, self._recipes, self.recipe, serve = resolve_formats(
             loaded, self.model, serve, self.chip.half_unit, on_chip, notes
         )
@@ -218,9 +221,9 @@ class Service:
         return next((refusal.reason for refusal in refusals), None)
 
     def export_warnings(self) -> list[str]:
-        """For the start of a search: why none of its plans can be exported."""
+        """Why none of a search's plans can be exported, for an engine whose commands are written."""
         replica, serve = self.replica(Degrees()), self.settings(1, Notes())
-        refusals = *job_refusals(replica, serve), *export_refusals(replica, serve)
+        refusals = *job_refusals(replica, serve), *(export_refusals(replica, serve) if self.engine.launch.tool else ())
         return [f"These plans cannot be exported for {self.engine.name} ({field}): {why}." for field, why in refusals]
 
     def server(self, degrees: Degrees, serve: Serve, role: Role = "both") -> Server:

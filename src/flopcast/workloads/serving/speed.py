@@ -23,7 +23,7 @@ def key_of(metric: str, statistic: str) -> str:
 
 
 def seconds(time_s: float) -> str:
-    return f"{time_s:,.0f} s" if time_s >= 100 else f"{time_s:.3g} s"
+    return f"{time_s:,.0f} s" if time_s >= 100 else f"{time_s:.3g} s" if time_s >= 1 else f"{1000 * time_s:.3g} ms"
 
 
 def reached_by(result: ServingPrediction) -> dict[str, float]:
@@ -131,10 +131,8 @@ def _capacity(deployment: Deployment, load: Load, notes: Notes) -> tuple[bool, f
             notes.warn(f"Overloaded: {load_text}. The queue grows for as long as that lasts, and TTFT with it.")
         else:
             notes.warn(f"Close to overload: {load_text}, so a small error in speed would change TTFT greatly.")
-    if (clients := -(-(load.clients or 0) // replicas)) > server.full_batch and not load.sessions.think_s:
-        notes.warn(
-            f"A replica has room for {server.full_batch:,} whole requests, and gets {clients:,}: some will wait."
-        )
+    if (clients := -(-(load.clients or 0) // replicas)) > server.most_running and not load.sessions.think_s:
+        notes.warn(f"A replica has room for {server.most_running:,} requests, and gets {clients:,}: some will wait.")
     return overloaded, most
 
 

@@ -44,9 +44,11 @@ from flopcast.workloads.serving.search.space import splits
 from flopcast.workloads.serving.search.trials import Candidate, Trial, Trials
 from flopcast.workloads.serving.search.verdicts import (
     Unmet,
+    against_one_pool,
     closest_of,
     cost_of_memory_margin,
     left_out,
+    promise_of_pools,
     unmet_by,
     verdict_on,
 )
@@ -130,6 +132,8 @@ def _search(job: Job, top: int, *, in_detail: bool) -> FleetResult:
     warnings, is_sized = [*tightness, *left_out(job, choices, rows), *warnings], in_detail and has_load(job)
     if is_sized and not tightness:
         warnings += cost_of_memory_margin(job, winner, choice, services[choices.index(choice)])
+    if is_sized and job.plan == Plan() and not job.system.gpus:
+        warnings += _other_pooling(job, winner, choice)
     if spare or tightness:
         margin = margin_of(winner, choice.ranking, spare, is_kept=not tightness, in_detail=is_sized)
         found = structs.replace(found, margin=margin)
@@ -138,18 +142,33 @@ def _search(job: Job, top: int, *, in_detail: bool) -> FleetResult:
     return _counted(structs.replace(found, warnings=warnings), choices + first_tries)
 
 
+def _other_pooling(job: Job, winner: Trial, choice: Choice) -> list[str]:
+    """Whether to disaggregate."""
+    assert job.serve is not None and winner.result is not None
+    if not job.serve.disaggregated:
+        return promise_of_pools(winner, choice)
+    one_pool = structs.replace(job, serve=structs.replace(job.serve, disaggregated=None))
+    return [against_one_pool(winner.result, _search(one_pool, 1, in_detail=False).plans)]
+
+
 def _counted(found: FleetResult, choices: list[Choice]) -> FleetResult:
     return structs.replace(found, simulated=sum(trials.simulated for trials in {each.trials for each in choices}))
 
 
 def _rows(choices: list[Choice], top: int) -> list[tuple[Trial, Choice]]:
-    rows = sorted(((each.winner, each) for each in choices if each.winner), key=lambda each: in_order(each[0]))
-    if rows and top > 1:
+    """Each GPU and format's winner has a place before any other split has."""
+    rows = sorted(((each.winner, each) for each in choices if each.winner), key=_row_order)
+    if 0 < len(rows) < top:
         best = rows[0][0]
         bar = best.cost * max(MOST_RUNNER_UP, 1 + FEW_GPUS / best.candidate.gpus)
-        others = [(trial, choice) for winner, choice in rows for trial in choice.ranking.runners_up(winner, bar, top)]
-        rows[1:] = sorted(rows[1:] + others, key=lambda each: in_order(each[0]))
+        room = top - len(rows)
+        others = [(trial, choice) for own, choice in rows for trial in choice.ranking.runners_up(own, bar, 1 + room)]
+        rows[1:] = sorted(rows[1:] + sorted(others, key=_row_order)[:room], key=_row_order)
     return rows[:top]
+
+
+def _row_order(row: tuple[Trial, Choice]) -> tuple[float, bool, float]:
+    return in_order(row[0])
 
 
 def _in_detail(found: FleetResult, job: Job, winner: Trial, choice: Choice, choices: list[Choice]) -> FleetResult:

@@ -93,6 +93,14 @@ class QueueModel:
         share = (most_s - low.step_s) / (high.step_s - low.step_s) if low.step_s < most_s < high.step_s else 0.0
         return low.rate + share * (high.rate - low.rate)
 
+    def rates_apart(self, tpot_s: float, limits: Limits) -> tuple[float, float]:
+        """Requests a second if it ran only prompts, and if it ran only decode steps that are quick enough."""
+        ranks, tokens = self._policy.degrees.micro_batches, min(limits.tokens, FULL_STEP * self._prompt)
+        prefill_rate = ranks * tokens / self._prompt / self._step_s(0.0, tokens, ranks * tokens)
+        batches = BATCHES[: bisect_left(BATCHES, limits.requests)]
+        batch = batches[max(1, bisect_left(batches, tpot_s * self._policy.draft.gain, key=self._plain_s)) - 1]
+        return prefill_rate, batch / self._steps / self._plain_s(batch)
+
     def batch(self, rate: float, limits: Limits) -> float:
         """The requests that run at once, on average."""
         return self._balance(min(rate, BUSIEST * self.most_rate(limits)), limits)[0]

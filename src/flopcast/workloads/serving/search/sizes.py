@@ -63,6 +63,13 @@ class Sizes:
             return one + (self._hourly(2) - one) * (self._rate / rate - 1)
         return one / rate / self._base.service.load.lengths.output
 
+    def gpus_apart(self) -> tuple[float, float]:
+        """About how many GPUs a prefill pool and a decode pool of this split would need, if neither had a queue."""
+        limits = self.guesses.limits(key_of(dict(self._base.batch)))
+        rates = self.guesses.model.rates_apart(self._trials.limits.get("max_tpot_s", math.inf), limits)
+        prefill, decode = (math.ceil(self._rate / rate) * self.degrees.gpus for rate in rates)
+        return prefill, decode
+
     def within(self, bar: float = math.inf) -> Sequence[int]:
         """The sizes that may cost no more than `bar`, the cheapest first."""
         sizes = self._clients() if not self._has_load else [self._given] if self._given else self._replicas()

@@ -13,6 +13,7 @@ from flopcast.workloads.serving.search.trials import Trial
 from flopcast.workloads.serving.speed import reached_by, seconds
 
 WORTH_A_RISK = 0.02  # of the cost: a smaller saving from tight memory goes unsaid
+WORTH_POOLS = 0.7  # separate pools are advised if they would need less than this share of one pool's GPUs
 
 
 class Unmet(Result, frozen=True, kw_only=True):
@@ -47,7 +48,7 @@ def verdict_on(closest: ServingPrediction, unmet: Unmet) -> str:
     statistic = (closest.job.serve and closest.job.serve.limits_on) or "mean"
     reached = f"a {statistic} {unmet.field.split('_')[1].upper()} of {seconds(unmet.best)}"
     when = " at the trace's peak" if closest.peak and unmet.best in (closest.peak.ttft_s, closest.peak.tpot_s) else ""
-    return f"No deployment meets {unmet.field} {unmet.limit:g} s: the closest has {reached}{when}."
+    return f"No deployment meets {unmet.field} {seconds(unmet.limit)}: the closest has {reached}{when}."
 
 
 def cost_of_memory_margin(job: Job, winner: Trial, choice: Choice, loose: Service) -> list[str]:
@@ -60,6 +61,25 @@ def cost_of_memory_margin(job: Job, winner: Trial, choice: Choice, loose: Servic
     return [f"{fleet}, but it fits by less than the forecast's error. A headroom of 0 allows it."]
 
 
+def promise_of_pools(winner: Trial, choice: Choice) -> list[str]:
+    """For a winner with one pool. The queueing model gives this hint for free, where a search of pools is slow."""
+    load = choice.service.load
+    if not load.offered_rate or load.lengths.output <= 1 or choice.service.serve.batching == "static":
+        return []
+    prefills, decodes = zip(*(sizes.gpus_apart() for sizes in choice.ranking.shallowest), strict=True)
+    is_promising = min(prefills) + min(decodes) < WORTH_POOLS * winner.candidate.gpus
+    return ["Separate prefill and decode pools may need fewer GPUs; try --disaggregated."] if is_promising else []
+
+
+def against_one_pool(winner: ServingPrediction, plans: list[ServingPrediction]) -> str:
+    """`plans` are those of the same search without separate pools."""
+    if not plans:
+        return "No fleet with one pool meets the limits."
+    pools, one = (each.usd_per_hour or each.gpus for each in (winner, plans[0]))
+    outcome = f"save {1 - pools / one:.0%}" if pools < one else "do not pay here"
+    return f"One pool would take {_gpus(plans[0].gpus)}, so separate pools {outcome}."
+
+
 def _gpus(count: int) -> str:
     return "1 GPU" if count == 1 else f"{count:,} GPUs"
 
@@ -70,17 +90,17 @@ def left_out(job: Job, choices: list[Choice], rows: list[tuple[Trial, Choice]]) 
     for name in dict.fromkeys(each.service.chip.name for each in choices):
         if all(each.service.chip.name != name for each in shown):
             own = [each for each in choices if each.service.chip.name == name]
-            yield f"{name} is not among the cheapest. {_best_of(own)}"
+            yield f"On {name}: {_best_of(own)}"
     exact = [each for each in choices if not changed_outputs(each.service)]
     if chooses_formats(job) and exact and all(changed_outputs(each.service) for each in shown):
-        yield f"The model as published is not among the cheapest. {_best_of(exact)}"
+        yield f"With the model as published: {_best_of(exact)}"
 
 
 def _best_of(choices: list[Choice]) -> str:
     """Their best fleet, or why they have none."""
     if (winners := [each.winner for each in choices if each.winner]) and (best := min(winners, key=in_order).result):
         cost = f" and ${best.usd_per_million_tokens:.3g} a million output tokens" if best.usd_per_million_tokens else ""
-        return f"Its best takes {_gpus(best.gpus)}{cost}."
+        return f"{_gpus(best.gpus)}{cost} at best."
     if not (closest := closest_of(choices)):
         return "No layout fits in its memory with room to spare."
     unmet = unmet_by(closest)
