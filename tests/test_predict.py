@@ -191,6 +191,7 @@ def test_a_job_object_works_like_a_dict():
         (job(pp=2, recompute="full", recompute_layers=17), "no GPU holds 17 layers"),
         (job(ep=8), "no experts"),
         (job(dp=2**22, tp=2**22, cp=2**22), "past the limit"),
+        (job() | {"plan.tp": 2}, "unknown key 'plan.tp'; put 'tp' inside `plan`, or in Python .* `fields`"),
         (job(micro_bach=2), "plan: unknown key 'micro_bach'; nearest: micro_batch"),
         (job(software="megatorn"), "nearest: megatron"),
         (job(system={"scale_out": "infinband"}), "nearest: infiniband"),

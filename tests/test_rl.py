@@ -361,6 +361,7 @@ def test_fields_without_an_effect_are_reported():
         ({"system.gpus": None}, "system.gpus: missing"),
         ({"rl.rollouts": None}, "--rollouts 2048"),
         ({"rl.response_len": None}, "rl.response_len: missing; .* --response-len 4k"),
+        ({"plan": {"dp": 1, "cp": 1}, "rl.generation_gpus": 1}, "the trainer's share of 3 GPUs[; ]"),
         ({"train.steps": 10}, "give rl.steps"),
         ({"serve.input_len": 10}, "an RL job has no use for it"),
         ({"model": "whisper-large-v3"}, "needs a decoder"),

@@ -263,6 +263,10 @@ def _unknown_key(key: object, known: Iterable[str], field: str) -> InputError:
         return InputError(f"job: unknown key {quoted(key)}; it belongs in {home}.")
     if plain_key(key).partition(":")[0] in known:
         return InputError(f"{field or 'job'}: unknown key {quoted(key)}; put a space after the colon.")
+    section, _, name = plain_key(key).partition(".")
+    if not field and name and section in _SECTIONS:
+        way_out = f"put {quoted(name)} inside `{section}`, or in Python pass the dotted name in `fields`"
+        return InputError(f"job: unknown key {quoted(key)}; {way_out}.")
     if field in ("", *_SECTIONS):
         for section, record in _SECTIONS.items():
             if plain_key(key) in record.__struct_fields__:

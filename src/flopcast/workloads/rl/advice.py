@@ -26,13 +26,13 @@ class Change(NamedTuple):
     words: str
     fields: Fields
     freed: tuple[str, ...] = ()  # left to the search again
-    keeps_training: bool = False
+    keeps_training: bool = False  # the trainer's priced layouts still hold
 
 
 def search_rl(raw: Job | Mapping[str, Any], top: int) -> RlSearchResult:
     started_s, job = time.perf_counter(), checked_job(raw)
     top = checked_value(top, Top, "top")
-    if job.rl and job.rl.algorithm == "ppo" and job.rl.padded_critic is None:  # it is a setting, and never pays
+    if job.rl and job.rl.algorithm == "ppo" and job.rl.padded_critic is None:  # padding never pays
         job = edited(job, {"rl.padded_critic": False})
     search = Search(loop := resolve(job), is_strict=True)
     ranked = search.ranked()
@@ -145,7 +145,7 @@ def _savings(job: Job, loop: Loop) -> Iterator[Iterable[Change]]:
 
 
 def _capped(loop: Loop, cap: int) -> Change:
-    """The responses that it cuts lower the mean too."""
+    """A cap cuts the longest responses, and so lowers the mean too."""
     fields = {"rl.longest_response": cap, "rl.response_len": loop.responses.capped(cap).mean}
     return Change(f"a cap of {cap:,} tokens", fields)
 

@@ -20,7 +20,7 @@ from flopcast.workloads.serving.replica import Degrees, impossible
 from flopcast.workloads.serving.resolve import Service
 from flopcast.workloads.serving.scheduler import Requests
 
-# Rollouts of one replica, or fewer with turns. More only lengthen the part of the run in which it is full.
+# The most rollouts of one replica that are simulated. Further ones only keep it full for longer, which is extrapolated.
 MOST_SIMULATED = 4096
 TAIL_FROM = 0.9  # the tail starts when this share of the rollouts has ended
 # The fields of `serve` that `rl` sets, by their names there.

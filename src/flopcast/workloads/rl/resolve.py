@@ -14,10 +14,8 @@ from flopcast.job.schema import NO_CAP, Job, Rl, Train
 from flopcast.models.model import Model
 from flopcast.models.sources import load_model
 from flopcast.software.frameworks import FRAMEWORKS, Backend, Framework
-from flopcast.workloads.rl.responses import Responses
+from flopcast.workloads.rl.responses import Responses, generated_of, given_tokens_of, responses_of
 
-RESPONSE_SPREAD = 0.7  # a judgement: the longest of 512 responses is then 5.6 times their mean
-RESPONSE_SHARE = 0.5  # of its cap, for a mean that is not given; measured runs have from a quarter to all of it
 DAPO_OVERSAMPLING = 3.0  # verl's recipe generates for 1,536 prompts to keep 512
 AWAKE_UTILIZATION = 0.3  # TRL's default for a colocated engine
 NEWEST_VERL = "verl@0.9"  # a bare `verl` is the newest that was measured
@@ -53,7 +51,7 @@ class Loop(Struct, frozen=True, kw_only=True, eq=False):
     @property
     def given_tokens(self) -> int:
         """Of each sequence, those that the model does not generate."""
-        return _given_tokens(self.rl)
+        return given_tokens_of(self.rl)
 
     @property
     def mean_tokens(self) -> int:
@@ -66,7 +64,7 @@ class Loop(Struct, frozen=True, kw_only=True, eq=False):
     @property
     def generated(self) -> int:
         """The rollouts of a step, with those that dynamic sampling drops before training."""
-        return _generated(self.rl)
+        return generated_of(self.rl)
 
     @property
     def updates(self) -> int:
@@ -95,7 +93,7 @@ def resolve(job: Job) -> Loop:
         cluster, system = load_cluster(job.system, _gpus(job, job.rl, notes), notes)
         framework, software = FRAMEWORKS.resolve(notes.default("software", job.software, NEWEST_VERL))
     rl = _with_defaults(job, job.rl, framework, model, notes)
-    responses, is_mean_guessed = _responses(rl, job.train.seq_len, model, notes), rl.response_len is None
+    responses, is_mean_guessed = responses_of(rl, job.train.seq_len, model, notes), rl.response_len is None
     lengths = {"response_len": responses.mean, "response_spread": responses.spread}
     rl = structs.replace(rl, **lengths, longest_response=responses.longest)
     seq_len, global_batch = _seq_len(job.train, rl, notes), _global_batch(job.train, rl.rollouts, cluster.gpus, notes)
@@ -187,54 +185,13 @@ def _with_defaults(job: Job, rl: Rl, framework: Framework, model: Model, notes: 
     return structs.replace(rl, **filled)
 
 
-def _given_tokens(rl: Rl) -> int:
-    return rl.prompt_len + ((rl.turns or 1) - 1) * (rl.tool_len or 0)
-
-
-def _generated(rl: Rl) -> int:
-    return round(rl.rollouts * (rl.oversampling or 1))
-
-
-def _guessed_mean(rl: Rl, seq_len: int, notes: Notes) -> int:
-    if not rl.longest_response and seq_len >= NO_CAP:
-        raise InputError("rl.response_len: missing; add it to the job, or pass --response-len 4k.")
-    cap = rl.longest_response or max(1, seq_len - _given_tokens(rl))
-    notes.assume("rl.response_len", mean := math.ceil(RESPONSE_SHARE * cap), f"half of a cap of {cap:,}")
-    notes.warn(
-        f"Only a cap is known, so responses are taken to average {mean:,} tokens and the range is wide. "
-        "Give their mean with --set rl.response_len=N."
-    )
-    return mean
-
-
-def _responses(rl: Rl, seq_len: int, model: Model, notes: Notes) -> Responses:
-    given, mean = _given_tokens(rl), rl.response_len or _guessed_mean(rl, seq_len, notes)
-    if (rl.turns or 1) > mean:
-        raise InputError(f"rl.turns: {rl.turns} turns need more than rl.response_len {mean}; change one.")
-    if given + (stated := max(mean, rl.longest_response or 0)) > seq_len:
-        problem = f"{seq_len:,} cannot hold a prompt of {given:,} and a response of {stated:,} tokens"
-        raise InputError(f"train.seq_len: {problem}; raise it to {given + stated:,}, or shorten them.")
-    if rl.longest_response and rl.longest_response < mean:
-        problem = f"{rl.longest_response:,} is below the mean, rl.response_len {mean:,}"
-        raise InputError(f"rl.longest_response: {problem}; a cap lowers the mean too, so change both.")
-    spread = notes.default("rl.response_spread", rl.response_spread, RESPONSE_SPREAD, "lognormal")
-    if rl.longest_response:
-        return Responses(mean, spread, rl.longest_response)
-    is_capped = seq_len < NO_CAP
-    cap = max(mean, (seq_len if is_capped else model.max_seq_len or NO_CAP) - given)
-    longest = round(Responses(mean, spread, cap).longest_of(count := _generated(rl)))
-    why = "train.seq_len cuts the tail" if is_capped else "the model's context cuts the tail"
-    notes.assume("rl.longest_response", longest, why if longest == cap else f"expected among {count:,}")
-    return Responses(mean, spread, longest)
-
-
 def _seq_len(train: Train, rl: Rl, notes: Notes) -> int:
     """Without a cap it only matters to a padded critic, whose sequences all have this length."""
     if train.seq_len < NO_CAP:
         return train.seq_len
     if not (rl.padded_critic and rl.algorithm == "ppo"):
-        return _given_tokens(rl) + (rl.longest_response or 0)
-    seq_len = max(PADDED_PROMPT, _given_tokens(rl)) + (rl.longest_response or 0)
+        return given_tokens_of(rl) + (rl.longest_response or 0)
+    seq_len = max(PADDED_PROMPT, given_tokens_of(rl)) + (rl.longest_response or 0)
     return notes.default("train.seq_len", None, seq_len, "to which the critic pads")
 
 

@@ -1,4 +1,4 @@
-"""What an RL forecast and an RL search return. docs/rl.md explains each key."""
+"""What an RL forecast and an RL search return."""
 
 from msgspec import field
 
@@ -20,6 +20,8 @@ PHASES = {
 
 
 class RlPrediction(Result, frozen=True, kw_only=True):
+    """The forecast of one arrangement of an RL job. docs/rl.md explains each key."""
+
     model_name: str
     gpu_name: str
     gpus: int
@@ -69,6 +71,8 @@ class RlChange(RlPrediction, frozen=True, kw_only=True):
 
 
 class RlSearchResult(Result, frozen=True, kw_only=True):
+    """The best arrangements for an RL job. docs/rl.md explains each key."""
+
     plans: list[RlPrediction]  # best first; empty when nothing fits
     gains: list[RlChange] | None = None  # changes to the run itself, and what each gains
     closest: RlPrediction | None = None  # when nothing fits, the arrangement that needs the least memory

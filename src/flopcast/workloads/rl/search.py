@@ -55,9 +55,9 @@ def _training_s(arrangement: Arrangement) -> float:
 
 
 class Search:
-    """A strict one tries only what the framework and the engine can launch.
+    """The arrangements of one job. If `is_strict`, only those that the framework and the engine can launch.
 
-    `trainers`, by their GPUs, are those of an earlier search that differed only on the engine's side.
+    `trainers`, keyed by their count of GPUs, are reused from an earlier search that differed only in the engine.
     """
 
     def __init__(self, loop: Loop, trainers: Mapping[int, Trainer] | None = None, *, is_strict: bool) -> None:
@@ -107,7 +107,7 @@ class Search:
             return [plan.dp * model_parallel]
         node = loop.cluster.gpus_per_node if gpus > loop.cluster.gpus_per_node else 1
         unit = math.lcm(node, model_parallel, 2 ** max(0, int(math.log2(gpus / MOST_SPLITS))))
-        return list(range(unit, gpus, unit)) or list(range(1, gpus))[gpus // 2 - 1 :][:1]
+        return list(range(unit, gpus, unit)) or ([gpus // 2] if gpus > 1 else [])
 
     def _try(self, training_gpus: int) -> list[Arrangement]:
         try:
@@ -135,7 +135,7 @@ class Search:
             yield from (Arrangement(training, generation) for generation in options)
 
     def _offloading(self, *, colocated: bool) -> tuple[bool, ...]:
-        """It frees memory only for a colocated engine, or for a second trained model."""
+        """Offloading frees memory only for a colocated engine, or for a second trained model."""
         if (given := self.loop.rl.offload_between_phases) is not None:
             return (given,)
         if colocated and self.loop.framework.always_offloads:

@@ -23,7 +23,7 @@ from flopcast.workloads.training.fit import HOST_SHARE
 from flopcast.workloads.training.ranks import group_along
 from flopcast.workloads.training.workload import WEIGHT_BYTES
 
-USUAL_UTILIZATION = 0.8  # the rest is for the weight sync's buffers, as in both frameworks' tuned recipes
+USUAL_UTILIZATION = 0.8  # the rest is for the weight sync's buffers, as in the tuned recipes of verl and NeMo-RL
 LEAST_UTILIZATION, MOST_UTILIZATION = 0.05, 0.9
 TRAINING_PHASES = ("log_probs", "reference", "values", "critic_update", "update")
 
@@ -199,7 +199,7 @@ class Arrangement(Struct, frozen=True, eq=False, dict=True):
         return self.phases_s["weight_sync"] + (max(sides_s) if self.training.trainer.loop.lag else sum(sides_s))
 
     def _weight_sync_s(self) -> float:
-        """Both frameworks rebuild each whole tensor on every GPU, from which the engine then takes its slice.
+        """verl and NeMo-RL rebuild each whole tensor on every GPU, from which the engine then takes its slice.
 
         Each pipeline stage broadcasts its shards, and the ranks that split or shard a tensor gather it. Separate
         GPUs get it by a further broadcast.
@@ -250,5 +250,5 @@ class Arrangement(Struct, frozen=True, eq=False, dict=True):
 
     @cached_property
     def merit(self) -> tuple[bool, bool, float, float]:
-        """The least is the best: the fastest that keeps its margin, and of those that do not fit the nearest."""
+        """A sort key: safe before tight, each fastest first, and then those that do not fit, leanest first."""
         return not self.fits, self.is_tight, 0.0 if self.fits else max(self.memory_bytes.values()), self.step_s

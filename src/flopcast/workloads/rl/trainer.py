@@ -31,7 +31,7 @@ from flopcast.workloads.training.tasks import Tasks
 from flopcast.workloads.training.workload import WEIGHT_BYTES, Workload
 
 PACKED_MULTIPLE = 128  # frameworks pad a packed micro-batch, so that tp and cp can split it
-# Both frameworks run Megatron through Megatron-Bridge, which adds LoRA and further models.
+# verl and NeMo-RL run Megatron through Megatron-Bridge, which adds LoRA and further models.
 _ADDED_BY_BRIDGE = ("train.lora_rank: megatron", "model: megatron")
 
 
@@ -208,7 +208,7 @@ def _set_up(loop: Loop, gpus: int) -> Setup:
 
 
 def _legal_plans(work: Workload, given: Plan, *, is_strict: bool) -> Plans:
-    """Unless it is strict, a plan that the framework could not launch is priced all the same."""
+    """In `run`, which is not strict, a given plan is priced even if the framework could not launch it."""
     plain = {"virtual_stages": 1} if given.schedule != "interleaved" else {}
     fixed = _with(given, micro_batch=1, **plain)
     try:
@@ -220,7 +220,8 @@ def _legal_plans(work: Workload, given: Plan, *, is_strict: bool) -> Plans:
         work = structs.replace(
             work, machine=structs.replace(work.machine, stack=structs.replace(stack, launch=ANYTHING))
         )
-        fixed = _with(fixed, tp=1, pp=len(given.stage_layers or "1"), cp=1, tp_style="1d", zero=max(stack.launch.zero))
+        stages = len(given.stage_layers) if given.stage_layers else 1
+        fixed = _with(fixed, tp=1, pp=stages, cp=1, tp_style="1d", zero=max(stack.launch.zero))
         schedule = "interleaved" if (fixed.virtual_stages or 2) > 1 else "1f1b"
         fixed = _with(fixed, schedule=schedule, tp_overlap=False, ep_overlap=False)
         plans = Plans.joined(list(legal_plans(work, fixed)))
@@ -230,7 +231,7 @@ def _legal_plans(work: Workload, given: Plan, *, is_strict: bool) -> Plans:
 def _in_rl_words(refusal: str, loop: Loop, gpus: int) -> str:
     refusal = refusal.replace(" Change that, or allow it with --research.", "")
     if gpus < loop.cluster.gpus:
-        refusal = refusal.replace(f"system.gpus {gpus}", f"the trainer's share, {gpus} of the GPUs,")
+        refusal = refusal.replace(f"system.gpus {gpus}", f"the trainer's share of {gpus} GPUs")
     return f"{refusal} The rollouts must stay a multiple of the batch." if "--global-batch" in refusal else refusal
 
 

@@ -21,6 +21,8 @@ class Stage(Result, frozen=True, kw_only=True):
 
 
 class Prediction(Result, frozen=True, kw_only=True):
+    """The forecast of one training plan. docs/results.md explains each key."""
+
     model_name: str
     gpu_name: str
     fits: bool

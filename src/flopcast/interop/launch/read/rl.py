@@ -14,8 +14,8 @@ from flopcast.interop.launch.read.common import Rate, Signed, layers_of, put_pip
 from flopcast.interop.launch.read.finetuning import ATTENTION, MLP, MODULES
 from flopcast.interop.launch.read.megatron import put_checkpointing, stages_between
 from flopcast.job.schema import Degree, LayerCount, Length
-from flopcast.workloads.rl.resolve import DAPO_OVERSAMPLING, RESPONSE_SPREAD
-from flopcast.workloads.rl.responses import Responses
+from flopcast.workloads.rl.resolve import DAPO_OVERSAMPLING
+from flopcast.workloads.rl.responses import RESPONSE_SPREAD, Responses
 
 # Judgements, since a file has only caps: the mean prompt as a share of its cap, and the cap of prompts that have none.
 PROMPT_SHARE, USUAL_PROMPT_CAP = 0.25, 512

@@ -120,7 +120,7 @@ def _read_batches(keys: Keys, draft: Draft, mode: str) -> None:
     group, mini_batch = keys.get("group", Degree), keys.get("mini_batch", Length)
     steps, lag = keys.get("steps", Count), int(mode != "sync")
     if mode == "fully_async":
-        keys.options.has(" ".join(map(keys.names, ("prompts", "generated_prompts"))))
+        keys.options.has(keys.names("prompts"))
         prompts = mini_batch * keys.get("batches_per_update", Degree) * keys.get("updates_per_sync", Degree)
         steps, lag = max(1, keys.get("total_prompts", Count) // prompts), math.ceil(keys.get("staleness", Rate))
     else:
@@ -133,8 +133,11 @@ def _read_batches(keys: Keys, draft: Draft, mode: str) -> None:
         raise InputError(f"{keys.names('prompts')}: {problem}; {way_out}.")
     draft.put("rl", rollouts=prompts * group, group_size=group, steps=steps, steps_off_policy=lag)
     draft.put("train", global_batch=mini_batch * group)
+    generated = keys.get("generated_prompts", Count) or prompts
     if keys.is_on(keys.names("dynamic_sampling")):
-        rl.put_dynamic_sampling(draft, (keys.get("generated_prompts", Count) or prompts) / prompts)
+        rl.put_dynamic_sampling(draft, generated / prompts)
+    elif generated > prompts:
+        keys.options.unread(keys.names("generated_prompts"))
 
 
 def _read_fsdp(keys: Keys, draft: Draft) -> None:

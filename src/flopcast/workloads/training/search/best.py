@@ -36,6 +36,8 @@ ONLY_TIGHT = "No layout keeps the memory margin, so all of these are tight. `flo
 
 
 class SearchResult(Result, frozen=True, kw_only=True):
+    """The best training plans for a job. docs/results.md explains each key."""
+
     plans: list[Prediction]  # best first; empty when nothing fits
     closest: Prediction | None = None  # when nothing fits, the plan that needs the least memory
     fixes: list[Fix] | None = None  # when nothing fits, nearby jobs that do, cheapest first
