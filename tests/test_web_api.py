@@ -205,7 +205,7 @@ def test_the_page_reads_only_the_files_that_it_sends(server):
     for path, body in (
         ("/page/open", {"name": "trace.csv"}),
         ("/page/view", {"values": form | {"set": "serve.trace=trace.csv"}}),
-        ("/page/view", {"values": form | {"model": "config.json", "input-len": "8", "output-len": "8"}}),
+        ("/page/view", {"values": form | {"set": "model=config.json", "input-len": "8", "output-len": "8"}}),
         ("/page/diagnose", {"job": TRAIN, "log": "trace.csv"}),
     ):
         assert "opens no files" in (error := server.ask(path, body)[1]["error"]) or "cannot be opened" in error
