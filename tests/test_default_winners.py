@@ -14,7 +14,7 @@ from flopcast.job.edit import with_fields
 from flopcast.software.stacks import stack_names
 
 README_JOB = job("llama-3.1-70b", system={"gpus": 512}, train={"seq_len": "8k", "global_batch": 512})
-MOE_JOB = job("qwen3-30b-a3b", system={"gpus": 16}, train={"global_batch": 1024})
+MOE_JOB = job("qwen3-30b-a3b", system={"gpus": 32}, train={"global_batch": 1024}, recompute="none", pp=1)
 LEAST_MARGIN = 0.05  # four of seven measured runs that were forecast to fit by under 2 % ran out of memory
 
 
@@ -116,15 +116,17 @@ def test_the_terminal_says_what_the_margin_costs_and_marks_tight_plans():
     assert "TIGHT" in bare and "! tight" in bare
 
 
-def test_an_unmeasured_plan_wins_only_by_more_than_its_added_uncertainty():
-    """No run covers Megatron's ZeRO 2 and 3, which doubles a range of about 7 %."""
-    verdicts = set()
-    for model, gpus, batch in (("llama-3.1-8b", 8, 8), ("llama-3.1-8b", 8, 64), ("llama-3.1-70b", 24, 24)):
-        raw = job(model, system={"gpus": gpus}, train={"seq_len": "8k", "global_batch": batch})
-        winner, measured = (search(raw | {"plan": plan}, 1).plans[0] for plan in ({}, {"zero": 1}))
-        verdicts.add(winner.job.plan.zero > 1)
-        assert winner.job.plan.zero <= 1 or winner.step_time_s * 1.07 < measured.step_time_s * 1.04
-    assert verdicts == {False, True}
+@pytest.mark.parametrize(("batch", "is_clear"), [(16, True), (32, False)])
+def test_an_unmeasured_plan_wins_only_if_it_is_clearly_faster(batch, is_clear):
+    """No run covers Megatron's ZeRO 3, which adds 6 % to the 6.2 % within which layouts cannot be told apart."""
+    raw = job("llama-3.1-8b", system={"gpus": 16}, train={"seq_len": "8k", "global_batch": batch})
+    winner, measured, new = (search(raw | {"plan": plan}, 1).plans[0] for plan in ({}, {"zero": 1}, {"zero": 3}))
+    assert new.step_time_s < measured.step_time_s
+    assert (measured.step_time_s > 1.122 * new.step_time_s) == (winner.job.plan.zero > 1) == is_clear
+
+
+def test_a_stage_below_a_measured_one_needs_no_warning():
+    assert predict(job(software="torchtitan", dp=8, zero=2)).warnings == []
 
 
 def gains_passed_over(raws, flags):

@@ -1,7 +1,7 @@
 """How far a training forecast can be trusted, given what its stack has been measured on."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import structs
 
@@ -71,7 +71,13 @@ def measured_features(job: Job, work: Workload, calibration: Calibration | None)
     stack, base = work.machine.stack, job.software.get("base") if isinstance(job.software, dict) else None
     own = own_runs(calibration, stack.name, work.machine.cluster.chip)
     published = stack.evidence.features or (load_stack(base).evidence.features if base else ())
-    return {*published, *(own.features if own else ())}
+    return _with_lower_stages({*published, *(own.features if own else ())})
+
+
+def _with_lower_stages(measured: Collection[str]) -> set[str]:
+    """A measured ZeRO stage has run the collectives of the stages below it."""
+    highest = max((stage for stage in (1, 2, 3) if f"zero {stage}" in measured), default=0)
+    return {*measured, *(f"zero {stage}" for stage in range(1, highest))}
 
 
 def tags_of(work: Workload, plan: Plans, used: list[str]) -> set[str]:
@@ -121,8 +127,9 @@ def step_time_range_s(
     stack, cluster, step_s = work.machine.stack, work.machine.cluster, sum(breakdown_s.values())
     own, evidence = own_runs(calibration, stack.name, cluster.chip), stack.evidence
     is_fitted = bool(evidence.architectures or evidence.step_time_error)
+    measured = _with_lower_stages(evidence.features)
     runs = MeasuredRuns(
-        stack.name, evidence.features, evidence.architectures, own, evidence.most_gpus, is_fitted, FEATURE_FACTOR
+        stack.name, measured, evidence.architectures, own, evidence.most_gpus, is_fitted, FEATURE_FACTOR
     )
     if not own:
         _warn_of_caveats(work, notes)

@@ -33,17 +33,15 @@ class Preference:
     def __init__(self, setup: Setup) -> None:
         self._work, self._is_by_time = setup.work, bool(setup.job.research)
         self._measured = measured_features(setup.job, setup.work, setup.calibration)
-        # A measured ZeRO stage runs the collectives of those below it, which are the simpler plans.
-        highest = max((stage for stage in (1, 2, 3) if f"zero {stage}" in self._measured), default=0)
-        self._measured |= {f"zero {stage}" for stage in range(1, highest)}
 
     def handicap(self, plans: Plans) -> Array:
         if self._is_by_time:
             return np.ones(len(plans))
-        doubt = np.where(self._is_exotic(plans), general_error("layout_error"), 0.0)
+        layout_error = general_error("layout_error")
+        doubt = np.where(self._is_exotic(plans), layout_error, 0.0)
         if self._measured:  # without any run, no plan is better known than another
             new = [used for name, used in plan_features(plans).items() if name not in self._measured]
-            doubt = doubt + np.where(np.any(new, axis=0), added_error(self._work), 0.0)
+            doubt = doubt + np.count_nonzero(new, axis=0) * (layout_error + added_error(self._work))
         return np.asarray(1 + doubt + NEAR_TIE * np.count_nonzero(_mechanisms(plans), axis=0))
 
     def _is_exotic(self, plans: Plans) -> Array:
@@ -60,6 +58,7 @@ def _mechanisms(plans: Plans) -> list[Array]:
         (plans.zero > 1) & (plans.replicas > 1),
         (plans.zero > 0) & (plans.shard_group < plans.replicas),
         plans.uses("ep_overlap", True),
+        plans.uses("recompute", "full"),
     ]
 
 
