@@ -281,7 +281,7 @@ class Scaling(Result, frozen=True, kw_only=True):
 def strong_scaling(job: Job | Mapping[str, Any], counts: Iterable[int] | None = None) -> Scaling:
     """The best plan for the same batch on each count of GPUs, with its efficiency against the fewest that fit.
 
-    By default the counts double, from the fewest that could hold the model's state up to `system.gpus`.
+    By default the counts double, from the fewest that keep the memory margin up to `system.gpus`.
     """
     started_s, notes, job = time.perf_counter(), Notes(), training_job(job)
     variants = Variants(job, fastest_plan)
@@ -290,6 +290,8 @@ def strong_scaling(job: Job | Mapping[str, Any], counts: Iterable[int] | None = 
         notes.warn(f"system.gpus {job.system.gpus} is ignored, since counts are given.")
     attempts = {gpus: variants.attempt({"system.gpus": gpus}) for gpus in chosen}
     variants.require_a_layout()
+    if counts is None and (safe := [gpus for gpus, attempt in attempts.items() if attempt.best]):
+        attempts = {gpus: attempt for gpus, attempt in attempts.items() if gpus >= safe[0]}
     base = next((attempt.fitting for attempt in attempts.values() if attempt.fitting), None)
     return Scaling(
         points=[_point(gpus, attempt, base) for gpus, attempt in attempts.items()],
