@@ -7,13 +7,14 @@ import click
 
 import flopcast as api
 from flopcast.base.errors import InputError
-from flopcast.cli.options import job_options, model_option, overrides
+from flopcast.cli.options import job_from, job_options, model_option, overrides
 from flopcast.cli.output import emit, format_option, warn
 from flopcast.interop.job_files import LaunchJob, read_job, text_of
-from flopcast.io.files import name_of
+from flopcast.io.files import existing_path, name_of
+from flopcast.job.schema import Job
 from flopcast.job.validate import checked_job
 from flopcast.report.machine import csv_text, json_line
-from flopcast.report.text import paragraph, printable
+from flopcast.report.text import paragraph, printable, software_name
 
 _FINETUNERS = ("transformers", "trl", "swift", "llamafactory", "axolotl")
 TOOLS = ("megatron", "torchtitan", "deepspeed", "nanotron", *_FINETUNERS, "vllm", "sglang", "chakra")
@@ -51,8 +52,8 @@ def import_command(file: str, form: str, output: Path | None, force: bool, **fla
 
 
 @click.command()
-@click.argument("file")
-@click.option("--to", required=True, type=click.Choice(TOOLS, case_sensitive=False), help="The tool to write for.")
+@click.argument("file", metavar="FILE|MODEL")
+@click.option("--to", type=click.Choice(TOOLS, case_sensitive=False), help="The tool; by default the job's own.")
 @click.option("--best", is_flag=True, help="Write the plan that a search under that tool names.")
 @click.option(
     "--scope", type=click.Choice(["step", "block"]), help="For chakra: a whole step (the default) or one block."
@@ -61,17 +62,21 @@ def import_command(file: str, form: str, output: Path | None, force: bool, **fla
 @job_options
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Write to this file; for chakra, this folder.")
 @_force_option
-def export(file: str, to: str, best: bool, scope: Any, output: Path | None, force: bool, **flags: Any) -> None:
+def export(file: str, to: str | None, best: bool, scope: Any, output: Path | None, force: bool, **flags: Any) -> None:
     """A job's plan as a launch configuration, or as Chakra traces.
 
-    FILE is a job or a launch configuration. A plan that the tool cannot run is refused, with the reason.
+    FILE is a job or a launch configuration. A MODEL takes the flags of train, and gets the best plan. A plan that the
+    tool cannot run is refused, with the reason.
     """
     if to == "chakra" and output is None:
         raise InputError("-o: missing; Chakra traces are a file for each GPU, so name a folder.")
     if scope and to != "chakra":
         raise InputError("--scope: is for --to chakra; leave it out.")
     _check_free(output, force)
-    source = read_job(file, overrides(flags))
+    if file == "-" or existing_path(file) or Path(file).suffix[1:].isalpha():
+        source = read_job(file, overrides(flags))
+    else:
+        source, best = job_from(None, flags | {"model": file}), True
     job: Any = source if isinstance(source, dict) else LaunchJob(source)
     warn(getattr(job, "warnings", ()))
     if to == "chakra" and output:
@@ -82,6 +87,7 @@ def export(file: str, to: str, best: bool, scope: Any, output: Path | None, forc
         return
     from flopcast.interop.launch.exporting import export_or_advise, is_for
 
+    to = to or _own_tool(source, checked_job(job), best=best)
     if best:
         given = checked_job(job)
         if given.research or (given.software and not is_for(given, to)):
@@ -91,6 +97,21 @@ def export(file: str, to: str, best: bool, scope: Any, output: Path | None, forc
         exported = export_or_advise(checked_job(job), to, lambda: _best(source, job, flags, to))
     emit(exported.text.removesuffix("\n"), output)
     warn(exported.warnings)
+
+
+def _own_tool(source: Any, job: Job, *, best: bool) -> str:
+    """The tool of a launch configuration, or else the one that runs the job's software."""
+    from flopcast.interop.launch.exporting import best_for, for_tool, is_for
+
+    if getattr(source, "tool", None) in TOOLS:
+        return str(source.tool)
+    if job.rl or job.kernel:
+        for_tool(job, TOOLS[0])  # it says why these have no launch file
+    if job.software is None:
+        job = best_for(job, None) if best else api.predict(job).job
+    if tool := next((tool for tool in TOOLS if is_for(job, tool)), None):
+        return tool
+    raise InputError(f"--to: missing, and no file is written for {software_name(job.software)}; name another tool.")
 
 
 def _best(source: Any, job: Any, flags: dict[str, Any], to: str | None) -> Any:

@@ -19,13 +19,13 @@ from flopcast.job.validate import checked_value
 from flopcast.report.machine import json_line
 from flopcast.report.text import listing, paragraph
 
-_CASE_FLAGS = ("gpu", "instance", "software", "calibration")
+_CASE_FLAGS = ("gpu", "gpus", "instance", "software", "calibration")
 _MOST_ERRORS_SHOWN = 20
 
 
 def case_options(command: F) -> F:
     """The flags that change the job of every case."""
-    command = set_option(command)
+    command = model_option(set_option(command))
     for flag in reversed(_CASE_FLAGS):
         _, form, text = JOB_FLAGS[flag]
         text = "Replaces the software of every case." if flag == "software" else text
@@ -35,7 +35,7 @@ def case_options(command: F) -> F:
 
 def case_fields(flags: dict[str, Any]) -> dict[str, Any]:
     given = {JOB_FLAGS[flag][0]: flags[flag] for flag in _CASE_FLAGS if flags[flag] is not None}
-    return given | settings_of(flags["settings"])
+    return given | ({"model": flags["model"]} if flags["model"] else {}) | settings_of(flags["settings"])
 
 
 def _sources(files: tuple[str, ...], fields: dict[str, Any]) -> list[Any]:

@@ -28,7 +28,7 @@ from flopcast.interop.launch.trainers import (
     refuse_unread_table,
     warn_of_path,
 )
-from flopcast.io.files import existing_path, parse_documents, read_text
+from flopcast.io.files import existing_path, parse_documents, read_text, sent_file
 from flopcast.job.schema import Job
 
 MAX_LAUNCH_CHARS = 2**18
@@ -48,6 +48,7 @@ _TUNING = re.compile(
     r"NVTE_\w*(ATTN|FP8|OFFLOAD|DETERMINISTIC)\w*=|VLLM_(USE|ATTENTION|ALL2ALL|ROCM)_\w+=|SGL(ANG)?_(ENABLE|USE)_\w+="
     r"|NCCL_(ALGO|PROTO)=|(NCCL_(P2P|IB|SHM)_DISABLE|CUDA_LAUNCH_BLOCKING)=1"
 )
+_RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "RANK")  # they have no bearing on a forecast
 _NEARLY_A_FLAG = re.compile(r"\s*(--[\w.-]+\s|-?[\u2010-\u2015\u2212]+-?[A-Za-z])")  # or with a word processor's dash
 _LIKE_OPTIONS = re.compile(r"ARGS|OPT|FLAGS|PARAMS", re.IGNORECASE)
 
@@ -173,7 +174,8 @@ def _read_named(folder: Path | None, name: str) -> str | None:
     """Scripts name files from their own folder, from the one that they are started in, or from one above."""
     name = MARK.sub(".", name, count=1) if MARK.match(name) else name  # $(dirname "$0")/flags.sh
     paths = (existing_path(name, place) for place in (folder, Path(), *folder.resolve().parents[:3])) if folder else ()
-    text = next((read_text(str(path)) for path in paths if path and path.is_file()), None)
+    sent = None if sent_file(name) is None else read_text(name)  # it came with the launch file, from the web page
+    text = next((read_text(str(path)) for path in paths if path and path.is_file()), sent)
     if text and len(text) > MAX_LAUNCH_CHARS:
         raise InputError(f"{name}: past the limit of {MAX_LAUNCH_CHARS >> 10} KiB; shorten it.")
     return text
@@ -203,8 +205,8 @@ def _from_script(text: str, folder: Path | None, draft: Draft) -> Source | None:
 
 
 def _note_unknowns(script: Script, arguments: list[str], options: Options, draft: Draft) -> None:
-    if script.absent:
-        draft.notes.assume("not set", ", ".join(list(script.absent)[:20]), "--set env.NAME=VALUE sets a variable")
+    if absent := [f"${name}" if name.isdigit() else name for name in script.absent if name not in _RENDEZVOUS]:
+        draft.notes.assume("not set", ", ".join(absent[:20]), "--set env.NAME=VALUE sets a variable")
     for path in script.unread[:5]:
         draft.notes.warn(f"The script sources {path[:100]}, which is out of reach; what that sets is not read.")
     for name in (variable for variable in script.overruled if variable in draft.environment):
