@@ -24,14 +24,14 @@ def diagnosis_text(found: Diagnosis) -> str:
     causes = [
         "\n".join(
             [
-                f"{number}. {cause.cause}: {_cost(found, cause)}",
+                f"{number}. {_name(cause).capitalize()}: {_cost(found, cause)}",
                 paragraph(cause.evidence, indent=3),
                 paragraph(f"Check: {cause.check}", indent=3),
             ]
         )
         for number, cause in enumerate(found.causes, 1)
     ]
-    others = [f"{cause.cause} ({duration(cause.seconds)})" for cause in found.causes[_MOST_CAUSES:]]
+    others = [_name(cause) for cause in found.causes[_MOST_CAUSES:]]
     return joined(
         paragraph(f"{found.model_name} on {job.system.gpus:,} x {found.gpu_name}, {software_name(job.software)}"),
         paragraph(_summary(found)),
@@ -45,7 +45,7 @@ def diagnosis_text(found: Diagnosis) -> str:
 
 def diagnosis_page(found: Diagnosis) -> Page:
     causes = [
-        {"cause": cause.cause.replace("_", " "), "costs": _cost(found, cause)}
+        {"cause": _name(cause), "costs": _cost(found, cause)}
         | {"evidence": cause.evidence, "what to check": cause.check}
         for cause in found.causes
     ]
@@ -67,11 +67,17 @@ def _summary(found: Diagnosis) -> str:
     measured_s, (least_s, most_s) = found.measured_step_time_s, found.normal_step_time_s
     verdict = "Not normal" if not found.is_normal else "Normal" if measured_s >= least_s else "Faster than expected"
     over = f" over {found.steps:,} steps" if found.steps > 1 else ""
+    # A fault can show in the pattern of the steps or in a trace, while their mean is that of a healthy run.
+    limit = f"Healthy runs take up to {duration(most_s)}. " if found.is_normal or measured_s > most_s else ""
     return (
         f"{verdict}: a step takes {duration(measured_s)}{over}, "
         f"{measured_s / found.forecast_step_time_s:.2f} times the forecast of {duration(found.forecast_step_time_s)}. "
-        f"Healthy runs take up to {duration(most_s)}. {found.observation}"
+        f"{limit}{found.observation}"
     )
+
+
+def _name(cause: Cause) -> str:
+    return cause.cause.replace("_", " ")
 
 
 def _cost(found: Diagnosis, cause: Cause) -> str:

@@ -38,6 +38,8 @@ def suspects(
             odds = max(odds, 1) * (SIGN_ODDS if name in signs else HINT_ODDS)
         elif not odds or (name == "memory_pressure" and not is_nearly_full(forecast)):
             continue
+        if name == "memory_pressure" and not forecast.fits:  # the run is at the very limit, since it runs
+            odds *= HINT_ODDS
         if name == "network" and not crosses_domains(forecast.job):
             odds *= IN_DOMAIN_ODDS
         priced = slowdowns_under(fault, forecast)
