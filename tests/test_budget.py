@@ -115,15 +115,15 @@ def test_memory_that_binds_is_said():
     assert "No larger model fits" in found.warnings[0]
 
 
-def test_serving_favours_a_smaller_model_of_the_same_loss():
+def test_serving_favours_a_smaller_model_within_the_budget():
     found = flopcast.plan_budget(NODE, days=3, served_tokens="1T", top=2)
     best, other = found.plans[0], found.compute_optimal
-    assert best.loss == pytest.approx(other.loss, abs=1e-4)
+    assert best.loss > other.loss and all(plan.loss == pytest.approx(best.loss, abs=1e-3) for plan in found.plans)
     assert best.parameters < other.parameters
     assert best.lifetime_cost_usd < other.lifetime_cost_usd
     hours = 1e12 / (1024 + 256) / best.serving.requests_per_s * best.serving.gpus / 3600
     assert best.lifetime_cost_usd == pytest.approx(best.cost_usd + 2 * hours)
-    assert "times the budget" in found.warnings[0]
+    assert 2.9 < best.days <= 3 and all(plan.days <= 3 for plan in found.plans) and not found.warnings
 
 
 def test_the_command_shows_the_law_and_whose_claim_the_loss_is(tmp_path):

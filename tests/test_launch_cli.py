@@ -103,3 +103,29 @@ def test_a_stored_search_is_not_taken_for_a_script():
     stored = command("train", "qwen3-0.6b", *flags).stdout
     assert "--global-batch-size 4" in command("export", "-", "--to", "megatron", stdin=stored).stdout
     assert "no launch configuration" in command("import", "-", stdin=stored).stderr
+
+
+def test_export_takes_the_flags_of_train_and_writes_for_the_jobs_own_tool():
+    flags = ("llama-3.2-1b", "--gpu", "h100", "--gpus", 2, "--seq-len", "4k", "--global-batch", 16)
+    winner = json.loads(command("train", *flags, "--format", "json").stdout)["plans"][0]["job"]["plan"]
+    assert f"--micro-batch-size {winner['micro_batch']} " in command("export", *flags).stdout
+    assert "no file is written for fsdp" in command("export", *flags, "--software", "fsdp").stderr
+    assert "cannot read job.yml" in command("export", "job.yml").stderr
+
+
+def test_a_search_of_a_script_starts_with_its_verdict_and_fits_a_screen():
+    lines = command("search", SCRIPT, "--gpu", "h100").stdout.splitlines()
+    assert lines[3].startswith("The best plan has") and len(lines) <= 30
+
+
+def test_a_script_does_not_list_its_rendezvous_among_the_unset_variables():
+    script = f"torchrun --nnodes ${{1:-1}} --master_addr ${{MASTER_ADDR:-a}} pretrain_gpt.py {MEGATRON}"
+    assert any(each.startswith("not set: $1 (") for each in import_launch(script).assumed)
+
+
+def test_measurements_take_the_gpus_that_a_file_cannot_say(tmp_path):
+    (log := tmp_path / "train.log").write_text(
+        "".join(f" iteration {n}/ 9 | elapsed time per iteration (ms): 9000.0 |\n" for n in range(1, 9))
+    )
+    result = command("validate", "-", log, "--gpu", "h100", "--gpus", 8, "--format", "json", stdin=MEGATRON)
+    assert result.exit_code == 0 and json.loads(result.stdout)["cases"]

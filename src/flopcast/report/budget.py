@@ -2,9 +2,9 @@
 
 from msgspec import structs
 
-from flopcast.report.text import detail, figure, joined, keyed_table, long_duration, paragraph, short, stacked
-from flopcast.report.training import heading, plan_text, rank_text, run_unit
-from flopcast.report.training_page import prediction_page, prediction_plots, run_range
+from flopcast.report.text import detail, figure, joined, keyed_table, paragraph, short
+from flopcast.report.training import heading, plan_text, rank_text, run_time_text, run_unit
+from flopcast.report.training_page import prediction_page, prediction_plots
 from flopcast.report.visual.bars import Bar, bar_chart
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.page import Figure, Page, dollars, optional_figure, tables_of
@@ -19,9 +19,9 @@ def budget_text(found: BudgetResult) -> str:
     title = f"Best of {found.shapes} shapes and {found.layouts:,} layouts (searched in {found.seconds:.1f} s)"
     ties = [f"  ~ {_TIE}"] if any(plan.too_close_to_call for plan in found.plans) else []
     return joined(
-        paragraph(_verdict(found)),
+        paragraph(f"{_verdict(found)} {_claim(found)}"),
         "\n".join([title, keyed_table(_rows(found)), *ties]),
-        stacked(paragraph(_source(found), "Law", 9), detail(paragraph(_formula(found), indent=9))),
+        detail(paragraph(f"{_source(found)} The law is {_formula(found)}.", "Law", 9)),
         detail(heading(best)),
         plan_text(best, "Winner", found.assumed),
     )
@@ -29,16 +29,14 @@ def budget_text(found: BudgetResult) -> str:
 
 def _verdict(found: BudgetResult) -> str:
     best, other = found.plans[0], found.compute_optimal
-    soonest, latest = (long_duration(time_s) for time_s in run_range(best, (best.days or 0) * 86_400))
-    run = f"{long_duration((best.days or 0) * 86_400)} (likely {soonest} to {latest})"
     cost = "" if best.cost_usd is None else f" and {dollars(best.cost_usd)}"
-    verdict = f"Train {_size(best)}, in {run}{cost}. The law gives a loss of {best.loss:.3f}."
+    verdict = f"Train {_size(best)}, in {run_time_text(best)}{cost}. The law gives a loss of {best.loss:.3f}."
     if other is None:
         return verdict
     life = f"{verdict} With {short(found.served_tokens or 0)} tokens served, its life costs {_life(best)}"
     if other.parameters == best.parameters:
         return f"{life}. No other model of that loss costs less."
-    return f"{life}. The budget alone would buy the same loss with {_size(other)}, whose life costs {_life(other)}."
+    return f"{life}. The budget's lowest loss, {other.loss:.3f}, takes {_size(other)}, whose life costs {_life(other)}."
 
 
 def _size(plan: BudgetPlan) -> str:
@@ -74,10 +72,13 @@ def _formula(found: BudgetResult) -> str:
 
 
 def _source(found: BudgetResult) -> str:
-    text = f"{found.law.source or 'Your coefficients'}. {found.loss_note}"
-    if (most := found.law.most_parameters) and found.plans[0].parameters > most:
-        text += f" It was fitted to models of up to {short(most)}."
-    return text
+    return f"{found.law.source or 'Your coefficients'}. {found.loss_note}"
+
+
+def _claim(found: BudgetResult) -> str:
+    authors, most = (found.law.source or "your law").partition(",")[0], found.law.most_parameters
+    fitted = f", fitted to models of up to {short(most)}" if most and found.plans[0].parameters > most else ""
+    return f"Losses are the claim of {authors}{fitted}, and not flopcast's measurement."
 
 
 def budget_page(found: BudgetResult) -> Page:
@@ -93,7 +94,7 @@ def budget_page(found: BudgetResult) -> Page:
         page,
         kind="Plan for a budget",
         verdict=_verdict(found),
-        trust=f"{page.trust} {found.loss_note}",
+        trust=f"{page.trust} {_claim(found)}",
         figures=[*figures, *page.figures][:6],
         tables=tables_of(
             "The best shapes", _rows(found), f"~ means {_TIE}. The law is {_formula(found)}: {_source(found)}"
@@ -120,5 +121,8 @@ def _losses(found: BudgetResult) -> Chart:
 
 def _lives(found: BudgetResult) -> Chart | None:
     plans = {plan.parameters: plan for plan in (*found.plans, found.compute_optimal) if plan}
-    rows = [Bar(_size(plan), plan.lifetime_gpu_hours or 0, _life(plan)) for plan in plans.values()]
-    return bar_chart("Cost over the model's life", "Training and serving, for the same loss.", rows)
+    rows = [
+        Bar(f"{_size(plan)}, loss {plan.loss:.3f}", plan.lifetime_gpu_hours or 0, _life(plan))
+        for plan in plans.values()
+    ]
+    return bar_chart("Cost over the model's life", "Training and serving together.", rows)

@@ -83,8 +83,9 @@ def _verdict(found: Any) -> str:
     what = "the tokens a second for each GPU" if found.present.job.serve else "the speed"
     is_close = any(plan.job == found.present.job and getattr(plan, "too_close_to_call", 0) for plan in found.plans)
     doubt = " That is within the forecast's error." if is_close else ""
-    if found.present.job.train and not found.present.is_safe and found.plans[0].is_safe:
-        doubt += " It keeps the memory margin, which the present plan does not; --headroom 0 drops the margin."
+    if found.speedup < 1 and found.present.job.train and not found.present.is_safe and found.plans[0].is_safe:
+        margin = "The present plan is tight in memory. The best that keeps the margin, which --headroom 0 drops,"
+        return paragraph(f"{margin} has {found.speedup:.2f}x {what} ({found.speedup - 1:+.0%}).")
     return paragraph(f"The best plan has {found.speedup:.2f}x {what} ({found.speedup - 1:+.0%}).{doubt}")
 
 

@@ -16,7 +16,8 @@ from flopcast.report.visual.page import (
     ranged,
     tables_of,
 )
-from flopcast.workloads.phases import Phase, PhasedPrediction, likely_total, total
+from flopcast.results.likely import likely_range
+from flopcast.workloads.phases import Phase, PhasedPrediction
 from flopcast.workloads.training.result import Prediction
 
 
@@ -93,7 +94,6 @@ def phases_plots(found: PhasedPrediction) -> list[Plot]:
 def _times(found: PhasedPrediction) -> Chart | None:
     rows = []
     for phase in found.phases:
-        if days := total([phase.result], "days"):
-            ends = likely_total([phase.result], "days")
+        if (days := phase.result.days) and (ends := likely_range(phase.result, "days")):
             rows.append(Bar(phase.name, days, ranged(days, ends, _days), "", ends))
     return bar_chart("Time of each phase", "The thin line is the likely range.", rows, wide=True)

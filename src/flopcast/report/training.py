@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,8 @@ from msgspec import structs
 from flopcast.job.schema import Placement, Plan, Train
 from flopcast.report.text import (
     assumed_text,
+    brief,
+    counted,
     detail,
     figure,
     joined,
@@ -23,6 +25,8 @@ from flopcast.report.text import (
     stacked,
     titled_tables,
 )
+from flopcast.report.visual.page import dollars, likely
+from flopcast.results.likely import likely_range
 from flopcast.workloads.training.batching import PAIRED
 from flopcast.workloads.training.result import Prediction
 
@@ -36,7 +40,7 @@ TIME_PARTS = {
     "attention": ("attention", "shorter sequences or a faster kernel would shrink it"),
     "pointwise": ("norms, activations, copies", "fused or compiled kernels move fewer bytes"),
     "casts": ("casts to low precision", "a compiler fuses some of them"),
-    "loss": ("the loss", "train.fused_cross_entropy moves fewer bytes"),
+    "loss": ("the loss", "a fused loss, or a larger micro-batch if it is fused, would shrink it"),
     "frozen_models": ("frozen models' forward passes", "a precomputed reference or a smaller teacher shrinks them"),
     "recompute": ("recomputation", "more GPUs or more memory would let layers keep their activations"),
     "tensor_parallel": ("tensor-parallel communication", "it grows with tp, and shrinks with faster links"),
@@ -75,33 +79,36 @@ def search_text(found: SearchResult, of_file: str = "") -> str:
     """`of_file` compares the winner with a launch configuration's own plan, which matters more than the runners-up."""
     if found.closest:
         verdict = paragraph(f"No layout fits in memory ({found.layouts:,} tried).")
-        return prediction_text(found.closest, "Closest", verdict, _fixes(found.fixes or []), of_file)
+        return prediction_text(
+            found.closest, "Closest", verdict, _fixes(found.fixes or [], found.closest.gpu_name), of_file
+        )
     best = found.plans[0]
     counts = f"Best of {found.layouts:,} layouts, of which {found.fitting:,} fit (searched in {found.seconds:.1f} s)"
     answer = _answer(best, "Winner")
+    if getattr(found, "changes", None):  # the settings to change say what the winner's flags would
+        answer = detail(answer, brief(stacked("With those settings", *_figure_lines(best))))
     if found.margin_cost is not None:
         cost = f"{found.margin_cost:.1%} in time" if found.margin_cost >= _LEAST_SHOWN else "no time"
         margin = paragraph(f"the memory margin costs {cost}; --headroom GIB replaces it", "Margin", 9)
         answer = stacked(answer, margin if found.margin_cost >= _NOTABLE else detail(margin))
     ranking = f"{counts}\n{_ranking(found.plans)}"
-    return joined(heading(best), answer, of_file, detail(ranking) if of_file else ranking, *_details(best))
+    return joined(heading(best), of_file, answer, detail(ranking) if of_file else ranking, *_details(best))
 
 
-def _fixes(fixes: Sequence[Fix]) -> str:
+def _fixes(fixes: Sequence[Fix], gpu_name: str) -> str:
+    """GPU time is compared only on the job's own kind of GPU, since another has another price."""
     if not fixes:
         return paragraph("Nor does a nearby job. Try another stack (--software), or a smaller model.")
     lines = ["Changes that fit, cheapest first (--set FIELD=VALUE makes one)"]
     for rank, fix in enumerate(fixes, 1):
         cost = [
-            f"{fix.relative_cost:.2f}x the GPU time: {figure(fix.gpu_s_per_token * 1e3)} GPU-ms a token",
+            *([f"{fix.relative_cost:.2f}x the GPU time"] if fix.gpu_name == gpu_name else []),
             f"{figure(fix.step_time_s)} s a step",
             *([] if fix.days is None else [long_duration(fix.days * 86_400)]),
-            *([] if fix.cost_usd is None else [f"${short(fix.cost_usd)}"]),
+            *([] if fix.cost_usd is None else [dollars(fix.cost_usd)]),
             *([] if fix.host_memory_gib is None else [f"{fix.host_memory_gib:,.0f} GiB of host memory a node"]),
         ]
         lines += [paragraph(fix.change, f"{rank:>3}", 5), listing(cost, ", ", indent=5)]
-    if len({fix.gpu_name for fix in fixes}) > 1:
-        lines.append(paragraph("A second of one kind of GPU does not cost what a second of another does."))
     return "\n".join(lines)
 
 
@@ -136,7 +143,7 @@ def layout_cells(result: Prediction) -> dict[str, str]:
         "mb": plan.micro_batch,
         "schedule": "-" if plan.pp == 1 else schedule,
         "zero": f"{plan.zero}/{plan.shard_group}" if _is_hybrid(plan) else plan.zero,
-        "recompute": f"{plan.recompute_layers} layers" if _is_partial(result) else plan.recompute,
+        "recompute": counted(plan.recompute_layers or 0, "layer") if _is_partial(result) else plan.recompute,
     }
     return {name: str(cell) for name, cell in cells.items() if cell is not None}
 
@@ -199,7 +206,7 @@ def plan_flags(result: Prediction) -> list[str]:
     plan, layers = result.job.plan, [stage.layers for stage in result.stages]
     matters = {
         "schedule": plan.pp != 1,
-        "virtual_stages": plan.pp != 1,
+        "virtual_stages": plan.schedule == "interleaved",
         "stage_layers": len(set(layers)) > 1,
         "shard_group": _is_hybrid(plan),
         "recompute_layers": _is_partial(result),
@@ -224,26 +231,34 @@ def plan_flags(result: Prediction) -> list[str]:
 
 
 def _answer(result: Prediction, title: str) -> str:
+    flags, limit = listing(plan_flags(result), " ", title, 9), paragraph(limit_text(result), "Limit", 9)
+    return stacked(flags, *_figure_lines(result), limit)
+
+
+def _figure_lines(result: Prediction) -> Iterator[str]:
     low_s, high_s = result.step_time_range_s
     is_typical = result.typical_step_time_s == result.step_time_s
     typical = "" if is_typical else f" tuned, {figure(result.typical_step_time_s)} typical"
     speed = f"{figure(result.step_time_s)} s{typical} (likely {figure(low_s)} to {figure(high_s)})"
-    lines = [
-        listing(plan_flags(result), " ", title, 9),
-        listing([speed, f"{short(result.tokens_per_s)} tokens/s", f"{result.mfu:.1%} MFU"], ", ", "Step", 9),
-    ]
-    lines += [*_data_lines(result), *_run_lines(result)]
+    mfu = f"{result.mfu:.1%} MFU{'' if _train(result).precision in ('bf16', 'fp16') else ' of the 16-bit peak'}"
+    yield listing([speed, f"{short(result.tokens_per_s)} tokens/s", mfu], ", ", "Step", 9)
+    if result.padding_share is not None:
+        yield listing([f"{result.padding_share:.1%} of the tokens are padding", cut_text(result)], ", ", "Data", 9)
+    yield from _run_lines(result)
+    yield from _memory_lines(result)
+
+
+def _memory_lines(result: Prediction) -> Iterator[str]:
     headroom = f", plus {gib:g} of headroom," if (gib := result.job.system.headroom_gib) else ""
     fits_gpu = result.fits or (result.overflows_host and result.free_gib >= (gib or 0))
     verdict = "TIGHT" if result.memory_is_tight else "fits" if fits_gpu else "DOES NOT FIT"
     needs = f"needs {_gib(result.needed_gib, result)}{headroom} of {_gib(result.usable_memory_gib, result)} GiB a GPU"
     needs += f" for the worst batch, of {tokens:,} tokens" if (tokens := result.worst_batch_tokens) else ""
-    lines.append(paragraph(f"{verdict}: {needs}", "Memory", 9))
+    yield paragraph(f"{verdict}: {needs}", "Memory", 9)
     if result.host_memory_gib is not None:
         host = f"needs {result.host_memory_gib:,.0f} of {result.usable_host_memory_gib:,.0f} GiB a node"
         host = f"DOES NOT FIT: {host}; system.host_memory_gb gives yours" if result.overflows_host else host
-        lines.append(paragraph(host, "Host", 9))
-    return stacked(*lines, paragraph(limit_text(result), "Limit", 9))
+        yield paragraph(host, "Host", 9)
 
 
 def cut_text(result: Prediction) -> str:
@@ -255,20 +270,30 @@ def cut_text(result: Prediction) -> str:
     return f"{share} are {'left out, past' if train.objective == 'reward' else 'cut at'} {train.seq_len:,} tokens"
 
 
-def _data_lines(result: Prediction) -> Iterator[str]:
-    if result.padding_share is not None:
-        yield listing([f"{result.padding_share:.1%} of the tokens are padding", cut_text(result)], ", ", "Data", 9)
+def run_time_text(result: Prediction) -> str:
+    """328 days (likely 293 to 407 days)"""
+    return _with_likely(result, "days", lambda days: long_duration(days * 86_400))
+
+
+def run_cost_text(result: Prediction) -> str:
+    return _with_likely(result, "cost_usd", dollars)
+
+
+def _with_likely(result: Prediction, key: str, text_of: Callable[[float], str]) -> str:
+    ends = likely_range(result, key)
+    return text_of(getattr(result, key)) + (f" ({likely(*ends, text_of)})" if ends else "")
 
 
 def _run_lines(result: Prediction) -> Iterator[str]:
     system = result.job.system
     if result.days is not None:
-        run = [f"{short(result.tokens or 0)} tokens in {long_duration(result.days * 86_400)}"]
-        run += [] if _train(result).tokens else [f"{result.steps:,} steps"]
-        run.append(f"{short(result.gpu_hours or 0)} GPU-hours")
+        run = [f"{short(result.tokens or 0)} tokens in {run_time_text(result)}"]
+        run += [] if _train(result).tokens else [counted(result.steps or 0, "step")]
+        yield listing([*run, f"{short(result.gpu_hours or 0)} GPU-hours"], ", ", "Run", 9)
         if result.cost_usd is not None:
-            run.append(f"${short(result.cost_usd)} at ${system.usd_per_gpu_hour:.2f} a GPU-hour")
-        yield listing(run, ", ", "Run", 9)
+            yield paragraph(f"{run_cost_text(result)} at ${system.usd_per_gpu_hour:.2f} a GPU-hour", "Cost", 9)
+    elif _train(result).epochs:
+        yield paragraph("give --examples N and --lengths MEAN for the hours and dollars", "Run", 9)
     if result.tokens_per_s_per_mw:
         megawatts = figure(result.tokens_per_s / result.tokens_per_s_per_mw)
         yield listing(

@@ -20,6 +20,8 @@ from flopcast.report.training import (
     plan_flags,
     rank_text,
     ranking_key,
+    run_cost_text,
+    run_time_text,
     scaled,
 )
 from flopcast.report.visual.bars import Bar, bar_chart, thinned
@@ -33,7 +35,6 @@ from flopcast.report.visual.page import (
     likely,
     optional_figure,
     price_text,
-    ranged,
     sentence,
     tables_of,
     times,
@@ -136,15 +137,8 @@ def _verdict(result: Prediction) -> str:
         step = f"Memory is tight, and may run out. {step}"
     if result.days is None:
         return step
-    tokens, run_s, usd = short(result.tokens or 0), result.days * 86_400, result.cost_usd
-    cost = "" if usd is None else f" and cost {ranged(usd, run_range(result, usd), dollars)}"
-    return f"{step} {tokens} tokens take {ranged(run_s, run_range(result, run_s), long_duration)}{cost}."
-
-
-def run_range(result: Prediction, amount: float) -> tuple[float, float]:
-    """Days and dollars at the ends of the step's likely range, at the same goodput and price."""
-    low_s, high_s = result.step_time_range_s
-    return amount * low_s / result.step_time_s, amount * high_s / result.step_time_s
+    cost = "" if result.cost_usd is None else f" and cost {run_cost_text(result)}"
+    return f"{step} {short(result.tokens or 0)} tokens take {run_time_text(result)}{cost}."
 
 
 def _figures(result: Prediction) -> Iterator[Figure]:

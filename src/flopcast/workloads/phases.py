@@ -9,6 +9,7 @@ from flopcast.base.errors import InputError
 from flopcast.job.edit import has_section, phase_jobs
 from flopcast.job.validate import checked_value
 from flopcast.job.versions import current_version
+from flopcast.results.likely import Range, likely_range
 from flopcast.results.result import Result
 from flopcast.workloads.rl.result import RlPrediction
 from flopcast.workloads.training.result import Prediction
@@ -41,11 +42,11 @@ def in_phases(job: Mapping[str, Any], forecast: Callable[[Mapping[str, Any]], An
     results = [phase.result for phase in phases]
     return PhasedPrediction(
         fits=all(result.fits for result in results),
-        days=total(results, "days"),
-        days_range=likely_total(results, "days"),
-        gpu_hours=total(results, "gpu_hours"),
-        cost_usd=total(results, "cost_usd"),
-        cost_range_usd=likely_total(results, "cost_usd"),
+        days=_total(results, "days"),
+        days_range=_likely_total(results, "days"),
+        gpu_hours=_total(results, "gpu_hours"),
+        cost_usd=_total(results, "cost_usd"),
+        cost_range_usd=_likely_total(results, "cost_usd"),
         phases=phases,
         job={"phases": [{"name": phase.name} | to_builtins(phase.result.job) for phase in phases]},
         assumed=_labelled(phases, "assumed"),
@@ -67,18 +68,17 @@ def _phase(job: dict[str, Any], index: int, forecast: Callable[[Mapping[str, Any
     return Phase(name=name, result=result)
 
 
-def total(results: list[Any], key: str, end: int | None = None) -> float | None:
-    """`end` takes each phase at the low or the high end of its step's range."""
-    if not all(result.fits and getattr(result, key) is not None for result in results):
-        return None
-    ratios = (1.0 if end is None else result.step_time_range_s[end] / result.step_time_s for result in results)
-    return float(sum(ratio * getattr(result, key) for ratio, result in zip(ratios, results, strict=True)))
+def _total(results: list[Any], key: str) -> float | None:
+    is_known = all(result.fits and getattr(result, key) is not None for result in results)
+    return float(sum(getattr(result, key) for result in results)) if is_known else None
 
 
-def likely_total(results: list[Any], key: str) -> tuple[float, float] | None:
+def _likely_total(results: list[Any], key: str) -> Range | None:
     """A cluster that is slow in one phase is slow in the next, so errors do not cancel."""
-    low, high = total(results, key, 0), total(results, key, 1)
-    return None if low is None or high is None else (low, high)
+    if _total(results, key) is None:
+        return None
+    ranges = [ends for result in results if (ends := likely_range(result, key))]
+    return sum(low for low, _ in ranges), sum(high for _, high in ranges)
 
 
 def _labelled(phases: list[Phase], kind: str) -> list[str]:

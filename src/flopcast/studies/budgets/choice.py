@@ -77,3 +77,27 @@ def ranked_shapes(
     for shape in shapes_near(SIZES[best], vocab):
         score(shape)
     return sorted((shape for shape in scores if scores[shape] < math.inf), key=scores.__getitem__)
+
+
+def cheapest_over_life(
+    budget: LeastLoss, shape: Shape, served_tokens: int, rates_of: Callable[[Shape], Rates | None], vocab: int
+) -> tuple[LeastLifetimeCost, list[Shape]]:
+    """A loss to aim for, and the shapes that reach it within the budget, the cheapest over their life first.
+
+    The cheapest model for the loss of `shape` is smaller and trains past the budget. So the aim moves to the loss that
+    the smaller model reaches within it, until the cheapest stays the same.
+    """
+    tried = []
+    while shape not in tried:
+        tried.append(shape)
+        rates = rates_of(shape)
+        assert rates
+        goal = LeastLifetimeCost(budget.law, budget.score(shape.parameters, rates), served_tokens, budget.most_tokens)
+        ranked = ranked_shapes(goal, rates_of, Rates(*(rate / shape.parameters for rate in rates)), vocab) or [shape]
+        shape = ranked[0]
+
+    def is_in_budget(shape: Shape) -> bool:
+        rates = rates_of(shape)
+        return rates is not None and budget.score(shape.parameters, rates) <= goal.loss
+
+    return goal, list(filter(is_in_budget, ranked)) or tried[-1:]

@@ -16,7 +16,7 @@ from flopcast.results.evidence import general_error
 from flopcast.results.result import Result, amended
 from flopcast.studies.best import best_of
 from flopcast.studies.budgets.budget import Budget, budget_of
-from flopcast.studies.budgets.choice import Goal, LeastLifetimeCost, LeastLoss, Rates, ranked_shapes
+from flopcast.studies.budgets.choice import Goal, LeastLoss, Rates, cheapest_over_life, ranked_shapes
 from flopcast.studies.budgets.laws import ScalingLaw, load_law
 from flopcast.studies.budgets.shapes import Shape
 from flopcast.workloads.serving.result import ServingPrediction
@@ -44,7 +44,7 @@ class BudgetResult(Result, frozen=True, kw_only=True):
     law: ScalingLaw
     loss_note: str
     served_tokens: int | None = None
-    compute_optimal: BudgetPlan | None = None  # with tokens to serve: the budget's best, whose loss every plan reaches
+    compute_optimal: BudgetPlan | None = None  # with tokens to serve: the plan with the budget's lowest loss
     shapes: int
     layouts: int
     seconds: float
@@ -64,7 +64,7 @@ def plan_budget(
     """The dense models that reach the lowest loss within the days or the dollars, under a scaling law.
 
     The job needs only its `system`; its `train.tokens` are the most that there are. With `served_tokens`, prompts
-    included, the plans reach that same loss at the least cost of training and serving, and may train for longer.
+    included, the winner is the model that, trained on the budget, costs the least over its life for its loss.
     """
     started_s, notes = time.perf_counter(), Notes()
     top = checked_value(top, Top, "top")
@@ -74,9 +74,8 @@ def plan_budget(
     if not served and budget.serve != Serve():
         raise InputError("serve: has no use without the tokens to be served; give them (--served-tokens 10T).")
     assert budget.job.train
-    most_tokens = budget.job.train.tokens or MOST_TOKENS
-    goal: Goal = LeastLoss(scaling, budget.gpu_s, most_tokens)
-    shapes = ranked_shapes(goal, forecasts.training_rates, Rates(6 / budget.rough_flops_s), budget.vocab)
+    least_loss = LeastLoss(scaling, budget.gpu_s, budget.job.train.tokens or MOST_TOKENS)
+    shapes = ranked_shapes(least_loss, forecasts.training_rates, Rates(6 / budget.rough_flops_s), budget.vocab)
     if not shapes:
         raise InputError(f"No model can be trained on this budget. Of the last one tried: {forecasts.problem}")
     larger = [shape for shape in forecasts.searches if shape.parameters > 1.1 * shapes[0].parameters]
@@ -84,19 +83,14 @@ def plan_budget(
         notes.warn(
             "No larger model fits these GPUs, although it might reach a lower loss. Try more GPUs for less time."
         )
+    goal: Goal = least_loss
     compute_optimal = None
     if served:
-        first = shapes[0]
-        if (rates := forecasts.lifetime_rates(first)) is None:
+        if forecasts.lifetime_rates(shapes[0]) is None:
             raise InputError(f"serve: the budget's best model cannot be served as asked. {forecasts.problem}")
-        compute_optimal = forecasts.plan(first, goal, served)
-        goal = LeastLifetimeCost(scaling, compute_optimal.loss, served, most_tokens)
-        per_parameter = Rates(*(rate / first.parameters for rate in rates))
-        shapes = ranked_shapes(goal, forecasts.lifetime_rates, per_parameter, budget.vocab) or [first]
+        compute_optimal = forecasts.plan(shapes[0], least_loss, served)
+        goal, shapes = cheapest_over_life(least_loss, shapes[0], served, forecasts.lifetime_rates, budget.vocab)
     plans = _with_near_ties([forecasts.plan(shape, goal, served) for shape in shapes[:top]], scaling)
-    if served and (plans[0].days or 0) > 1.01 * budget.days:
-        over = f"{(plans[0].days or 0) / budget.days:.2f} times the budget"
-        notes.warn(f"The winner's training takes {over}, which serving pays back. compute_optimal keeps to it.")
     return BudgetResult(
         plans=plans,
         days=budget.days,
@@ -184,11 +178,10 @@ class _Forecasts:
         assert found and rates
         best = found.plans[0]
         step_tokens = round(best.tokens_per_s * best.step_time_s)
-        is_capped = isinstance(goal, LeastLoss)
-        steps = max(1, (math.floor if is_capped else round)(goal.tokens(shape.parameters, rates) / step_tokens))
+        steps = max(1, math.floor(goal.tokens(shape.parameters, rates) / step_tokens))
         while True:  # a shorter run's last checkpoint weighs more, so the rate is not quite constant
             run = predict_training(edited(best.job, {"train.tokens": steps * step_tokens}))
-            if not is_capped or steps == 1 or (run.days or 0) <= self.budget.days:
+            if steps == 1 or (run.days or 0) <= self.budget.days:
                 break
             steps = max(1, math.floor(steps * self.budget.days / (run.days or 1)))
         figures = structs.asdict(amended(run, assumed=best.assumed, warnings=[*found.warnings, *run.warnings]))

@@ -68,7 +68,7 @@ def memory_figures(setup: Setup, batch: PlanBatch, notes: Notes) -> PredictionFi
     notes.assume("memory margin", f"{fit.margin_bytes / GIB:.1f} GiB", reasons := _reasons(margin, share))
     wants_margin = fits and setup.job.system.headroom_gib is None
     if (warning := fit.warning(reasons)) and (wants_margin or not fit.fits):
-        notes.warn(f"{warning} If it runs, the allocator's retries can make a step take several times as long.")
+        notes.warn(f"{warning} If it runs, a step can take several times as long.")
     if wants_margin and host_is_tight:
         notes.warn(f"Host memory is tight, and may run out: the plan leaves under {HOST_SHARE:.0%} free.")
     stages = zip(
