@@ -5,7 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from flopcast import import_launch, predict, search
+from flopcast import InputError, import_launch, predict, search
 from flopcast.cli.commands import flopcast
 
 AXOLOTL = """
@@ -83,3 +83,25 @@ def test_lora_is_offered_for_a_model_that_one_card_cannot_train_whole():
     fixes = search(one_gpu("rtx-4080")).fixes
     assert any(fix.job.train.lora_rank and fix.job.software == "transformers" for fix in fixes)
     assert [fix.gpu_name == "rtx-4080" for fix in fixes] == [True] * (len(fixes) - 1) + [False]
+
+
+@pytest.mark.parametrize("tool", ["Axolotl", "LLaMA-Factory", "trl", "unsloth", "torchtune"])
+def test_a_tool_that_is_named_as_the_stack_is_pointed_to_the_trainer(tool):
+    with pytest.raises(InputError, match=f"{tool.lower()} has no profile of its own; .* transformers"):
+        predict(one_gpu("a100", lora_rank=8) | {"software": tool})
+
+
+def test_lora_under_deepspeed_crosses_nodes_on_all_their_nics():
+    def traffic_s(**software):
+        train = {"seq_len": 1024, "global_batch": 16, "lora_rank": 8}
+        job = {"model": "qwen3-8b", "system": {"gpu": "a100"}, "train": train, "plan": {"dp": 16, "zero": 3}}
+        return predict(job | {"software": {"base": "deepspeed"} | software}).step_breakdown_s["data_parallel"]
+
+    assert traffic_s() < traffic_s(traffic={"dp_nics_per_domain": 1}) / 3
+
+
+def test_a_models_counts_give_its_size_in_memory_and_only_the_cache_that_it_has():
+    llama, bert = (
+        CliRunner().invoke(flopcast, ["model", name]).stdout for name in ("llama-3.1-8b", "bert-base-uncased")
+    )
+    assert "15.0 GiB in 16 bits" in llama and "1.00 GiB for 8,192 tokens" in llama and "KV cache" not in bert

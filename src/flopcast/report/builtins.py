@@ -5,48 +5,65 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from flopcast.base.num import GIB
 from flopcast.report.text import figure, listing, paragraph, short, table
 
 Rows = Sequence[Mapping[str, Any]]
 
 
 def model_text(model: Mapping[str, Any]) -> str:
+    lines = [paragraph(f"{model['name']} ({model['model_type']})")]
+    lines += [paragraph(text, f"  {label}", 14) for label, text in model_facts(model).items()]
+    return "\n".join(lines + ([listing(model["assumed"], "; ", "  Assumed", 14)] if model["assumed"] else []))
+
+
+def model_facts(model: Mapping[str, Any]) -> dict[str, str]:
+    """By label. What the model does not have, such as an encoder's KV cache, is left out."""
     sizes, tied = model["sizes"], "tied" if model["tied_embeddings"] else "untied"
-    attention = "none"
-    if "head_dim" in sizes:
-        attention = f"{sizes['heads']} heads of {sizes['head_dim']}, {sizes['kv_heads']} KV heads"
-    kv = f"{model['kv_bytes_per_token']:,} bytes a token in 16 bits"
-    if model["window"]:
-        attention += f"; {model['windowed_layers']} layers see a window of {model['window']:,}"
-        kv += f", and {model['windowed_kv_bytes_per_token']:,} more for each token inside the window"
-    kv += f"; {model['kv_bytes_per_sequence']:,} for a sequence, with all states"
-    forward = (figure(model[f"forward_{part}_flops_per_token"] / 1e9) for part in ("matmul", "attention"))
     counts = f"{model['parameters']:,} ({short(model['parameters'])})"
     shape = f"{model['layers']} layers, width {sizes['embed']:,}"
     if "ffn" in sizes:
         shape += f", MLP width {sizes['ffn']:,}"
     if "expert" in sizes:
-        counts += f", of which a token uses {model['active_parameters']:,} ({short(model['active_parameters'])})"
+        counts += f", of which a token uses {short(model['active_parameters'])}"
         shape += f"; {sizes['top_k']} of {sizes['expert']} experts of width {sizes['expert_ffn']:,}"
-    if "kv_rank" in sizes:
-        attention += f", from a latent of {sizes['kv_rank']}"
-    if "scan_heads" in sizes:
-        attention += f"; other layers keep a state of {sizes['scan_heads']} x {sizes['scan_dim']} x {sizes['state']}"
     towers = ", ".join(f"{name} {short(count)}" for name, count in model["tower_parameters"].items())
+    halved = " (causal attention halved)" if model["kv_bytes_per_token"] or model["window"] else ""
+    training = figure(model["model_flops_per_token"] / 1e9)
+    forward = (figure(model[f"forward_{part}_flops_per_token"] / 1e9) for part in ("matmul", "attention"))
     facts = {
         "Parameters": counts,
-        **({"Towers": f"{towers} of those"} if towers else {}),
+        "Towers": f"{towers} of those" if towers else "",
+        "Weights": f"{figure(2 * model['parameters'] / GIB)} GiB in 16 bits",
         "Shape": shape,
-        "Attention": attention,
-        **({} if "patch" in sizes else {"Vocabulary": f"{sizes['vocab']:,}, {tied} embeddings"}),
-        "Training": f"{figure(model['model_flops_per_token'] / 1e9)} GFLOP a token at length {model['seq_len']:,}"
-        + (" (causal attention halved)" if model["kv_bytes_per_token"] or model["window"] else ""),
+        "Attention": _attention(model),
+        "Vocabulary": "" if "patch" in sizes else f"{sizes['vocab']:,}, {tied} embeddings",
+        "Training": f"{training} GFLOP a token at length {model['seq_len']:,}{halved}",
         "Forward": "{} GFLOP a token in weight GEMMs, {} in attention".format(*forward),
-        "KV cache": kv,
+        "KV cache": _kv_cache(model) if model["kv_bytes_per_sequence"] else "",
     }
-    lines = [paragraph(f"{model['name']} ({model['model_type']})")]
-    lines += [paragraph(text, f"  {label}", 14) for label, text in facts.items()]
-    return "\n".join(lines + ([listing(model["assumed"], "; ", "  Assumed", 14)] if model["assumed"] else []))
+    return {label: text for label, text in facts.items() if text}
+
+
+def _attention(model: Mapping[str, Any]) -> str:
+    sizes, text = model["sizes"], "none"
+    if "head_dim" in sizes:
+        text = f"{sizes['heads']} heads of {sizes['head_dim']}, {sizes['kv_heads']} KV heads"
+    if "kv_rank" in sizes:
+        text += f", from a latent of {sizes['kv_rank']}"
+    if model["window"]:
+        text += f"; {model['windowed_layers']} layers see a window of {model['window']:,}"
+    if "scan_heads" in sizes:
+        text += f"; other layers keep a state of {sizes['scan_heads']} x {sizes['scan_dim']} x {sizes['state']}"
+    return text
+
+
+def _kv_cache(model: Mapping[str, Any]) -> str:
+    text = f"{model['kv_bytes_per_token']:,} bytes a token in 16 bits"
+    if model["window"]:
+        text += f", and {model['windowed_kv_bytes_per_token']:,} more for each token inside the window"
+    states = ", with the states" if "scan_heads" in model["sizes"] else ""
+    return f"{text}; {figure(model['kv_bytes_per_sequence'] / GIB)} GiB for {model['seq_len']:,} tokens{states}"
 
 
 def builtins_text(listed: Mapping[str, Rows]) -> str:

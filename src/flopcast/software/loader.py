@@ -45,6 +45,7 @@ class Profiles(Generic[T]):
     tables: Callable[[], Table]
     vetted: Callable[[T], T] = lambda profile: profile  # refuses a user's profile whose facts do not fit together
     kept_evidence: tuple[str, ...] = ()  # the keys of `evidence` that still hold when a profile is changed
+    way_out: Callable[[str], str] = lambda name: ""  # for the name of a tool that has no profile of its own
 
     def names(self) -> tuple[str, ...]:
         return tuple(name for name in self.names_with_overlays() if "@" not in name)
@@ -87,6 +88,8 @@ class Profiles(Generic[T]):
         if (path := existing_path(base, folder)) is None:
             if is_file_name:
                 raise InputError(f"software: there is no file {quoted(base)}; check the path.")
+            if way_out := self.way_out(name):
+                raise InputError(f"software: {name} has no profile of its own; {way_out}.")
             raise unknown("software", self.what, base, self.names(), "A profile of your own also works.")
         if depth > _MOST_BASES:
             raise InputError(f"software.base: {quoted(base)} is its own base; end the chain at a built-in name.")

@@ -71,4 +71,14 @@ def _vetted(stack: Stack) -> Stack:
     return replace(stack, kernels=replace(stack.kernels, library=library))
 
 
-STACKS = Profiles("stacks", "training stack", Stack, _tables, _vetted)
+def _way_out(name: str) -> str:
+    """The fine-tuning tools differ in their defaults, so none of them is simply another name for the Trainer."""
+    if name.replace("-", "") in ("axolotl", "llamafactory", "trl", "swift", "msswift", "peft", "huggingface", "hf"):
+        return "it runs the Trainer, so name transformers, or give the tool's own file to `flopcast search`"
+    if name in ("unsloth", "torchtune"):
+        kernels = "rms_norm,rope,swiglu,lora,chunked_cross_entropy"
+        return f"the nearest is --software transformers --set train.fused_kernels={kernels}"
+    return ""
+
+
+STACKS = Profiles("stacks", "training stack", Stack, _tables, _vetted, way_out=_way_out)
