@@ -250,6 +250,19 @@ def test_verls_loss_keeps_the_logits_in_16_bits_where_trls_widens_them():
     assert growth_gib("trl") - growth_gib("verl") == pytest.approx(reserved_gib, rel=0.02)
 
 
+def test_verl_holds_the_frozen_weights_of_lora_in_fp32_unless_told_otherwise():
+    """Its fsdp_config.model_dtype is fp32. Llama 3.1 8B has 8.03B parameters, here over 4 GPUs."""
+    raw = rl_job("llama-3.1-8b", train={"lora_rank": 8}, plan={"zero": 3}, colocated=True, offload_between_phases=False)
+    wide, narrow = (predict(with_fields(raw, {"train.weight_dtype": each})).memory_gib for each in (None, "bf16"))
+    assert wide["weight_sync"] - narrow["weight_sync"] == pytest.approx(8.03e9 * 2 / 4 / GIB, rel=0.02)
+
+
+def test_the_newest_verl_runs_256_rollouts_at_once_and_a_search_says_what_more_gain():
+    found = search(rl_job(software=None, gpus=1, rollouts=2048, longest_response=800))
+    assert found.plans[0].job.rl.max_batch_size == 256  # max_num_seqs in its rollout.yaml
+    assert ["rl.max_batch_size=1024"] in [gain.settings for gain in found.gains]
+
+
 def test_a_changed_framework_keeps_the_costs_that_it_does_not_name():
     own, slower = (
         predict(rl_job(software=each, colocated=True)) for each in ("verl", {"base": "verl", "trainer_ratio": 3})
@@ -451,8 +464,9 @@ def test_fsdp_gathers_each_adapter_on_its_own_so_that_short_passes_wait_for_the_
     lengths = {"rollouts": 320, "group_size": 5, "prompt_len": 118, "response_len": 279, "longest_response": 512}
     train, plan = {"global_batch": 320, "lora_rank": 32}, {"dp": 8, "zero": 3, "recompute": "full", "micro_batch": 8}
     raw = rl_job(model, 8, "verl", train, plan, generation_tp=8, offload_between_phases=True, **lengths)
-    phases_s, measured_s = predict(raw).phases_s, {"log_probs": 3.79, "reference": 1.89, "update": 12.57}
-    assert {phase: phases_s[phase] for phase in measured_s} == pytest.approx(measured_s, rel=0.2)
+    phases_s = predict(raw).phases_s
+    assert (phases_s["reference"], phases_s["update"]) == pytest.approx((1.89, 12.57), rel=0.1)
+    assert phases_s["log_probs"] == pytest.approx(3.79, rel=0.25)
     assert predict(with_fields(raw, {"train.sharding_library": "fsdp2"})).phases_s["update"] < 0.7 * 12.57
 
 

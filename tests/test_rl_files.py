@@ -194,6 +194,13 @@ def test_dynamic_sampling_generates_the_files_first_round_or_else_as_dapo_does(t
     assert not import_launch(text, SHORT).warnings
 
 
+def test_a_models_folder_names_it_even_under_a_variable_that_is_not_set():
+    imported = import_launch(VERL.replace("Qwen/Qwen3-0.6B", "$DATA/models/Qwen3-0.6B"), SHORT)
+    assert "model: the shapes of qwen3-0.6b (by the name Qwen3-0.6B)" in imported.assumed
+    with pytest.raises(InputError, match="--model NAME"):
+        import_launch(VERL.replace("Qwen/Qwen3-0.6B", "$DATA/Qwen3-0.6B$SUFFIX"), SHORT).forecast()
+
+
 def test_gpus_that_the_user_gives_include_those_that_generate():
     assert read(SERVER + TRL, "plan.dp rl.rollouts", {"system.gpus": 10}) == [8, 128]
     assert read(f"{VERL} trainer.nnodes=$SLURM_NNODES", "plan.dp", {"system.gpus": 8}) == [8]

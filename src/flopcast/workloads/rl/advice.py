@@ -18,6 +18,7 @@ from flopcast.workloads.rl.search import Search
 
 MOST_DOUBLINGS = 7  # of the GPUs
 LORA_RANK = 32
+LARGE_BATCH = 1024  # of one replica, as by default in vLLM on an H100
 LEAST_SPEEDUP = 1.03  # for a setting to be worth listing
 _ARRANGED = ("rl.colocated", "rl.generation_gpus", "plan.dp", "plan.shard_group")  # they depend on the GPUs' split
 
@@ -109,6 +110,8 @@ def _other_settings(job: Job, loop: Loop) -> Iterator[Change]:
         yield Change("merged adapters", {"rl.merge_lora": True}, keeps_training=True)
     if loop.train.lora_rank and rl.trainer == "fsdp" and loop.train.sharding_library in (None, "fsdp"):
         yield Change("FSDP2", {"train.sharding_library": "fsdp2"})
+    if (size := rl.max_batch_size or loop.framework.max_batch_size) and size < min(LARGE_BATCH, loop.generated):
+        yield Change(f"{LARGE_BATCH:,} rollouts at once", {"rl.max_batch_size": LARGE_BATCH}, keeps_training=True)
     if rl.generation_cuda_graphs is False:
         yield Change("CUDA graphs in the engine", {"rl.generation_cuda_graphs": True}, keeps_training=True)
     if rl.padded:

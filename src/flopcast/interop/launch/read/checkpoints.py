@@ -23,6 +23,8 @@ def put_checkpoint(draft: Draft, written: Any, revision: str | None = None) -> s
         if is_known(name) and (preset := preset_of(name)):
             return published_format(name, preset) or "half"
         return format_in_name(name)
+    if not is_known(name) and is_known(folder := name.rstrip("/").rpartition("/")[2]) and preset_of(folder):
+        name = folder  # as in $HOME/models/Qwen3-8B
     if not name or not is_known(name):
         draft.need("model", None, f"the file has {shown(name)[:60]}" if name else "")
         return None
