@@ -202,6 +202,17 @@ def test_gpus_are_compared_by_time_dollars_and_energy():
     assert b200.cost_usd is None and "b200" in found.warnings[0]
 
 
+def test_gpus_are_compared_for_rl_by_their_best_arrangements(tmp_path):
+    load = {"rollouts": 16, "prompt_len": 64, "response_len": 64, "steps": 100}
+    raw = {"model": "llama-3.2-1b", "system": {"gpu": "h100", "gpus": 1}, "rl": load}
+    small = {"gpu": {"base": "a100", "memory_gb": 8}}
+    h100, a100 = flopcast.compare_gpus(raw, [small, "h100=2"]).gpus
+    assert h100.step_time_s == flopcast.search(raw).plans[0].step_time_s
+    assert h100.cost_usd == pytest.approx(100 * h100.step_time_s / 3600 * 2)
+    assert a100.outcome == "out of memory"
+    assert "h100-sxm  colocated, engine tp1, trainer dp1" in run(tmp_path, raw, "--compare", "h100").stdout
+
+
 def test_a_gpu_that_cannot_serve_the_job_is_a_row_with_its_reason():
     found = flopcast.compare_gpus(ONE_USER | {"model": "llama-3.1-70b", "system": None}, "l4,b200=6")
     assert [(each.gpu, each.outcome) for each in found.gpus] == [("b200", "fits"), ("l4", "out of memory")]

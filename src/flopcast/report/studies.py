@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from flopcast.report import serving, training
+from flopcast.report import rl, serving, training
 from flopcast.report.forecasts import forecast_page, forecast_plots
 from flopcast.report.serving_page import fleet_name
 from flopcast.report.text import (
@@ -45,6 +45,8 @@ from flopcast.results.likely import is_too_close, likely_range
 from flopcast.studies.best import WORKING, Forecast, is_by_fleet_size
 from flopcast.studies.compare import GpuComparison, GpuRow, deciding_keys
 from flopcast.studies.whatif import HardwareChange, WhatIf
+from flopcast.workloads.rl.result import RlPrediction
+from flopcast.workloads.serving.result import ServingPrediction
 from flopcast.workloads.training.result import Prediction
 
 NAME_WIDTH = 20
@@ -136,12 +138,15 @@ def _heading(result: Forecast, gpu: str | None = None, count: str | None = None)
     result = structs.replace(result, gpu_name=gpu or result.gpu_name)
     if isinstance(result, Prediction):
         return training.heading(result, count)
-    return serving.heading(result.to_dict())
+    if isinstance(result, RlPrediction):
+        return "\n".join(map(paragraph, rl.heading_lines(result)))
+    return serving.heading(result.to_dict(), has_load=True)
 
 
 def _speed(result: Forecast) -> str:
     if isinstance(result, Prediction):
         return f"{duration(result.step_time_s)} a step, {figure(result.tokens_per_s)} tokens/s, {result.mfu:.1%} MFU"
+    assert isinstance(result, ServingPrediction)
     rate = f"{figure(result.tokens_per_s_per_gpu or 0)} output tokens/s a GPU"
     return f"{counted(result.gpus, 'GPU')}, {rate}, {duration(result.latency_s or 0)} a request"
 
@@ -152,11 +157,11 @@ def _gain_cells(change: HardwareChange, found: WhatIf) -> dict[str, str]:
         return {"speed-up": change.outcome}
     unranked = "now fits" if change.outcome == "fits" else change.outcome
     cells = {"speed-up": unranked if change.speedup is None else _marked(change.speedup, change.outcome)}
-    if not isinstance(result, Prediction):
+    if isinstance(result, ServingPrediction):
         return cells | {"GPUs": f"{result.gpus:,}", "latency s": figure(result.latency_s or 0)}
     if change.same_plan_speedup is not None:
         cells["same plan"] = f"{change.same_plan_speedup:.2f}x"
-    return cells | {"step s": figure(result.step_time_s)}
+    return cells | {"step s": figure(result.step_time_s or 0)}
 
 
 def _marked(speedup: float, outcome: str) -> str:
@@ -173,7 +178,8 @@ def _figures(row: GpuRow, longest_days: float | None) -> dict[str, str]:
     if row.step_time_s is not None:
         unit, per_day = run_unit(longest_days)
         cells |= {"step s": cell(row.step_time_s), unit: cell(row.days, per_day), "$/hour": cell(row.usd_per_gpu_hour)}
-        return cells | {"dollars": cell(row.cost_usd, form=short), "MWh": cell(row.energy_kwh, 1e-3)}
+        energy = {"MWh": cell(row.energy_kwh, 1e-3)} if row.energy_kwh else {}  # RL has no forecast of it
+        return cells | {"dollars": cell(row.cost_usd, form=short)} | energy
     cells |= {"GPUs": f"{row.gpus:,}", "tok/s/GPU": cell(row.tokens_per_s_per_gpu), "latency s": cell(row.latency_s)}
     return cells | {"$/Mtok": cell(row.usd_per_million_tokens), "J/token": cell(row.energy_j_per_token)}
 
@@ -185,7 +191,10 @@ def _layouts(title: str, results: dict[str, Forecast]) -> str:
     if trained := [result for result in results.values() if isinstance(result, Prediction)]:
         rows = [{"": name} | training.layout_cells(result) for name, result in zip(names, trained, strict=True)]
         return f"{title}\n{keyed_table(rows, '', *training.LAYOUT_WORDS)}"
-    pools = (serving.pools_text(result.to_dict()["job"]["plan"]) for result in results.values())
+    pools = (
+        _layout(result) if result.job.rl else serving.pools_text(result.to_dict()["job"]["plan"])
+        for result in results.values()
+    )
     return f"{title}\n" + table(list(zip(names, pools, strict=True)), "<<")
 
 
@@ -212,6 +221,9 @@ def _new_layout(base: Forecast, result: Forecast | None) -> str:
 def _layout(result: Forecast | None) -> str:
     if result is None or not result.fits:
         return ""
+    if isinstance(result, RlPrediction):
+        [cells] = rl.ranking_rows([result])
+        return f"{cells['GPUs']}, engine tp{cells['gen tp']}, trainer {cells['trainer']}"
     return split_text(result) if isinstance(result, Prediction) else fleet_name(result.job.plan)
 
 

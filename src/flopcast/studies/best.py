@@ -1,4 +1,4 @@
-"""The best that a training or serving job can do, and how two such answers compare."""
+"""The best that a training, RL or serving job can do, and how two such answers compare."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -14,6 +14,8 @@ from flopcast.job.schema import Job
 from flopcast.job.validate import plain_key
 from flopcast.models.sources import load_model
 from flopcast.studies.workers import local_workers, worker_count
+from flopcast.workloads import rl
+from flopcast.workloads.rl.result import RlPrediction
 from flopcast.workloads.serving.pool import reusing_runs
 from flopcast.workloads.serving.result import ServingPrediction
 from flopcast.workloads.serving.search.cheapest import cheapest_fleet
@@ -22,7 +24,7 @@ from flopcast.workloads.training.result import Prediction
 from flopcast.workloads.training.search.best import fastest_plan
 from flopcast.workloads.training.search.variants import Outcome, training_job
 
-Forecast: TypeAlias = Prediction | ServingPrediction
+Forecast: TypeAlias = Prediction | RlPrediction | ServingPrediction
 WORKING: tuple[Outcome, ...] = ("fits", "tight")
 
 
@@ -37,11 +39,12 @@ class Best(NamedTuple):
         return self.result if self.outcome in WORKING else None
 
 
-def studied_job(raw: object, notes: Notes) -> Job:
+def studied_job(raw: object, notes: Notes, *, takes_rl: bool = False) -> Job:
     """The checked job, for one kind of GPU. Its model is resolved, so that no variant reads a file or asks the hub."""
     if isinstance(raw, Mapping):  # a sweep's file will do
         raw = {key: value for key, value in raw.items() if plain_key(key) != "sweep"}
-    job = edited(raw, {}) if has_section(raw, "serve") else training_job(raw)
+    is_other = has_section(raw, "serve") or (takes_rl and has_section(raw, "rl"))
+    job = edited(raw, {}) if is_other else training_job(raw)
     if job.serve and job.serve.other_gpus:
         notes.warn("serve.other_gpus is ignored: each answer here is for one kind of GPU.")
         job = edited(job, {"serve.other_gpus": None})
@@ -52,6 +55,9 @@ def studied_job(raw: object, notes: Notes) -> Job:
 def best_of(job: Job) -> Best:
     """Searches what the plan leaves open. A job that is refused is an outcome, not an error."""
     try:
+        if job.rl:
+            arrangements = rl.search_plans(job, 1)
+            return judged(arrangements.closest or arrangements.plans[0])
         if job.serve is None:
             return judged(fastest_plan(job))
         found = cheapest_fleet(job)
@@ -70,6 +76,8 @@ def judged(result: Forecast) -> Best:
     if isinstance(result, Prediction):
         tight = f"It leaves {result.free_gib:,.1f} GiB free, and the margin is {result.memory_margin_gib:,.1f} GiB."
         return Best("fits", result) if result.is_safe else Best("tight", result, tight)
+    if isinstance(result, RlPrediction):
+        return Best("fits", result) if result.is_safe else Best("tight", result, "Its memory is tight.")
     reason = _missed_limit(result)
     return Best("too slow" if reason else "fits", result, reason)
 
@@ -88,6 +96,8 @@ def _missed_limit(result: ServingPrediction) -> str | None:
 def _shortfall(result: Forecast) -> str:
     if isinstance(result, ServingPrediction):
         return f"It needs {result.shortfall_gib or 0.0:,.1f} GiB more on a GPU."
+    if isinstance(result, RlPrediction):
+        return "No arrangement of the engine and the trainer fits."
     if (lacking_gib := (result.job.system.headroom_gib or 0) - result.free_gib) <= 0 and result.overflows_host:
         lacking_gib = (result.host_memory_gib or 0) - (result.usable_host_memory_gib or 0)
         return f"It needs {lacking_gib:,.1f} GiB more host memory a node."

@@ -76,7 +76,8 @@ def compare_gpus(
     started_s, notes, offers = time.perf_counter(), Notes(), _offers(gpus)
     own_gpu = any(field_of(with_fields(job, {}), field) for field in ("system.gpu", "system.instance"))
     names = [load_chip(offer.gpu, Notes())[0].name for offer in offers]
-    job = studied_job(job if own_gpu else with_fields(plain(job), {"system.gpu": offers[0].gpu}), notes)
+    job = job if own_gpu else with_fields(plain(job), {"system.gpu": offers[0].gpu})
+    job = studied_job(job, notes, takes_rl=True)
     own_name, own_price = load_chip(job.system.gpu, Notes())[0].name, job.system.usd_per_gpu_hour
     prices = [
         own_price if offer.usd_per_gpu_hour is None and name == own_name else offer.usd_per_gpu_hour
@@ -158,7 +159,7 @@ def _comparable(job: Job, notes: Notes) -> Job:
     if job.system.instance:
         notes.warn(f"Only its own GPU is on {job.system.instance}; to compare instances, sweep system.instance.")
         job = edited(job, {"system.gpus": gpus_to_fill(job)}) if job.train else job
-    if job.train and not has_run_length(job.train):
+    if job.train and not job.rl and not has_run_length(job.train):
         notes.assume("train.tokens", "1T", "for days, dollars and energy")
         return edited(job, {"train.tokens": USUAL_TOKENS})
     return job
