@@ -100,7 +100,7 @@ def test_letter_case_hyphens_and_words_for_switches():
 
 
 @pytest.mark.parametrize("form", TEXTS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("suffix_tells", [True, False])
 def test_files_as_people_save_them(tmp_path, form, encoding, suffix_tells):
     path = tmp_path / f"job.{form.upper() if suffix_tells else 'txt'}"
@@ -109,7 +109,7 @@ def test_files_as_people_save_them(tmp_path, form, encoding, suffix_tells):
 
 
 @pytest.mark.parametrize("text", ["{}", "m,k,n,Time (µs)\n1,2,3,4\n", "model: gpt2 # café", "name: “Müller” × 2 €…"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_no_encoding_changes_a_character(text, encoding):
     assert decode(text.encode(encoding), "file") == text
 
@@ -145,6 +145,7 @@ def test_valid_utf8_is_never_taken_for_another_encoding(text):
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.yaml", b"[" * 5000, "not valid YAML"),
         ("a.yaml", b"\x89PNG\r\n\x1a\n\0\0\0", "not a text file"),
+        ("a.yaml", "model: gpt2".encode("utf-16-le"), "save it as UTF-8"),  # without a byte-order mark
         ("a.yaml", b"#" * (2**20 + 1), "limited to"),
     ],
     ids=lambda each: str(each)[:30],

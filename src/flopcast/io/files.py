@@ -1,7 +1,6 @@
 """Reading files as people save them, and writing files whole or not at all."""
 
 import errno
-import json
 import os
 import sys
 from codecs import BOM_UTF8
@@ -20,6 +19,7 @@ from flopcast.io.syntax import parse
 from flopcast.io.syntax import parse_value as parse_value
 
 FILES_READ: ContextVar[set[Path] | None] = ContextVar("files read", default=None)  # where a command keeps track
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _PIPED_IN = ContextVar("standard input", default=b"")
 _SENT: ContextVar[Mapping[str, bytes] | None] = ContextVar("files in place of the disk", default=None)
 
@@ -192,12 +192,12 @@ def decode(data: bytes, name: str) -> str:
     """Unicode or Windows-1252, with plain line ends."""
     from charset_normalizer import from_bytes
 
-    data = data.removeprefix(BOM_UTF8)  # one stray Windows-1252 byte would otherwise turn it into three letters
-    # With no sample to weigh (chunk_size=0), valid Unicode always wins. Statistics misread some short UTF-8 files.
-    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
-    match = from_bytes(data, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False).best()
+    # With no sample to weigh (chunk_size=0), valid Unicode always wins. Statistics misread some short files.
+    match = from_bytes(
+        data.removeprefix(BOM_UTF8), steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
     if match is None or "\0" in (text := str(match)):
-        raise InputError(f"{name}: not a text file; save it as UTF-8.")
+        raise InputError(f"{name}: not a text file; unzip or export it, and save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").rstrip("\x1a")
 
 
