@@ -46,6 +46,7 @@ def read(tmp_path):
         lines("10\t{rest}", "prompt_tokens\tcompletion_tokens"),
         lines("10,{rest},{n}", "prompt_len,response_len,total_tokens"),
         lines('{{"id": "a", "length": {n}}}'),
+        lines('{{"messages": [{{"content": "Hi"}}], "Length": {n}}}'),
         "\n".join(json.dumps({"input_ids": [0] * length}) for length in LENGTHS),
         json.dumps(LENGTHS),
         json.dumps({"lengths": LENGTHS}, indent=1),
@@ -107,7 +108,9 @@ def test_examples_without_tokens_are_left_out_aloud(read):
         ("characters\n400\n100\n", "head the column"),
         ("length,tokens\n400,100\n", "could both be"),
         ("prompt_len,chars\n400,100\n", "head the column"),
-        ('{"instruction": "Say hi", "output": "Hi"}\n', "head the column"),
+        ('{"instruction": "Say hi", "output": "Hi"}\n', "is the dataset itself"),
+        ('{"messages": [{"role": "user", "content": "Hi"}]}\n', "is the dataset itself"),
+        ('{"turns": ["Hi", "Hello"]}\n', "is not a number"),
         ("length\n99999999999\n", "from 0 to 67,108,864"),
     ],
 )

@@ -30,6 +30,7 @@ _ROLES = {
     "count": "counts?|n|((n|num)_?)?(examples|samples|rows|sequences)|freq(uency)?|occurrences|proportion|percent",
 }
 _NOT_TOKENS = re.compile(r"^id$|index|char|word|byte", re.IGNORECASE)
+_TEXT = re.compile("messages|conversations?|text|content|instruction|prompt|question|input|chosen|rejected")
 _COLUMN_OF_LENGTHS = re.compile(r"(^|_)(len|lengths?|counts?)$|^(n|num|total)_?tokens$")  # and not of token ids
 _MEAN = "(mean|avg|average|median)"
 _NUMBERS = re.compile(r"[-\d\s.,;|\"'e+]*\d[\s.,;|\"']*")
@@ -66,6 +67,7 @@ def _parsed(text: str, name: str) -> tuple[list[str], dict[str, Array]]:
     """The headings of the columns that are read, and their numbers by role."""
     table = _table(text, name)
     _refuse_summary(text, table, name)
+    _refuse_dataset(table, name)
     columns = _columns(table.headings, name)
     headings = [table.headings[column] for column in columns.values()]
     return headings, {role: _whole_numbers(table, column) for role, column in columns.items()}
@@ -77,6 +79,15 @@ def _refuse_summary(text: str, table: Table, name: str) -> None:
     if in_header or re.search(rf'^"?{_MEAN}"?[,;\t ]+"?\d', text, re.IGNORECASE | re.MULTILINE):
         way_out = "list only examples, or give train.lengths.mean and train.lengths.spread"
         raise InputError(f"{name}: has statistics, which are no lengths; {way_out}.")
+
+
+def _refuse_dataset(table: Table, name: str) -> None:
+    """Examples may stand beside their lengths, but not in place of them."""
+    first = table.rows[0].cells
+    texts = {column for column, cell in first.items() if _TEXT.fullmatch(column) and re.search(r"[^\d.,]", cell)}
+    if texts and _roles(first.keys() - texts).keys() <= {"count"}:
+        way_out = "give a file of its examples' lengths in tokens, or their mean, as in --lengths 600"
+        raise InputError(f"{name}: is the dataset itself; {way_out}.")
 
 
 def _binned(lengths: Array, counts: Array, seq_len: int) -> tuple[list[int], list[int]]:
@@ -126,15 +137,15 @@ def _table(text: str, name: str) -> Table:
 
 def _unnamed(text: str, name: str) -> Table:
     """Without a header that we know: one column, alone or after the rows' numbers, or else one line."""
-    lines = [(number, line.strip(" \t,;")) for number, line in enumerate(text.split("\n", MAX_ROWS + 1), 1)]
-    if len(lines) > MAX_ROWS + 1:
-        raise InputError(f"{name}: past the limit of {MAX_ROWS:,} rows; a random sample of the dataset will do.")
+    _check_rows(text.count("\n"), name)
+    lines = [(number, line.strip(" \t,;")) for number, line in enumerate(text.split("\n"), 1)]
     lines = [(number, line) for number, line in lines if line and not line.startswith(("#", "```"))]
-    heading = lines[0][1] if lines else ""
+    heading = lines[0][1][-1000:] if lines else ""
     if re.match(r"\s*[,;\t]", text) or not _NUMBERS.fullmatch(heading):  # pandas leaves its index without a name
         lines = lines[1:]
     if len(lines) == 1:
-        lines = [(lines[0][0], cell) for cell in re.split(r"[,;\s]+", lines[0][1])]
+        _check_rows(len(cells := re.split(r"[,;\s]+", lines[0][1], maxsplit=MAX_ROWS)), name)
+        lines = [(lines[0][0], cell) for cell in cells]
     split = [re.split(r"[,;\s]+", line, maxsplit=1) for _, line in lines]
     if any([cells[0] for cells in split] == [*map(str, range(first, first + len(split)))] for first in (0, 1)):
         lines = [(number, cells[-1]) for (number, _), cells in zip(lines, split, strict=True)]
@@ -144,9 +155,14 @@ def _unnamed(text: str, name: str) -> Table:
     return Table(name, {"length": "length"}, rows, {})
 
 
+def _check_rows(count: int, name: str) -> None:
+    if count > MAX_ROWS:
+        raise InputError(f"{name}: past the limit of {MAX_ROWS:,} rows; a random sample of the dataset will do.")
+
+
 def _json_rows(text: str, name: str) -> Iterator[Row]:
-    """Of each line, or of each item of one list. A list of token ids stands for its length."""
-    keys: list[str] = []
+    """Of each line, or of each item of one list."""
+    keys: dict[str, str] = {}  # by column name
     for place, content in json_documents(text, name, MAX_ROWS):
         if isinstance(content, InputError):
             raise InputError(f"{place}: {content}")
@@ -154,10 +170,17 @@ def _json_rows(text: str, name: str) -> Iterator[Row]:
             content = _by_rows(content)
         for index, item in enumerate(content if isinstance(content, list) else [content], 1):
             record = item if isinstance(item, Mapping) and item else {"length": item}
-            keys = keys or [*record][:100]
-            cells = ((column_name(key), record.get(key, "")) for key in keys)
+            is_first, keys = not keys, keys or {column_name(key): key for key in islice(record, 100)}
             where = f"{place}, item {index}" if isinstance(content, list) else place
-            yield Row(where, {key: str(len(cell) if isinstance(cell, list) else cell) for key, cell in cells})
+            yield Row(where, {column: _cell(record.get(key, "")) for column, key in keys.items()})
+            if is_first:  # which gives the headings; of the others, only what can be a length is kept
+                keys = {column: key for column, key in keys.items() if _roles([column])} or dict([keys.popitem()])
+
+
+def _cell(value: Any) -> str:
+    """A list of token ids stands for its length."""
+    are_ids = isinstance(value, list) and all(isinstance(item, int) for item in value[:1])
+    return str(len(value) if are_ids else value)
 
 
 def _by_rows(document: Mapping[str, Any]) -> Any:
