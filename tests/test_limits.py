@@ -2,28 +2,37 @@
 
 import json
 import math
+from functools import partial
 
 import pytest
 from helpers import job, kernel_job, read_documents
 from msgspec import structs
+from run_files import saved
 from serving_jobs import serving
 
 from flopcast import InputError, predict, validate
+from flopcast.base.notes import Notes
 from flopcast.hardware.chip import Figures
+from flopcast.interop.job_files import read_job
 from flopcast.io.files import parse_mapping
+from flopcast.io.streams import TextStream
 from flopcast.job.edit import with_fields
 from flopcast.job.kernels import Gemm
 from flopcast.job.schema import Plan, Serve, System, Train
 from flopcast.software.profile import Kernels, Memory, Overlap
 from flopcast.workloads.serving.request_traces import read_trace
+from flopcast.workloads.training.lengths_file import read_lengths
 
 TRACE = "arrival_s,input_len,output_len"
 DOUBLING = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(70))
+POD = "apiVersion: v1\nspec: {image: vllm, env: [{name: A, value: %s}], args: ['%s']}"
+read_launch = partial(read_job, fields={})
 PAST = {
     "aliases.yaml": (read_documents, lambda: DOUBLING, "100,000 values"),
     "chain.yaml": (read_documents, lambda: CHAIN, "nested too deeply"),
     "itself.yaml": (read_documents, lambda: "a: &a [*a]", "the alias 'a'"),
+    "strings.yaml": (read_documents, lambda: f"- &a {'x' * 100_000}" + "\n- *a" * 100, "100,000 values"),
     "long.toml": (read_documents, lambda: "#" * (2**20 + 1), "TOML is limited to 1 MiB"),
     "dots.toml": (read_documents, lambda: "x = {" + "a." * 50_000 + "a = 1}", "nested too deeply"),
     "values.json": (read_documents, lambda: "[" + "1," * 1_000_000 + "1]", "1,000,000 values"),
@@ -34,15 +43,18 @@ PAST = {
     "columns.csv": (read_trace, lambda: TRACE + ",x" * 1000 + "\n0,1,1", "1,000 columns"),
     "cells.csv": (read_trace, lambda: TRACE + "," * 900 + "\n0,1,1" * 20_000, "12,000,000 cells"),
     "timings.csv": (validate, lambda: "m,k,n,time_s" + "\n1,1,1,1" * 100_001, "100,000 rows"),
+    "line.txt": (lambda path: read_lengths(path, 1, Notes()), lambda: "1," * 2_000_001, "2,000,000 rows"),
+    "bomb.log.gz": (lambda path: list(TextStream(path)), lambda: "\n" * 2**22, "200:1"),
+    "key.json": (read_launch, lambda: json.dumps({"train_batch_size": 1, "k" * 1001: 1}), "1,000 characters"),
+    "pod.yaml": (read_launch, lambda: POD % ("x" * 1100, "$(A)" * 1000), "1 MiB"),
 }
 
 
 @pytest.mark.parametrize("name", PAST)
 def test_a_file_past_a_limit(tmp_path, name):
     read, text, message = PAST[name]
-    (tmp_path / name).write_text(text())
     with pytest.raises(InputError, match=f"{name}.*{message}"):
-        read(str(tmp_path / name))
+        read(saved(tmp_path, text(), name))
 
 
 def test_a_file_past_the_limit_on_size(tmp_path):

@@ -2,10 +2,12 @@
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_STREAM_BYTES = 4 * 2**30  # a log or a trace, unzipped, which is read piece by piece
+MAX_GZIP_RATIO = 200  # beyond the first few MiB; logs and traces shrink 10 to 50 times
 MAX_TRACE_EVENTS = 20_000_000
 MAX_HANDWRITTEN_BYTES = 2**20  # YAML and TOML, which are read at about a megabyte a second
 MAX_NESTING = 64
 MAX_YAML_VALUES = 100_000  # with each alias counted as all that it stands for
+YAML_VALUE_CHARS = 100  # a longer string counts as several values
 MAX_JSON_BRACKETS = 4_000_000  # lists and objects in a file; an empty one takes 64 bytes of memory for 3 of text
 MAX_JSON_VALUES = 1_000_000  # in one document; each line of JSON Lines is one
 MAX_NAME_LENGTH = 10_000

@@ -10,11 +10,12 @@ from typing import Any
 
 from flopcast.base.errors import InputError
 from flopcast.io.files import name_of, note_input, read_bytes, require_files, sent_file
-from flopcast.io.limits import MAX_STREAM_BYTES
+from flopcast.io.limits import MAX_GZIP_RATIO, MAX_STREAM_BYTES
 
 BLOCK = 2**16  # characters, at least, in each block but the last
 _PIECE = 2**12  # characters; small, since damage to a gzipped file loses the piece that it is in
 _GZIP_MARK = b"\x1f\x8b"
+_ALWAYS_UNZIPPED = 2**21  # characters, however well they shrink
 
 
 class TextStream:
@@ -38,7 +39,9 @@ class TextStream:
                 text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors="replace")
                 while piece := text.read(_PIECE):
                     self._check_size(size := size + len(piece))
-                    pieces.append(piece)
+                    if size > _ALWAYS_UNZIPPED and file.seekable() and size > MAX_GZIP_RATIO * file.tell():
+                        raise InputError(f"{self.name}: past the limit of {MAX_GZIP_RATIO}:1 for gzip; unzip it.")
+                    pieces.append(piece.replace("\xa0", " "))
                     if len(pieces) * _PIECE == BLOCK:
                         yield "".join(pieces) + text.readline(_PIECE)
                         pieces = []

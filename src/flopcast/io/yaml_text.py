@@ -9,7 +9,7 @@ from yaml.constructor import ConstructorError
 from yamlcore import CCoreLoader
 
 from flopcast.base.errors import InputError, quoted
-from flopcast.io.limits import MAX_NESTING, MAX_YAML_VALUES, TOO_DEEP
+from flopcast.io.limits import MAX_NESTING, MAX_YAML_VALUES, TOO_DEEP, YAML_VALUE_CHARS
 
 
 def yaml_documents(text: str, name: str) -> list[Any]:
@@ -54,7 +54,8 @@ class _Loader(Composer, CCoreLoader):  # type: ignore[misc]
             raise _refusal(event, TOO_DEEP)
         if not isinstance(event, yaml.AliasEvent):
             self.anchors.clear()  # YAML 1.2 lets an anchor's name be used again, and PyYAML does not
-            self._values, self._depth = before + 1, self._depth + 1
+            self._values += 1 + len(getattr(event, "value", "")) // YAML_VALUE_CHARS
+            self._depth += 1
             node = super().compose_node(parent, index)
             self._anchored[event.anchor], self._depth = (node, self._values - before), self._depth - 1
         elif event.anchor in self._anchored:

@@ -9,7 +9,7 @@ from flopcast.base.errors import InputError, quoted
 from flopcast.interop.launch.draft import Draft
 from flopcast.interop.launch.options import MAX_OPTIONS
 
-MOST_WORDS = 1000
+MOST_WORDS, MOST_FILLED_CHARS = 1000, 2**20
 _OWN_PROGRAM = re.compile(r"(\S*/)?(sh|bash|python[\d.]*|vllm|sglang)")
 # Kubernetes' own API groups, and LeaderWorkerSet, whose leader states the whole of an engine's command.
 _KNOWN_API = re.compile(r"([a-z]+/|[a-z.]+\.k8s\.io/|leaderworkerset\.x-k8s\.io/)?v\w+")
@@ -58,6 +58,10 @@ def _lines_of(node: Mapping[Any, Any], draft: Draft, *, is_compose: bool) -> lis
         own = {name: _interpolated(value, draft) for name, value in own.items()}
         words = [_interpolated(word, draft) for word in words]
     else:
+        if "".join(words).count("$(") * max(map(len, own.values()), default=0) > MOST_FILLED_CHARS:
+            raise InputError(
+                f"env: could fill the command past the limit of {MOST_FILLED_CHARS >> 20} MiB; shorten it."
+            )
         words = [_referring(word, own | draft.environment) for word in words]
     if "image" in node and not _OWN_PROGRAM.fullmatch(words[0][:200]):
         words.insert(0, _interpolated(str(node["image"]), draft))

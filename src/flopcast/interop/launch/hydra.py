@@ -3,15 +3,16 @@
 import math
 import posixpath
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 from flopcast.base.errors import InputError, quoted
 from flopcast.interop.launch.options import Words, flattened
 from flopcast.interop.launch.shell.values import as_run, is_known, shown
 
-MAX_FILES, MAX_HOPS = 32, 16
+MAX_FILES, MAX_HOPS, MAX_CHARS = 32, 16, 1000
 _OVERRIDE = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w.@/-]*)(?:=(.*))?", re.ASCII | re.DOTALL)
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None, "": None}
 _INNERMOST = re.compile(r"\$\{([^${}]*)\}")
@@ -39,17 +40,19 @@ def inherited(table: Mapping[Any, Any], path: str, parent_at: Callable[[str], Ma
     """The file's keys, on top of those of the files that its `defaults` name from its own folder."""
     paths: list[str] = []
 
-    def merged(own: Mapping[Any, Any], path: str) -> dict[str, Any]:
+    def merged(own: Mapping[Any, Any], path: str, heirs: tuple[str, ...]) -> dict[str, Any]:
         paths.append(path)
+        if path in heirs:
+            raise InputError(f"defaults: {quoted(shown(path))} inherits from itself; remove it from its `defaults`.")
         if len(paths) > MAX_FILES:
-            raise InputError(f"defaults: {quoted(shown(path))} inherits from itself, or too many files; check them.")
+            raise InputError(f"defaults: past the limit of {MAX_FILES} files; give one file with all the settings.")
         keys: dict[str, Any] = {}
         for name in parents_of(own):
             parent = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
-            keys = _under(keys, merged(parent_at(parent), parent))
+            keys = _under(keys, merged(parent_at(parent), parent, (*heirs, path)))
         return _under(keys, flattened({key: value for key, value in own.items() if key != "defaults"}))
 
-    return merged(table, path)
+    return merged(table, path, ())
 
 
 def parents_of(table: Mapping[Any, Any]) -> list[str]:
@@ -60,26 +63,36 @@ def parents_of(table: Mapping[Any, Any]) -> list[str]:
 
 def _under(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """A null, or NeMo-RL's `_override_`, drops all that a section inherits."""
-    dropped = tuple(f"{key}." for key, value in own.items() if value is None)
-    dropped += tuple(key.removesuffix("_override_") for key in own if key.endswith("._override_") and own[key])
-    kept = {key: value for key, value in base.items() if not key.startswith(dropped)}
+    dropped = {f"{key}." for key, value in own.items() if value is None}
+    dropped |= {key.removesuffix("_override_") for key in own if key.endswith("._override_") and own[key]}
+    kept = {key: value for key, value in base.items() if dropped.isdisjoint(_sections_of(key))}
     return kept | {key: value for key, value in own.items() if not key.endswith("._override_")}
+
+
+def _sections_of(key: str) -> Iterator[str]:
+    """`a.` and `a.b.` for `a.b.c`."""
+    return accumulate(f"{name}." for name in key.split(".")[:-1])
 
 
 def interpolated(keys: Mapping[str, Any], root: str = "") -> dict[str, Any]:
     """What cannot be resolved stays text, and is an error only if read. References may start with `root`."""
+    resolved: dict[str, Any] = {}
 
-    @cache
     def value_of(key: str, hops: int) -> Any:
-        value = keys[key]
-        for _ in range(hops):
-            if not (isinstance(value, str) and len(value) < 1000 and (found := _INNERMOST.search(value))):
-                break
-            try:
-                inner = evaluated(found[1].strip(), key, hops - 1)
-            except (KeyError, ValueError):
-                return keys[key]
-            value = inner if found[0] == value else value[: found.start()] + str(inner) + value[found.end() :]
+        if key not in resolved and hops:
+            resolved[key] = keys[key]  # which is what a cycle finds
+            with suppress(KeyError, ValueError):
+                resolved[key] = expanded(keys[key], key, hops - 1)
+        return resolved[key]
+
+    def expanded(value: Any, key: str, hops: int) -> Any:
+        while isinstance(value, str) and (found := _INNERMOST.search(value)):
+            inner = evaluated(found[1].strip(), key, hops)
+            if isinstance(inner, list) and found[0] == value:
+                return inner
+            if isinstance(inner, list) or len(value) + len(text := str(inner)) > MAX_CHARS or "$" in text:
+                raise ValueError(key)
+            value = inner if found[0] == value else value[: found.start()] + text + value[found.end() :]
         return value
 
     def evaluated(text: str, key: str, hops: int) -> Any:

@@ -12,10 +12,11 @@ from flopcast.interop.launch.shell.values import MARK, UNSET, as_run, is_known, 
 from flopcast.job.schema import Degree
 from flopcast.job.validate import checked_value, plain_key
 
-MAX_OPTIONS, MAX_NESTING = 20_000, 12
+MAX_OPTIONS, MAX_NESTING, MAX_KEY_CHARS = 20_000, 12, 1000
 LEAST_ABBREVIATION = 8
 FLAG = re.compile(r"--?[A-Za-z][\w.-]*(?==|\Z)", re.ASCII)
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_YAML_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 
 class Words(list[str]):
@@ -42,11 +43,18 @@ def flattened(table: Mapping[Any, Any]) -> dict[str, Any]:
     for count, (path, value, depth) in enumerate(waiting):
         if count > MAX_OPTIONS or depth > MAX_NESTING:
             raise InputError(f"more than {MAX_OPTIONS:,} keys or {MAX_NESTING} levels; give one launch configuration.")
+        if len(path) > MAX_KEY_CHARS:
+            raise InputError(f"the key {quoted(path)} is past the limit of {MAX_KEY_CHARS:,} characters; shorten it.")
         if isinstance(value, Mapping):
             waiting += [(f"{path}.{key}" if path else str(key), inner, depth + 1) for key, inner in value.items()]
         else:
             flat[path] = value
     return flat
+
+
+def as_switch(value: Any) -> Any:
+    """Training tools read YAML 1.1, in which `yes`, `on`, `no` and `off` are switches. Other values stay."""
+    return _YAML_SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def key_of(name: str) -> str:
@@ -64,7 +72,7 @@ class Options:
 
     def __init__(self, tool: str, values: Mapping[str, Any], notes: Notes) -> None:
         self.tool, self.values, self._notes = tool, values, notes
-        self._values = {key_of(name): (name, value) for name, value in values.items()}
+        self._values = {key_of(name): (name, as_switch(value)) for name, value in values.items()}
         self._seen: set[str] = set()
         self._facts = facts_of(tool)
 

@@ -10,7 +10,7 @@ from flopcast.interop.launch.commands import Launch, Reader, settings_path
 from flopcast.interop.launch.draft import Draft
 from flopcast.interop.launch.finetuning import built_in, finetuner_of, word_of
 from flopcast.interop.launch.named_files import OutOfReachError, accelerate_keys, table_in
-from flopcast.interop.launch.options import Words, facts_of, flags_of, flattened, key_of
+from flopcast.interop.launch.options import Words, as_switch, facts_of, flags_of, flattened, key_of
 from flopcast.interop.launch.read.deepspeed import ZERO
 from flopcast.interop.launch.shell.script import Script
 from flopcast.interop.launch.shell.values import shown
@@ -62,7 +62,7 @@ class SettingsFiles:
         for name, value in list(values.items()):
             key = key_of(name)
             if (
-                value in (None, False)
+                as_switch(value) in (None, False)
                 or word_of(value) in ("None", "null")
                 or (not isinstance(value, Mapping) and built_in(tool, {key: value}))
             ):

@@ -20,7 +20,7 @@ def read_sharding(keys: Keys, draft: Draft) -> str | None:
     words = options.items("fsdp") or (["true"] if options.peek("fsdp") == Words() else [])
     is_fsdp = bool(set(words) - {"false"}) or launched == "fsdp"
     is_fsdp |= options.tool == "axolotl" and options.has_under("fsdp_config.")
-    is_deepspeed = options.has(f"deepspeed {ZERO}stage") or launched == "deepspeed"
+    is_deepspeed = keys.is_on("deepspeed") or options.has(f"{ZERO}stage") or launched == "deepspeed"
     version = options.get(fsdp_key("version"), Degree)
     if version is None:
         is_hybrid = any(word.startswith(("hybrid", "no_shard")) for word in words)  # which only version 1 has

@@ -229,7 +229,8 @@ class Script(Variables):
                 is_plain = form.count("%") == 1 == len(items) and "%s" in form
                 self.assign(name, [form.replace("%s", items[0]) if is_plain else opaque()])
             case ["unset", *names]:
-                self.values = {name: items for name, items in self.values.items() if name not in names}
+                for name in names:
+                    self.values.pop(name, None)
             case ["shift", *count]:
                 self.arguments = self.arguments[whole_number("".join(count)) or 1 :]
             case ["eval", *source]:
