@@ -15,7 +15,10 @@ from flopcast.job.edit import with_fields
 from flopcast.job.kernels import Gemm
 from flopcast.job.schema import Job, Plan, System, Train
 from flopcast.job.validate import checked
-from flopcast.results.result import Result
+from flopcast.workloads.kernels.result import KernelPrediction
+from flopcast.workloads.rl.result import RlPrediction
+from flopcast.workloads.serving.result import ServingPrediction
+from flopcast.workloads.training.result import Prediction
 
 _SIZES = ("m", "k", "n")
 _KERNEL_COLUMNS = ("dtype", "recipe", "sustained", "repeats", "pass")
@@ -170,7 +173,8 @@ def _path_of(column: str) -> str | None:
 
 @cache
 def _short_names() -> dict[str, str]:
-    results = {key for record in Result.__subclasses__() for key in record.__struct_fields__ if "_" in key}
+    forecasts = (Prediction, ServingPrediction, RlPrediction, *KernelPrediction.__subclasses__())
+    results = {key for record in forecasts for key in record.__struct_fields__ if "_" in key}
     names = {key: f"measured.{key}" for key in (*sorted(results), "oom", "fits", "mfu", "days", "stages")}
     for section, record in (("system", System), ("train", Train), ("plan", Plan)):
         names |= {key: f"job.{section}.{key}" for key in record.__struct_fields__}

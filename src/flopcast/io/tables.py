@@ -14,7 +14,7 @@ MAX_TITLE_LINES = 50
 _SEPARATORS = ",;\t|"
 _COMMENT = re.compile(r"```|#(?!N/A$|[A-Z/0]+[!?]$)")  # but not a spreadsheet's #VALUE!
 _EMPTY = ("", "-", "na", "n/a", "null", "none")
-_PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 # 1,234 and 1.234: a whole number or a fraction, depending on who wrote it.
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _OTHER_MARK = {",": ".", ".": ","}
@@ -45,8 +45,9 @@ class Table(NamedTuple):
         if _EITHER_WAY.fullmatch(digits):
             mark = self._mark_of_wholes(column, digits[-4]) if whole else self.decimal_marks.get(column)
             if mark is None:
-                either = f"{digits.replace(',', '.')} or {re.sub('[.,]', '', digits)}"
-                raise InputError(f"{where}: {quoted(cell)} could be {either}; write it as one of those.")
+                fraction, grouped = digits.replace(",", "."), re.sub("[.,]", "", digits)
+                way_out = f"write {fraction}0 or {grouped}"
+                raise InputError(f"{where}: {quoted(cell)} could be {fraction} or {grouped}; {way_out}.")
         grouping = r"(?<=\d)\.(?=\d{3}(?!\d))" if mark == "," else r"(?<=\d),(?=\d{3}(?!\d))"
         digits = re.sub(grouping, "", digits).replace(mark or ".", ".")
         if not _PLAIN_NUMBER.fullmatch(digits):
@@ -158,13 +159,15 @@ def _decimal_mark(digits: str) -> str | None:
 
 
 def _column_mark(cells: list[str], separator: str) -> str | None:
-    if not re.search(r",|\.[^.\n]*\.", "\n".join(cells)):  # no comma, and no second point
+    # Where cells are separated by semicolons, 1.250 beside 980 is as likely to be 1250.
+    may_group = separator == ";" and any(len(cell) == 3 and cell.isdigit() for cell in cells)
+    if not may_group and not re.search(r",|\.[^.\n]*\.", "\n".join(cells)):  # no comma, and no second point
         return "."
     shown = {mark for cell in cells if not cell.isdigit() and cell[-1:].isdigit() and (mark := _decimal_mark(cell))}
     if shown:
         return shown.pop() if len(shown) == 1 else None
     if not any("," in cell for cell in cells):
-        return "."
+        return None if may_group else "."
     # Spreadsheets separate with semicolons where the comma is the decimal mark.
     return "," if separator == ";" else None
 

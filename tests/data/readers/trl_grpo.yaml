@@ -1,0 +1,10 @@
+model_name_or_path: Qwen/Qwen3-0.6B
+num_generations: 8
+max_completion_length: 1024
+use_vllm: true
+vllm_mode: colocate
+vllm_gpu_memory_utilization: 0.35
+beta: 0.04
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 4
+bf16: true
