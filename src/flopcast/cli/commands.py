@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 import flopcast as api
-from flopcast.base.errors import BAD_INPUT, InputError, unknown
+from flopcast.base.errors import BAD_INPUT, InputError
+from flopcast.cli.other_names import unknown_command, unknown_flag
 from flopcast.cli.output import complain
 from flopcast.interop.job_files import without_recipe
 from flopcast.io.files import existing_path, guarding_inputs
@@ -46,7 +47,7 @@ _HOMES = {
 def _for_file(args: list[str]) -> list[str]:
     """The command that the file in the first argument calls for, which is also shown."""
     if not (existing_path(args[0]) or Path(without_recipe(args[0])).suffix.lstrip(".").isalpha()):
-        raise unknown("flopcast", "command", args[0], _HOMES, "`flopcast --help` lists them.")
+        raise unknown_command(args[0], list(_HOMES))
     import shlex
 
     from flopcast.cli.files import command_for
@@ -78,8 +79,8 @@ class _Commands(click.Group):
         try:
             with guarding_inputs():
                 return super().invoke(ctx)
-        except InputError as error:
-            complain(error)
+        except (InputError, click.NoSuchOption) as error:
+            complain(unknown_flag(error) if isinstance(error, click.NoSuchOption) else error)
             ctx.exit(BAD_INPUT)
 
 

@@ -26,9 +26,8 @@ def _offers(command: str, parameter: click.Parameter, ctx: click.Context, incomp
 
 
 def _words(command: str, parameter: click.Parameter, incomplete: str) -> list[str]:
-    from flopcast.cli.options import JOB_FLAGS
+    from flopcast.cli.options import JOB_FLAGS, SERVE_FLAGS
     from flopcast.cli.rl import RL_FLAGS
-    from flopcast.cli.search import SERVE_FLAGS
     from flopcast.workloads.json_schema import fields_and_words
 
     fields = fields_and_words()

@@ -1,12 +1,12 @@
 """The flags that commands share, and how they change a job."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import click
 
 from flopcast.base.errors import InputError
-from flopcast.interop.job_files import LaunchJob, read_job
+from flopcast.interop.job_files import LaunchJob, read_job, without_recipe
 from flopcast.io.files import existing_path
 from flopcast.job.edit import settings_of, with_fields
 from flopcast.job.validate import checked_value
@@ -69,6 +69,59 @@ JOB_FLAGS: Flags = {
     "offload": ("plan.offload", "NAME", "To the host: none, optimizer, or parameters too."),
     "offload-activations": ("plan.offload_activations", None, "Keep saved activations on the host."),
 }
+_MACHINE = ("gpus", "instance", "nodes", "gpus-per-node", "scale-out")
+_SHARED = (*_MACHINE, "purchase", "megawatts", "headroom", "calibration", "tp", "pp", "ep", "expert-tp")
+SERVE_FLAGS: Flags = {
+    "gpu": ("system.gpu", "NAME[,NAME]", "A GPU from `flopcast list` or a file; several are compared."),
+    "price": ("system.usd_per_gpu_hour", "USD[,USD]", "Dollars per GPU-hour, for each GPU named; or h100=2.5,b200=5."),
+    "software": ("software", "NAME|FILE", "vllm (the default), sglang, trtllm, NAME@RELEASE or your own profile."),
+    "input-len": ("serve.input_len", "N", "Tokens in a prompt, on average; 2k is 2,048."),
+    "output-len": ("serve.output_len", "N", "Tokens in an answer, on average."),
+    "length-spread": ("serve.length_spread", "SHARE", "Lengths vary by this share either way."),
+    "rate": ("serve.rate", "N", "Requests a second."),
+    "hourly-rates": ("serve.hourly_rates", "N,N,...", "Or requests a second in each hour, for an elastic fleet too."),
+    "concurrency": ("serve.concurrency", "N|max", "Or requests in flight; max queues all at once."),
+    "trace": ("serve.trace", "FILE", "Or your own arrivals and lengths, in CSV or JSON Lines."),
+    "requests": ("serve.requests", "N", "How many in all."),
+    "ttft": ("serve.max_ttft_s", "TIME", "The most time to the first token, as 1s."),
+    "tpot": ("serve.max_tpot_s", "TIME", "The most time for each later token, as 30ms."),
+    "limits-on": ("serve.limits_on", "NAME", "mean (the default), p50, p90, p95 or p99."),
+    "spare-capacity": ("serve.spare_capacity", "SHARE", "Kept free within the limits; 0.1 by default, 0 for none."),
+    "weights": ("serve.weights", "NAME[,NAME]", "bf16, fp16, fp8, int8, int4, nvfp4 or mxfp4; several are compared."),
+    "kv-cache": ("serve.kv_cache", "NAME[,NAME]", "bf16, fp16, fp8 or int8; several are compared."),
+    "batching": ("serve.batching", "NAME", "continuous or static."),
+    "max-batch-tokens": ("serve.max_batch_tokens", "N", "The token budget of a step."),
+    "max-batch-size": ("serve.max_batch_size", "N", "The most requests in a step."),
+    "max-model-len": ("serve.max_model_len", "N", "The longest context that must fit."),
+    "gpu-memory-utilization": ("serve.gpu_memory_utilization", "SHARE", "As the engine means it."),
+    "prefix-hit-rate": ("serve.prefix_hit_rate", "SHARE", "Of the prompt tokens, already in the cache."),
+    "shared-prefix-len": ("serve.shared_prefix_len", "N", "Tokens of each prompt that it shares with others."),
+    "prefix-groups": ("serve.prefix_groups", "N", "How many different prefixes there are."),
+    "turns": ("serve.turns", "N", "Requests in a session."),
+    "think-time": ("serve.think_time_s", "TIME", "The mean pause between turns, as 10s."),
+    "routing": ("serve.routing", "NAME", "random, round-robin, least-loaded or cache-aware."),
+    "kv-offload": ("serve.kv_offload_gb", "GB", "Host memory of each replica for cached prefixes."),
+    "draft-tokens": ("serve.draft_tokens", "N", "Speculative decoding: tokens drafted a step."),
+    "draft-acceptance": ("serve.draft_acceptance", "SHARE", "The chance that a drafted token is accepted."),
+    "disaggregated": ("serve.disaggregated", None, "Size separate pools for prefill and decode."),
+    "prefill-gpu": ("plan.prefill.gpu", "NAME|FILE", "Another GPU for a separate prefill pool."),
+    "prefill-price": ("plan.prefill.usd_per_gpu_hour", "USD", "Dollars for an hour of that GPU."),
+    "redundant-experts": ("serve.redundant_experts", "N", "Copies of popular experts in each layer, at least."),
+    **{name: JOB_FLAGS[name] for name in _SHARED},
+    "dp": ("plan.dp", "N", "Replicas."),
+    "attention-dp": ("plan.attention_dp", None, "The tp GPUs each take their own requests through attention."),
+    "ep-overlap": ("plan.ep_overlap", None, "Two batches hide each other's dispatch to the experts."),
+}
+RESPONSE_FLAGS: Flags = {
+    "oversampling": ("rl.oversampling", "N", "Rollouts generated for each one trained on; 3 in dapo."),
+    "prompt-len": ("rl.prompt_len", "N", "Tokens in a prompt, on average."),
+    "response-len": ("rl.response_len", "N", "Tokens in a response, on average; 4k is 4,096."),
+    "longest-response": ("rl.longest_response", "N", "Tokens in a step's longest response, or the cap on them."),
+}
+# A file may hold any kind of job, so its command also takes these, which its help leaves out.
+_OF_OTHER_JOBS = {name: row for name, row in (SERVE_FLAGS | RESPONSE_FLAGS).items() if name not in JOB_FLAGS}
+_LISTS = {"serve.weights": "serve.other_weights", "serve.kv_cache": "serve.other_kv_caches"}
+_LIKELY_MS = {"ttft": 100, "tpot": 5}  # a bare number from here on was hardly meant as seconds
 
 instance_option = click.option("--instance", metavar="NAME", help="Or the GPU of this cloud instance.")
 model_option = click.option("--model", metavar="MODEL", help="A preset, a config.json or its folder, or a hub id.")
@@ -99,19 +152,19 @@ trust_option = click.option(
 top_option = click.option("--top", default="5", metavar="N", show_default=True, help="How many layouts to show.")
 
 
-def flag_options(flags: Flags) -> Callable[[F], F]:
+def flag_options(flags: Flags, hidden: Collection[str] = ()) -> Callable[[F], F]:
     def decorated(command: F) -> F:
         command = set_option(trust_option(command))
         for flag, (_, form, text) in reversed(flags.items()):
             spelling = f"--{flag}" if form else f"--{flag}/--no-{flag}"
-            command = click.option(spelling, default=None, metavar=form, help=text)(command)
+            command = click.option(spelling, default=None, metavar=form, help=text, hidden=flag in hidden)(command)
         return command
 
     return decorated
 
 
 def job_options(command: F) -> F:
-    return flag_options(JOB_FLAGS)(command)
+    return flag_options(JOB_FLAGS | _OF_OTHER_JOBS, hidden=_OF_OTHER_JOBS)(command)
 
 
 def overrides(flags: dict[str, Any], table: Flags = JOB_FLAGS) -> dict[str, Any]:
@@ -120,12 +173,45 @@ def overrides(flags: dict[str, Any], table: Flags = JOB_FLAGS) -> dict[str, Any]
         raise InputError(
             f"--gpu: takes one GPU here; to compare, run `flopcast whatif JOB --compare {printable(gpus)}`."
         )
-    fields = {"model": flags["model"]} | {field: flags[flag.replace("-", "_")] for flag, (field, _, _) in table.items()}
-    return {field: value for field, value in fields.items() if value is not None} | settings_of(flags["settings"])
+    given = _given(flags, table | _OF_OTHER_JOBS if table is JOB_FLAGS else table)
+    model = {} if flags["model"] is None else {"model": flags["model"]}
+    for flag, least in _LIKELY_MS.items():
+        if (text := flags.get(flag) or "").isdecimal() and float(text) >= least:
+            raise InputError(f"--{flag}: {text} has no unit; write {text}ms, or {text}s.")
+    return model | given | _lists_in(given) | settings_of(flags["settings"])
+
+
+def _given(flags: dict[str, Any], table: Flags) -> dict[str, Any]:
+    values = {field: flags.get(flag.replace("-", "_")) for flag, (field, _, _) in table.items()}
+    return {field: value for field, value in values.items() if value is not None}
+
+
+def _lists_in(given: dict[str, Any]) -> dict[str, Any]:
+    """The fields of the flags that take several values."""
+    fields: dict[str, Any] = {}
+    for first, others in _LISTS.items():
+        if "," in given.get(first, ""):
+            fields[first], *fields[others] = (each.strip() for each in given[first].split(","))
+    if "serve.hourly_rates" in given:
+        fields["serve.hourly_rates"] = given["serve.hourly_rates"].split(",")
+    return fields
+
+
+def is_file_of_job(model: str) -> bool:
+    """Whether a job or a launch configuration stands in MODEL's place. A model's name loads no readers."""
+    if not existing_path(without_recipe(model)):
+        return False
+    from flopcast.cli.files import is_job_file
+
+    return is_job_file(model)
 
 
 def job_from(file: str | None, flags: dict[str, Any]) -> Any:
     """The job in the file, if there is one, under the flags."""
+    for flag, row in _OF_OTHER_JOBS.items():
+        if file is None and _given(flags, {flag: row}):
+            command = "serve" if flag in SERVE_FLAGS else "rl"
+            raise InputError(f"--{flag}: is not for training; leave it out, or use `flopcast {command}`.")
     fields = overrides(flags)
     found = with_fields({}, fields) if file is None else read_job(file, fields)
     return found if isinstance(found, dict) else LaunchJob(found)

@@ -54,7 +54,8 @@ def run(files: tuple[str, ...], form: str, output: Path | None, **flags: Any) ->
     """Forecast exactly the jobs in these files.
 
     Files are YAML, JSON, JSON Lines or TOML; - is standard input. A degree that a plan leaves out is 1, but dp fills
-    the GPUs. A switch that it leaves out is off. Flags override every job. A bad job does not stop the others.
+    the GPUs. A switch that it leaves out is off. Flags override every job, and those of serve work too. A bad job
+    does not stop the others.
     """
     for flag, other in _NEEDS.items():
         if flags[flag] is not None and flags[other] is None:

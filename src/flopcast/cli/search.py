@@ -9,9 +9,9 @@ import click
 import flopcast as api
 from flopcast.base.errors import InputError
 from flopcast.cli.options import (
-    JOB_FLAGS,
-    Flags,
+    SERVE_FLAGS,
     flag_options,
+    is_file_of_job,
     job_from,
     job_options,
     model_option,
@@ -24,50 +24,6 @@ from flopcast.interop.job_files import read_job
 from flopcast.job.edit import has_section, settings_of, with_fields
 from flopcast.report.text import with_warnings_of
 
-_MACHINE = ("gpus", "instance", "nodes", "gpus-per-node", "scale-out")
-_SHARED = (*_MACHINE, "purchase", "megawatts", "headroom", "calibration", "tp", "pp", "ep", "expert-tp")
-SERVE_FLAGS: Flags = {
-    "gpu": ("system.gpu", "NAME[,NAME]", "A GPU from `flopcast list` or a file; several are compared."),
-    "price": ("system.usd_per_gpu_hour", "USD[,USD]", "Dollars per GPU-hour, for each GPU named; or h100=2.5,b200=5."),
-    "software": ("software", "NAME|FILE", "vllm (the default), sglang, trtllm, NAME@RELEASE or your own profile."),
-    "input-len": ("serve.input_len", "N", "Tokens in a prompt, on average; 2k is 2,048."),
-    "output-len": ("serve.output_len", "N", "Tokens in an answer, on average."),
-    "length-spread": ("serve.length_spread", "SHARE", "Lengths vary by this share either way."),
-    "rate": ("serve.rate", "N", "Requests a second."),
-    "hourly-rates": ("serve.hourly_rates", "N,N,...", "Or requests a second in each hour, for an elastic fleet too."),
-    "concurrency": ("serve.concurrency", "N|max", "Or requests in flight; max queues all at once."),
-    "trace": ("serve.trace", "FILE", "Or your own arrivals and lengths, in CSV or JSON Lines."),
-    "requests": ("serve.requests", "N", "How many in all."),
-    "ttft": ("serve.max_ttft_s", "TIME", "The most time to the first token, as 1s."),
-    "tpot": ("serve.max_tpot_s", "TIME", "The most time for each later token, as 30ms."),
-    "limits-on": ("serve.limits_on", "NAME", "mean (the default), p50, p90, p95 or p99."),
-    "spare-capacity": ("serve.spare_capacity", "SHARE", "Kept free within the limits; 0.1 by default, 0 for none."),
-    "weights": ("serve.weights", "NAME[,NAME]", "bf16, fp16, fp8, int8, int4, nvfp4 or mxfp4; several are compared."),
-    "kv-cache": ("serve.kv_cache", "NAME[,NAME]", "bf16, fp16, fp8 or int8; several are compared."),
-    "batching": ("serve.batching", "NAME", "continuous or static."),
-    "max-batch-tokens": ("serve.max_batch_tokens", "N", "The token budget of a step."),
-    "max-batch-size": ("serve.max_batch_size", "N", "The most requests in a step."),
-    "max-model-len": ("serve.max_model_len", "N", "The longest context that must fit."),
-    "gpu-memory-utilization": ("serve.gpu_memory_utilization", "SHARE", "As the engine means it."),
-    "prefix-hit-rate": ("serve.prefix_hit_rate", "SHARE", "Of the prompt tokens, already in the cache."),
-    "shared-prefix-len": ("serve.shared_prefix_len", "N", "Tokens of each prompt that it shares with others."),
-    "prefix-groups": ("serve.prefix_groups", "N", "How many different prefixes there are."),
-    "turns": ("serve.turns", "N", "Requests in a session."),
-    "think-time": ("serve.think_time_s", "TIME", "The mean pause between turns, as 10s."),
-    "routing": ("serve.routing", "NAME", "random, round-robin, least-loaded or cache-aware."),
-    "kv-offload": ("serve.kv_offload_gb", "GB", "Host memory of each replica for cached prefixes."),
-    "draft-tokens": ("serve.draft_tokens", "N", "Speculative decoding: tokens drafted a step."),
-    "draft-acceptance": ("serve.draft_acceptance", "SHARE", "The chance that a drafted token is accepted."),
-    "disaggregated": ("serve.disaggregated", None, "Size separate pools for prefill and decode."),
-    "prefill-gpu": ("plan.prefill.gpu", "NAME|FILE", "Another GPU for a separate prefill pool."),
-    "prefill-price": ("plan.prefill.usd_per_gpu_hour", "USD", "Dollars for an hour of that GPU."),
-    "redundant-experts": ("serve.redundant_experts", "N", "Copies of popular experts in each layer, at least."),
-    **{name: JOB_FLAGS[name] for name in _SHARED},
-    "dp": ("plan.dp", "N", "Replicas."),
-    "attention-dp": ("plan.attention_dp", None, "The tp GPUs each take their own requests through attention."),
-    "ep-overlap": ("plan.ep_overlap", None, "Two batches hide each other's dispatch to the experts."),
-}
-
 
 @click.command()
 @click.argument("model")
@@ -77,13 +33,14 @@ SERVE_FLAGS: Flags = {
 def serve(top: Any, form: str, output: Path | None, **flags: Any) -> None:
     """The cheapest fleets that serve a load within its limits.
 
-    MODEL is a preset, a config.json or its folder, or a Hugging Face id. --gpu and the lengths, or a --trace, are
-    needed. Plan flags that you give are fixed, and the rest searched. With --concurrency, a plan and no limits: that
-    deployment's speed. With no load: the frontier of speed against cost.
+    MODEL is a preset, a config.json or its folder, a Hugging Face id, or a file with your vLLM or SGLang command. --gpu
+    and the lengths, or a --trace, are needed. Plan flags that you give are fixed, and the rest searched. With
+    --concurrency, a plan and no limits: that deployment's speed. With no load: the frontier of speed against cost.
     """
-    fields = overrides(flags, SERVE_FLAGS) | _offers(flags["gpu"], flags["price"]) | _lists(flags)
-    fields |= settings_of(flags["settings"])
-    show_search(with_fields({"serve": {}}, fields), top, form, output)
+    fields = overrides(flags, SERVE_FLAGS) | _offers(flags["gpu"], flags["price"]) | settings_of(flags["settings"])
+    if is_file_of_job(flags["model"]):
+        return _search_file(fields.pop("model"), fields, top, form, output)
+    return show_search(with_fields({"serve": {}}, fields), top, form, output)
 
 
 def _offers(gpus: str | None, prices: str | None) -> dict[str, Any]:
@@ -103,16 +60,6 @@ def _offers(gpus: str | None, prices: str | None) -> dict[str, Any]:
     return {f"system.{key}": value for key, value in first.items()} | {"serve.other_gpus": others or None}
 
 
-def _lists(flags: dict[str, Any]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for flag, field in (("weights", "serve.other_weights"), ("kv_cache", "serve.other_kv_caches")):
-        if "," in (flags[flag] or ""):
-            fields[f"serve.{flag}"], *fields[field] = (each.strip() for each in flags[flag].split(","))
-    if flags["hourly_rates"] is not None:
-        fields["serve.hourly_rates"] = flags["hourly_rates"].split(",")
-    return fields
-
-
 @click.command()
 @click.argument("model")
 @job_options
@@ -124,7 +71,9 @@ def train(top: Any, form: str, output: Path | None, **flags: Any) -> None:
     MODEL is a preset, a config.json or its folder, or a Hugging Face id. --gpu, --gpus, --seq-len and a batch are
     needed. Plan flags that you give, such as --tp 8, are fixed; the rest are searched.
     """
-    show_search(job_from(None, flags), top, form, output)
+    if is_file_of_job(flags["model"]):
+        return _search_file(flags["model"], overrides(flags | {"model": None}), top, form, output)
+    return show_search(job_from(None, flags), top, form, output)
 
 
 @click.command()
@@ -137,9 +86,13 @@ def search(file: str, top: Any, form: str, output: Path | None, **flags: Any) ->
     """As train, serve or rl, from a job file or a launch configuration.
 
     Plan fields that a job leaves out are searched. A launch configuration's whole plan is searched, and shown beside
-    the best, with the settings to change. Flags override the file; - is standard input.
+    the best, with the settings to change. Flags override the file, and those of serve work too; - is standard input.
     """
-    if isinstance(source := read_job(file, overrides(flags)), dict):
+    _search_file(file, overrides(flags), top, form, output)
+
+
+def _search_file(file: str, fields: dict[str, Any], top: Any, form: str, output: Path | None) -> None:
+    if isinstance(source := read_job(file, fields), dict):
         return show_search(source, top, form, output)
     from flopcast.interop.launch.improving import improve
 
@@ -178,7 +131,9 @@ def _show(found: Any, form: str, output: Path | None, said: Sequence[str] = ()) 
         show(found, found.frontier or results, form, output)
         is_shown = form == "table" and output is None  # a fleet's text has the search's own warnings
         reasons = {warning.partition(": ")[2] for warning in found.warnings} - {""}
-        further = (warning for warning in results[0].warnings if warning.partition(": ")[2] not in reasons)
+        further = [warning for warning in results[0].warnings if warning.partition(": ")[2] not in reasons]
+        if unmet := found.unmet:  # the verdict has said it
+            further = [each for each in further if unmet.field not in each and not each.startswith("Overloaded")]
         warn([*([] if is_shown else found.warnings), *further])
         return
     show(found, results, form, output)

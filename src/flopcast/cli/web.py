@@ -6,10 +6,9 @@ from contextlib import suppress
 import click
 
 from flopcast.base.extras import optional
-from flopcast.cli.options import JOB_FLAGS
+from flopcast.cli.options import JOB_FLAGS, SERVE_FLAGS
 from flopcast.cli.output import warn
 from flopcast.cli.rl import RL_FLAGS
-from flopcast.cli.search import SERVE_FLAGS
 
 
 @click.command()

@@ -21,6 +21,11 @@ _WAYS_TO_GIVE = {
     "train.seq_len": "--seq-len N",
     "train.global_batch": "--global-batch N",
     "train.precision": "--precision bf16",
+    "serve.input_len": "--input-len N, or a --trace",
+    "serve.output_len": "--output-len N",
+    "serve.draft_tokens": "--draft-tokens N",
+    "serve.draft_acceptance": "--draft-acceptance SHARE",
+    "serve.weights": "--weights NAME",
     "plan.micro_batch": "--micro-batch N",
     "plan.zero": "--zero N",
 }

@@ -204,6 +204,8 @@ def read_back(text: str, name: str, job: Job) -> Any:
     facts = {
         field: value for field, value in known.items() if field.startswith(("system.", "calibration")) or field in kept
     }
+    if job.serve:  # the command's share of memory leaves it free already
+        facts.pop("system.headroom_gib", None)
     pool = known.get("plan.prefill", {})
     facts |= {f"plan.prefill.{key}": pool[key] for key in ("dp", "gpu", "usd_per_gpu_hour") if key in pool}
     facts |= {"software": plain["software"]} if isinstance(plain["software"], dict) or "@" in plain["software"] else {}

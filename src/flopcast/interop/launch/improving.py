@@ -34,6 +34,8 @@ from flopcast.workloads.training.search.race import Preference
 
 LEAST_TRIED = 8  # a file may not be able to express the winner fully, and a runner-up may then be faster
 _OF_THE_MACHINE = ("system.gpu", "system.usd_per_gpu_hour", "system.host_memory_gb")
+WORTH_A_CHANGE = 1.02  # times the tokens a second of a closed loop, where a smaller gain can cost much TTFT
+_BEYOND_A_COMMAND = ("serve.other_gpus", "serve.other_weights", "serve.other_kv_caches", "serve.disaggregated")
 _BATCH_LIMITS = ("serve.max_batch_tokens", "serve.max_batch_size", "serve.poll_steps")
 
 
@@ -72,6 +74,8 @@ def improve(file: Configuration, top: Any = 5) -> ImprovedSearch | ImprovedFleet
         raise InputError(
             "the script starts two pools; `flopcast import` gives their job, which a search can start from."
         )
+    if choice := next((name for name in _BEYOND_A_COMMAND if file.fields.get(name)), None):
+        raise InputError(f"{choice}: a file's search keeps its GPU, formats and one pool; use `flopcast serve MODEL`.")
     unsaid = draft.unsaid
     facts = {name: each for name, each in file.fields.items() if not name.startswith("plan.")}
     fixed = {name: each for name, each in file.fields.items() if name not in facts and name not in unsaid}
@@ -155,7 +159,7 @@ def _searched(file: Configuration, imported: Imported, fixed: Mapping[str, Any],
     job = {name: part for name, part in imported.job.items() if name != "plan"}
     if serve := job.get("serve"):
         if not any(serve.get(name) for name in ("concurrency", "rate", "trace")):
-            way_out = "give --set serve.concurrency=N or --set serve.rate=N"
+            way_out = "give --concurrency N, --rate N or a --trace"
             raise InputError(f"serve.concurrency: missing; deployments are compared under a load, so {way_out}.")
         # A rate may need fewer GPUs or more. Clients are served by the same ones.
         keeps_gpus = serve.get("concurrency") or "system.gpus" in file.fields
@@ -215,6 +219,7 @@ def _rank(result: Any, changes: list[SettingChange]) -> tuple[float, ...]:
     """As a search ranks: plans that keep the memory margin first, and near-ties to the simpler plan."""
     if result.job.serve:
         cost, *others = order_of(result)
+        cost *= WORTH_A_CHANGE if changes and result.job.serve.concurrency else 1.0
         return cost, bool(changes), *others  # a fleet that is no cheaper is not worth a change
     evaluation = TrainingEvaluation(result)
     handicap = Preference(evaluation.setup).handicap(evaluation.plan)

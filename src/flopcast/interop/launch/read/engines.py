@@ -177,7 +177,7 @@ def _read_engine(options: Options, draft: Draft, model_flags: str) -> None:
     if not draft.is_given("serve.trace"):
         model = draft.model()
         for name in ("input_len",) if model and not model.generates else ("input_len", "output_len"):
-            draft.need(f"serve.{name}", None, "the workload")
+            draft.need(f"serve.{name}", None)
 
 
 def _put_degrees(draft: Draft, dp: int, tp: int, pp: int, ep: int | None = None, attention_ranks: int = 1) -> None:

@@ -3,9 +3,12 @@
 import json
 import re
 import shlex
+from bisect import bisect_right
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import structs
 
 from flopcast.base.num import GIB
 from flopcast.interop.launch.text import Settings, command_text, comment, present
@@ -17,6 +20,7 @@ from flopcast.models.sources import presets
 from flopcast.software.engine import load_engine
 from flopcast.workloads.serving.forecast import ServingEvaluation
 from flopcast.workloads.serving.launch import export_refusals, job_refusals, plan_refusals
+from flopcast.workloads.serving.memory import memory_of
 from flopcast.workloads.serving.replica import Replica
 from flopcast.workloads.serving.resolve import Service
 
@@ -107,12 +111,13 @@ def vllm_text(job: Planned) -> str:
     serve, served = job.serve, _launchable(job, "vLLM")
     (model, flags), replica = _model_flags(job, served, _VLLM_ONLINE), served.replica
     usual = replica.engine.defaults_on(served.service.chip.memory_bytes, replica.family)
-    is_usually_full = serve.gpu_memory_utilization == usual.gpu_memory_utilization == 1
+    fraction = _memory_fraction(job, served)
+    is_usually_full = fraction == usual.gpu_memory_utilization == 1
     flags |= {
         "--kv-cache-dtype": _cache_flag(job, served, "fp8"),
         "--max-model-len": _context(job, served) or "auto",
         # It fills the GPU by default, but falls back to less where it cannot measure what is free.
-        "--gpu-memory-utilization": None if is_usually_full else serve.gpu_memory_utilization,
+        "--gpu-memory-utilization": None if is_usually_full else fraction,
         "--enforce-eager": not serve.cuda_graphs,
     }
     if replica.dispatches:
@@ -150,7 +155,7 @@ def sglang_text(job: Planned) -> str:
     flags |= {
         "--kv-cache-dtype": _cache_flag(job, served, "fp8_e4m3"),
         "--context-length": _context(job, served),
-        "--mem-fraction-static": serve.gpu_memory_utilization,
+        "--mem-fraction-static": _memory_fraction(job, served),
         "--is-embedding": not replica.model.generates or None,
         **dict.fromkeys(("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"), not serve.cuda_graphs),
     }
@@ -202,6 +207,18 @@ def _launchable(job: Planned, tool: str) -> _Served:
     if serve.draft_tokens and serve.draft_layers and not job.model.spec.main.extra_tokens:
         job.notes.warn("Replace DRAFT_MODEL with the checkpoint of the draft model.")
     return served
+
+
+def _memory_fraction(job: Planned, served: _Served) -> float:
+    """Engines have no flag for headroom, so it lowers their share of memory until the cache is as small as forecast."""
+    serve, (service, replica) = job.serve, served
+    if not job.result.job.system.headroom_gib:
+        return float(serve.gpu_memory_utilization)
+
+    def cache_bytes(thousandths: int) -> float:
+        return memory_of(replica, structs.replace(serve, gpu_memory_utilization=thousandths / 1000), 0.0).pool_bytes
+
+    return bisect_right(range(1, 1001), service.memory(replica.degrees, serve).pool_bytes, key=cache_bytes) / 1000
 
 
 def _context(job: Planned, served: _Served) -> int | None:
@@ -279,14 +296,12 @@ def _script(job: Planned, tool: str, start: str, layout: Settings, flags: Settin
         balancer = f"a {routing} router" if (routing := _routing(job)) else "a load balancer"
         balancer = "the router" if isinstance(job, PlannedPool) else balancer
         lines.append(comment(f"Start {copies} of these, each on {each}, behind {balancer}."))
-        job.notes.warn(f"The command starts one of {copies} replicas; start each on its own GPUs.")
     joining = ""
     if (nodes := _nodes(job, job.gpus // copies)) > 1:
         how = f"Run it on each of {nodes} nodes, with NODE_RANK from 0 and MASTER_ADDR the address of node 0."
         preamble, address = _JOINING[tool]
         lines += [comment(how), *preamble]
         joining = f' \\\n    --nnodes {nodes} --node-rank "${{NODE_RANK:-0}}" {address}'
-        job.notes.warn(f"The command spans several nodes. {how}")
     if isinstance(job, PlannedPool) and not joining.endswith('"$@"'):
         joining += ' "$@"'
     needed = {name.split()[0]: value for name, value in layout.items() if value is True or value != 1 or "max" in name}

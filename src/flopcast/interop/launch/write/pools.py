@@ -44,7 +44,6 @@ def pools_text(job: Planned, tool: str, write: Callable[[Planned], str]) -> str:
     lines = ["#!/bin/bash", *map(comment, _USAGE), "case ${POOL:?prefill, decode or router} in"]
     for name, text in parts.items():
         lines += [f"{name})", textwrap.indent(text.removeprefix("#!/bin/bash\n"), "    "), "    ;;"]
-    job.notes.warn(" ".join(["The script starts one part of three.", *_USAGE]))
     return "\n".join([*lines, '*) echo "POOL must be prefill, decode or router." >&2; exit 2 ;;', "esac"])
 
 
