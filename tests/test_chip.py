@@ -400,6 +400,7 @@ def test_what_the_command_writes_reads_back(tmp_path):
         ([CHIPS / "v100.yaml", "--seed", "1"], "--seed: is for an optimisation"),
         ([CHIPS / "v100.yaml", "--save", "chip.txt"], "--save: cannot tell the format"),
         ([CHIPS.parent / "own-gpu.toml"], "has no technology and no budgets"),
+        (["h100"], "A datasheet is a job's --gpu"),
         ([CHIPS / "v100.yaml", "--optimize", "absent.yaml"], "absent.yaml"),
     ],
 )

@@ -189,7 +189,7 @@ def test_output_file(tmp_path):
         ("gemm 8k 8k", "give M, K and N"),
         ("gemm 8k..1k 8k 8k", "swap them"),
         ("gemm 1..1M 1..1M 1..1M", "past the limit"),
-        ("gemm 8k 8k 8k --recipe fp8", "several recipes"),
+        ("gemm 8k 8k 8k --recipe fp6", "unknown number format"),
         ("run missing.yaml", "cannot read missing.yaml"),
         ("model lama-2-7b", "nearest: llama-2-7b"),
     ],

@@ -4,9 +4,11 @@ import json
 
 import pytest
 import sympy
+from click.testing import CliRunner
 from helpers import job, kernel_job, llama
 
 from flopcast import InputError, compare_recipes, linear_layers, predict
+from flopcast.cli.commands import flopcast as command
 from flopcast.hardware.architecture import load_architecture
 from flopcast.precision.recipe import load_recipe, recipe_names
 
@@ -202,3 +204,23 @@ def test_the_closed_form_is_the_forecast(recipe, shape):
 def test_linear_layers_of_llama_70b_at_tp_8():
     shapes = [(each["k"], each["n"]) for each in linear_layers("llama-3.1-70b", 8)]
     assert shapes == [(8192, 1280), (1024, 8192), (8192, 7168), (3584, 8192), (8192, 128256 // 8)]
+
+
+def test_the_command_names_the_fastest_recipe_of_each_format_asked_for():
+    words = ["gemm", "16kx8kx4k", "--gpu", "b200", "--precision", "fp8,fp4"]
+    result = json.loads(CliRunner().invoke(command, [*words, "--format", "json"]).stdout)
+    assert [result["job"]["kernel"][key] for key in "mkn"] == [16384, 8192, 4096]
+    text = CliRunner().invoke(command, words).stdout
+    assert "weight-only" not in text
+    for unit in ("fp8", "fp4"):
+        best = min((row for row in result["recipes"] if unit in row["recipe"]), key=lambda row: row["time_s"])
+        assert f"{unit} {best['speedup_over_bf16']:.2f}x ({best['recipe']})" in text
+
+
+@pytest.mark.parametrize("rate", ["1800 TFLOP/s", "1.8 PFLOPS", "1800TFLOPs"])
+def test_a_datasheet_gives_its_rates_with_their_units(rate):
+    def time_s(flops):
+        gpu = {"bf16_flops": flops, "memory_gb": "288 GB", "memory_gb_s": "8 TB/s"}
+        return predict({"system": {"gpu": gpu}, "kernel": {"op": "gemm", "m": 8192, "k": 8192, "n": 8192}}).time_s
+
+    assert time_s(rate) == time_s(1.8e15)

@@ -211,7 +211,8 @@ def test_pruning_by_the_rough_bound_loses_no_winner(monkeypatch, model):
     assert fastest_plan(checked_job(raw)).step_time_s == unpruned[0].step_time_s
 
 
-def test_a_run_of_searches_finds_what_each_finds_alone():
+@pytest.mark.parametrize("model", ["llama-3.1-8b", "deepseek-v2-lite"])
+def test_a_run_of_searches_finds_what_each_finds_alone(model):
     changes = [
         {"gpu": {"base": "h100", "memory_gb": 20}},
         {"gpu": {"base": "h100", "memory_gb_s": 900}},
@@ -219,7 +220,7 @@ def test_a_run_of_searches_finds_what_each_finds_alone():
         {"gpu": "a100"},
     ]
     for change in changes:
-        raw = job(system={"gpus": 16} | change)
+        raw = job(model, system={"gpus": 16} | change)
         in_turn = fastest_plan(checked_job(raw))
         forget_portions()
         assert in_turn.job == search(raw, 1).plans[0].job

@@ -183,6 +183,15 @@ def test_the_command_traces_a_class_on_the_meta_device(tmp_path):
     assert max(map(len, run(f"{file}:make", "f32[8,1M]", "--eager").stdout.splitlines())) <= 80
 
 
+def test_the_command_makes_a_class_with_its_arguments_and_asks_for_integer_ids(tmp_path):
+    pytest.importorskip("torch")
+    file = tmp_path / "layers.py"
+    file.write_text("from torch.nn import Embedding, Linear\nWIDTH = 512\n")
+    done = run(f"{file}:Linear(WIDTH, **{{'out_features': 256}})", "8x512", "--format", "json")
+    assert json.loads(done.stdout)["matmul_flops"] == 2 * 8 * 512 * 256
+    assert "8x2k:int64" in run(f"{file}:Embedding(100, 64)", "8x16").stderr
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

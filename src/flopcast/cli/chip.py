@@ -10,7 +10,7 @@ from flopcast.base.errors import InputError
 from flopcast.cli.output import output_options, show, warn
 from flopcast.cli.progress import progress_bar
 from flopcast.interop.job_files import jobs_in
-from flopcast.io.files import read_mapping, write_whole
+from flopcast.io.files import existing_path, read_mapping, write_whole
 from flopcast.job.edit import settings_of, with_fields, with_paths_from
 
 _GPU = "system.gpu."
@@ -73,6 +73,8 @@ def _check_target(save: Path, output: Path | None) -> None:
 
 
 def _source(file: str, settings: tuple[str, ...]) -> Any:
+    if file != "-" and not Path(file).suffix and not existing_path(file):
+        return file  # a GPU's name, which is refused with the way to use it
     table = with_paths_from(read_mapping(file), Path(file).parent)
     if "chip" in table and "parts" in table:  # this command's own JSON
         job = {"system": {"gpu": table["chip"]}}

@@ -26,7 +26,7 @@ USUAL_GPU = "h100-sxm"
 @instance_option
 @click.option("--model", metavar="MODEL", help="Take K and N from this model's linear layers.")
 @click.option("--tp", metavar="N", help="Split the model's layers this many ways.")
-@click.option("--recipe", "recipes", multiple=True, metavar="NAME", help="Compare only this recipe; may be repeated.")
+@click.option("--recipe", "--precision", "recipes", multiple=True, metavar="NAME", help="Only these, as fp8,nvfp4.")
 @click.option("--pass", "passes", metavar="NAME", help="forward (inference, the default) or forward+backward.")
 @click.option("--before", metavar="OP", help="An op before the layer, such as relu or rms_norm, which casts may join.")
 @click.option("--after", metavar="OP", help="An op after it.")
@@ -43,7 +43,7 @@ def gemm(recipes: tuple[str, ...], formula: bool, form: str, output: Path | None
     """
     from flopcast.report.recipes import comparison_text, shapes_text
 
-    shapes = _shapes(flags)
+    shapes, names = _shapes(flags), [name.strip() for given in recipes for name in given.split(",")]
     if formula and len(shapes) > 1 and form == "table":
         raise InputError("--formula: a table of several shapes has no room for it; give one shape, or --format json.")
     given = {"system.gpu": flags["gpu"], "software": flags["software"], "kernel.pass": flags["passes"]}
@@ -53,7 +53,7 @@ def gemm(recipes: tuple[str, ...], formula: bool, form: str, output: Path | None
     results: list[dict[str, Any]] = []
     for layer, shape in shapes:
         job = with_fields({"system": {"gpu": USUAL_GPU}, "kernel": {"op": "gemm", **shape}}, fields)
-        result = api.compare_recipes(job, recipes, break_even=len(shapes) == 1 or bool(layer), formula=formula)
+        result = api.compare_recipes(job, names, break_even=len(shapes) == 1 or bool(layer), formula=formula)
         if fields.keys().isdisjoint({"system.gpu", "system.gpu.base", "system.instance"}):
             result["assumed"].append(f"system.gpu: {USUAL_GPU}")
         results.append({**layer, **result})
@@ -71,6 +71,8 @@ def gemm(recipes: tuple[str, ...], formula: bool, form: str, output: Path | None
 
 def _shapes(flags: dict[str, Any]) -> list[tuple[dict[str, str], dict[str, int]]]:
     """Each shape, with the name of its layer if it comes from a model."""
+    if flags["k"] is None and flags["m"].count("x") == 2:  # as 8kx8kx4k
+        flags = flags | dict(zip("mkn", flags["m"].split("x"), strict=True))
     if flags["model"] and flags["k"] is None:
         linear_layers = api.linear_layers(flags["model"], flags["tp"] or 1)
         layers = [({"layer": layer["name"]}, layer["k"], layer["n"]) for layer in linear_layers]
@@ -78,7 +80,7 @@ def _shapes(flags: dict[str, Any]) -> list[tuple[dict[str, str], dict[str, int]]
         ks, ns = doubling_range(flags["k"], Extent, "K"), doubling_range(flags["n"], Extent, "N")
         layers = [({}, k, n) for k, n in product(ks, ns)]
     else:
-        raise InputError("gemm: give M, K and N, or only M with --model and, if you like, --tp.")
+        raise InputError("gemm: give M, K and N, as 16k 8k 7k, or only M with --model and, if you like, --tp.")
     shapes = [
         (layer, {"m": m, "k": k, "n": n}) for m in doubling_range(flags["m"], Extent, "M") for layer, k, n in layers
     ]

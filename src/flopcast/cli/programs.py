@@ -42,6 +42,7 @@ _WAYS_ROUND = {
     "env:// rendezvous": 'Use init_process_group("fake", rank=0, world_size=N), which needs no other process.',
     "CUDA": 'Give a device mesh the type "cpu", and leave out calls to torch.cuda; a trace needs no GPU.',
 }
+_TARGET = re.compile(r"(.+?):([^\W\d]\w*)(\(.*\))?", re.DOTALL)
 _BRACKETED = re.compile(r"(\w*)[\[(](.*)[\])]")  # bf16[8,4096], as JAX prints it
 
 
@@ -52,9 +53,9 @@ class Argument(NamedTuple):
 
 
 def traced(target: str, shapes: Sequence[str], flags: Mapping[str, Any]) -> Trace:
-    file, _, name = target.rpartition(":")
-    if not file or not name.isidentifier():
+    if not (named := _TARGET.fullmatch(target)):
         raise InputError(f"trace: {quoted(target)} is not FILE.py:NAME; write one like model.py:Net.")
+    file, name, call = named.groups()
     if (path := existing_path(file)) is None or not path.is_file():
         raise InputError(f"trace: there is no file {quoted(file)}; check the path.")
     arguments, dtype = list(map(_argument, shapes)), flags["dtype"] and _dtype(flags["dtype"], "--dtype")
@@ -63,7 +64,7 @@ def traced(target: str, shapes: Sequence[str], flags: Mapping[str, Any]) -> Trac
         source = path.read_bytes()
         frameworks = {flags["framework"]} if flags["framework"] else _imported(source)
         with _on_meta() if "torch" in frameworks else contextlib.nullcontext():
-            program, given = _program(_loaded(path, source), name)
+            program, given = _program(_loaded(path, source), name, call)
         if any(cls.__module__.startswith("torch.nn") for cls in type(program).__mro__):
             frameworks = {"torch"}
         if len(frameworks) != 1:
@@ -139,17 +140,20 @@ def _loaded(path: Path, source: bytes) -> dict[str, Any]:
     return vars(module)
 
 
-def _program(names: dict[str, Any], name: str) -> tuple[Any, list[Any]]:
-    """What to trace, and any arguments that the file gives for it."""
+def _program(names: dict[str, Any], name: str, call: str | None) -> tuple[Any, list[Any]]:
+    """What to trace, and any arguments that the file gives for it. `call` is Python, as "(Config(), 8)"."""
     if not callable(program := names.get(name)):
         own = [key for key, value in names.items() if callable(value) and getattr(value, "__module__", "") == _MODULE]
         raise unknown("trace", "function or module", name, own or [key for key in names if key[0] != "_"] or ["none"])
-    if inspect.isclass(program):
+    if call:
+        program = eval(name + call, names)
+    elif inspect.isclass(program):
         try:
             inspect.signature(program).bind()
         except TypeError:
-            raise InputError(f"trace: {name} needs arguments; name a function without any that makes it.") from None
-    if inspect.isclass(program) or (inspect.isfunction(program) and not inspect.signature(program).parameters):
+            raise InputError(f'trace: {name} needs arguments; give them in Python, as "FILE.py:{name}(...)".') from None
+        program = program()
+    elif inspect.isfunction(program) and not inspect.signature(program).parameters:
         program = program()
     program, *given = program if isinstance(program, tuple | list) and program else (program,)
     return program, given

@@ -20,7 +20,7 @@ from flopcast.job.edit import settings_of, with_fields
 @click.option("--compiled/--eager", default=None, help="Which of the two the tables show; compiled by default.")
 @click.option("--dtype", metavar="TYPE", help="Of shapes that name none, and of a module's weights.")
 @click.option("--autocast", metavar="TYPE", help="PyTorch: run under autocast to bf16 or fp16.")
-@click.option("--recipe", metavar="NAME", help="A number format for the linear layers; see `flopcast list recipes`.")
+@click.option("--recipe", "--precision", metavar="NAME", help="Of the linear layers; see `flopcast list recipes`.")
 @click.option("--keep", multiple=True, metavar="WORD", help="Leave scopes with this word out of the recipe.")
 @click.option("--while-trips", metavar="N", help="JAX: how often each while loop runs.")
 @click.option("--framework", type=click.Choice(["jax", "torch"]), help="If the file imports both.")
@@ -33,7 +33,7 @@ from flopcast.job.edit import settings_of, with_fields
 def trace(target: str, shapes: tuple[str, ...], top: int, form: str, output: Path | None, **flags: Any) -> None:
     """The cost of a JAX function or a PyTorch module. This runs FILE.py.
 
-    NAME is a function, a module, or a class or function without arguments that makes one. Give a shape for each
+    NAME is a function, a module, or what makes one: Net, or "Net(width=512)" with its arguments. Give a shape for each
     argument: 8x4k, 8x4k:int64, or labels=8x4k:int64 for a keyword. A function without arguments may instead return
     the program followed by its arguments.
 

@@ -77,7 +77,8 @@ def _distinct(columns: Array) -> tuple[Array, Array]:
     """The distinct columns, and the position of each among them. Most plans of a search share most GEMMs."""
     if columns.shape[1] <= FEW_GEMMS:
         return columns, np.arange(columns.shape[1])
-    order = np.lexsort(columns)
+    # Sorting by one weighted sum is far quicker than by each row. Should two sums collide, a repeat is priced twice.
+    order = np.argsort((columns * np.exp(-np.arange(len(columns)))[:, None]).sum(axis=0))
     ordered = columns[:, order]
     is_new = np.concatenate(([True], (ordered[:, 1:] != ordered[:, :-1]).any(axis=0)))
     position = np.empty_like(order)

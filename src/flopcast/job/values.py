@@ -22,10 +22,17 @@ def _rates(own_bits_s: float, *first: str) -> dict[str, float]:
     return {unit: sizes[unit] for unit in first} | sizes
 
 
+def _operations(*units: str) -> dict[str, float]:
+    prefixes = {"": 1, "T": 1e12, "P": 1e15, "G": 1e9}
+    return {prefix + unit: size for unit in units for prefix, size in prefixes.items()}
+
+
 # By the unit in a field's name: each unit that a value may carry, in multiples of the first.
 _UNITS: dict[str, dict[str, float]] = {
     "gb_s": _rates(8e9, "GB/s", "TB/s", "Gb/s"),
     "gbps": _rates(1e9, "Gbps", "Gb/s", "GB/s"),
+    "flops": _operations("FLOP/s", "FLOPS"),
+    "ops": _operations("OP/s", "OPS"),
     "gb": {"GB": 1, "GiB": 1, "TB": 1000, "TiB": 1024},  # memory is sold in powers of two, so its GB are GiB
     "gib": {"GiB": 1, "MiB": 1 / 1024, "TiB": 1024},
     "mb": {"MB": 1},
@@ -94,6 +101,8 @@ def _size_of(unit: str, units: dict[str, float]) -> float | None:
     """Case tells bits from bytes, so it is forgiven only where the field's own unit is plainly meant."""
     own = next(iter(units))
     is_plainly_own = "b" not in own.lower() or unit.islower() or (unit.isupper() and "B" in own)
+    if own.endswith("OP/s"):  # TFLOPs and TFlops are TFLOPS
+        return {name.lower(): size for name, size in units.items()}.get(unit.lower())
     return 1.0 if unit.lower() == own.lower() and is_plainly_own else units.get(unit)
 
 

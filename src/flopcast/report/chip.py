@@ -12,10 +12,11 @@ from msgspec import structs
 from flopcast.hardware.silicon.budgets import RESOURCES, UNITS
 from flopcast.hardware.silicon.records import ChipDesign, Part, Use
 from flopcast.interop.launch.text import yaml_text
-from flopcast.report.text import assumed_text, detail, figure, joined, keyed_table, listing, paragraph, table
+from flopcast.report.text import assumed_text, detail, figure, joined, keyed_table, listing, paragraph, stacked, table
 from flopcast.report.visual.bars import Bar, bar_chart
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.page import Figure, Page, optional_figure, sentence, tables_of, times
+from flopcast.results.evidence import general_error
 
 if TYPE_CHECKING:
     from flopcast.studies.chips.search import ChipOptimum
@@ -35,7 +36,8 @@ def _gain_text(found: ChipOptimum) -> str:
     if found.gain is None:
         return "runs the jobs that the start could not"
     if found.gain > 1:
-        return f"takes {1 - 1 / found.gain:.1%} less {found.objective} than the start"
+        doubt = ", which is too close to call" if found.gain <= 1 + general_error("layout_error") else ""
+        return f"takes {1 - 1 / found.gain:.1%} less {found.objective} than the start{doubt}"
     return "is no better than the start"
 
 
@@ -64,10 +66,11 @@ def _title(design: ChipDesign) -> str:
     facts = [_dies_text(design), f"{figure(design.power_w.available)} W"]
     if (limit_w := design.gpu["power_w"]) != design.power_w.available:
         facts[-1] += f" under a limit of {figure(limit_w)} W"
+    price = ""
     if design.price_usd is not None:
-        facts.append(f"${figure(design.price_usd)}, or ${figure(design.usd_per_hour or 0)} an hour")
-        facts.append(f"with {design.die_yield:.0%} of the dies good")
-    return paragraph(f"{design.name}: {', '.join(facts)}")
+        hourly = f"${figure(design.usd_per_hour or 0)} an hour before electricity"
+        price = paragraph(f"${figure(design.price_usd)}, or {hourly}, with {design.die_yield:.0%} of the dies good")
+    return stacked(paragraph(f"{design.name}: {', '.join(facts)}"), price)
 
 
 def _dies_text(design: ChipDesign) -> str:

@@ -18,6 +18,7 @@ from flopcast.report.text import (
     paragraph,
     short,
     software_name,
+    stacked,
     table,
 )
 from flopcast.report.visual.bars import Bar, bar_chart
@@ -29,14 +30,14 @@ from flopcast.workloads.kernels.forecast import KernelSetup, set_up_kernel, setu
 from flopcast.workloads.kernels.result import KernelPrediction
 
 _LEAST_SHARE = 0.001  # of the time, for a part to be worth a mention
-_LEVEL_NAMES = {"registers": "registers", "shared": "shared memory", "l2": "L2", "hbm": "HBM"}
+_LEVEL_NAMES = {"registers": "registers", "shared": "shared memory", "l2": "L2", "hbm": "main memory"}
 Plain = Mapping[str, Any]
 
 BOUNDS = {"compute": "blue", "memory": "teal", "network": "amber", "launch": "grey", "other": "violet"}
 NO_RANGE = "likely range: none is known for a single operation"
 _CAUSES = {
     "compute": "arithmetic takes longer than moving the data, so a faster format or GPU would help",
-    "memory": "moving data to and from HBM takes longer than the arithmetic, so fewer bytes would help",
+    "memory": "moving data to and from memory takes longer than the arithmetic, so fewer bytes would help",
     "network": "the links between GPUs set the pace",
     "latency": "there is too little work to hide fixed delays",
     "launch": "the kernels are so short that starting them takes most of the time",
@@ -48,14 +49,14 @@ def operation_text(result: KernelPrediction) -> str:
     return kernel_text(result.to_dict())
 
 
-def kernel_text(result: Plain, *more: str) -> str:
+def kernel_text(result: Plain, *more: str, verdict: str = "") -> str:
     if "breakdown_s" in result:
         tables = [_stages(result), detail(_calls(result)), detail(_collectives(result))]
     else:
         tables = [detail(_kernels(result)) if more else _kernels(result)]
     title, fields = _heading(result)
     heading = paragraph(title) + "\n" + listing(fields, ", ")
-    return joined(heading, _answer(result), *tables, *more, assumed_text(result["assumed"]))
+    return joined(heading, stacked(_answer(result), verdict), *tables, *more, assumed_text(result["assumed"]))
 
 
 def limit_word(result: Plain) -> str:
@@ -101,7 +102,7 @@ def _kernels(result: Plain) -> str:
     rows = []
     for part in result.get("kernels", ()):
         row = {"kernel": part["name"][:27], "time": duration(part["time_s"]), "limit": limit_word(part)}
-        row["HBM"] = byte_size(part["traffic_bytes"]["hbm"])
+        row["bytes"] = byte_size(part["traffic_bytes"]["hbm"])
         if tiling := part.get("tiling"):
             splits = f"/{tiling['splits']}" if tiling["splits"] > 1 else ""
             row |= {"tile": f"{tiling['rows']}x{tiling['columns']}{splits}", "stays in L2": tiling["stationary"]}
@@ -207,7 +208,7 @@ def _figures(plain: Plain) -> Iterator[Figure]:
         )
     if "bus_gb_s" in plain:
         yield Figure("Bus bandwidth", f"{figure(plain['bus_gb_s'])} GB/s", plain["algorithm"])
-    yield Figure("HBM traffic", byte_size(plain["hbm_bytes"]))
+    yield Figure("Memory traffic", byte_size(plain["hbm_bytes"]))
     if "speedup_over_bf16" in plain:
         yield Figure("Against 16 bits", times(plain["speedup_over_bf16"]))
     if "tokens_per_s" in plain:

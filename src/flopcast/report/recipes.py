@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
+from flopcast.precision.recipe import load_recipe
 from flopcast.report.kernel import NO_RANGE, Plain, kernel_page, kernel_plots, kernel_text, limit_word
 from flopcast.report.text import (
     assumed_text,
     counted,
     detail,
     duration,
+    is_too_wide,
     joined,
     keyed_table,
     listing,
@@ -24,10 +26,9 @@ from flopcast.report.text import (
 from flopcast.report.visual.bars import MOST_CELLS_ACROSS, Bands, Bar, Cell, bar_chart, heat_map, thinned
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.page import Figure, Page, tables_of, times
-from flopcast.workloads.kernels.recipes import speedups
+from flopcast.workloads.kernels.recipes import quantising_recipes, speedups
 
 _MAIN_RECIPES = ("fp8-tensorwise", "fp8-rowwise", "fp8-blockwise", "mxfp8", "nvfp4")
-_MOST_COLUMNS = 4
 MOST_MAPS = 6
 _CASTS = {"casts": "cast_s", "ideal": "ideal_cast_s"}
 _WINS = {"wins for M": "faster_for_m", "for M=K=N": "faster_for_cubes"}
@@ -67,7 +68,17 @@ def comparison_text(result: Plain) -> str:
     if any(row["recipe"].endswith("*") for row in rows):
         lines.append("  * this GPU lacks the format, so it runs weight-only")
     lines += [paragraph(f"{', '.join(names)}: {reason}", indent=2) for reason, names in refused.items()]
-    return kernel_text(result, "\n".join(lines), detail(_casts(result)), _formulas(result))
+    return kernel_text(result, "\n".join(lines), detail(_casts(result)), _formulas(result), verdict=_fastest(result))
+
+
+def _fastest(result: Plain) -> str:
+    """The best recipe of each format."""
+    best: dict[str, str] = {}
+    for row in sorted(_running(result), key=lambda row: row["time_s"]):
+        recipe = load_recipe(row["recipe"])
+        kind = "weight-only" if recipe.gemm == "weight-only" or _is_weight_only(row) else recipe.unit
+        best.setdefault(kind, f"{kind} {row['speedup_over_bf16']:.2f}x ({row['recipe']})")
+    return listing(list(best.values()), ", ", "Speed-up", 9)
 
 
 def _casts(result: Plain) -> str:
@@ -81,40 +92,50 @@ def _casts(result: Plain) -> str:
 
 
 def shapes_text(results: Sequence[Plain]) -> str:
-    """A row for each shape, with the speed-up of a few recipes at a time."""
+    """A row for each shape, with the speed-up of the main recipes or of those asked for."""
     first = results[0]
     running = [row["recipe"] for row in _running(first)]
-    is_everything = len(running) > _MOST_COLUMNS and "int4-weight-only" in [row["recipe"] for row in first["recipes"]]
+    is_everything = len(running) > len(_MAIN_RECIPES) and len(first["recipes"]) == len(quantising_recipes())
     shown = [name for name in running if name in _MAIN_RECIPES] if is_everything else running
     job = first["job"]
     software = software_name(job["software"])
     title = f"gemm on {first['gpu_name']}, {software}, {job['kernel']['pass']}: time, and speed-up by recipe"
-    step = _MOST_COLUMNS if max(map(len, shown), default=0) <= len("fp8-tensorwise") else 2
-    groups = [shown[start : start + step] for start in range(0, max(1, len(shown)), step)]
-    sections = [paragraph(title), *(_speedups(results, names) for names in groups)]
-    if "layer" in first:
-        sections += [_break_even(results, names) for names in groups if names]
+    sections = [paragraph(title), *_speedups(results, shown)]
+    if "layer" in first and shown:
+        sections += _break_even(results, shown)
     if len(shown) < len(running):
         sections.append("--recipe chooses the columns; --format csv has every recipe.")
     return joined(*sections, assumed_text(first["assumed"]))
 
 
-def _speedups(results: Sequence[Plain], names: list[str]) -> str:
+def _speedups(results: Sequence[Plain], names: list[str]) -> list[str]:
     rows = [["M", "K", "N", "time", "limit", *map(_column_name, names)]]
     for result in results:
         shape = (str(result["job"]["kernel"][key]) for key in "mkn")
         speedups = (f"{row['speedup_over_bf16']:.2f}" for row in _chosen(result, names))
         rows.append([*shape, duration(result["time_s"]), limit_word(result), *speedups])
-    return table(rows, ">>>><" + ">" * len(names))
+    return _narrow_tables(rows, ">>>><")
 
 
-def _break_even(results: Sequence[Plain], names: list[str]) -> str:
+def _break_even(results: Sequence[Plain], names: list[str]) -> list[str]:
     layers = {(row["layer"], row["job"]["kernel"]["k"], row["job"]["kernel"]["n"]): row for row in results}
     rows = [["wins for M", "K", "N", *map(_column_name, names)]]
     for (layer, k, n), result in layers.items():
         stretches = (_stretch_text(row["faster_for_m"]) for row in _chosen(result, names))
         rows.append([layer.replace(" head_dim", "")[:16], str(k), str(n), *stretches])
-    return table(rows, "<>>" + ">" * len(names))
+    return _narrow_tables(rows, "<>>")
+
+
+def _narrow_tables(rows: list[list[str]], align: str) -> list[str]:
+    """As few as fit the screen. Each repeats the first columns, which `align` describes."""
+    columns = list(zip(*rows, strict=True))
+    first = columns[: len(align)]
+    tables = [first.copy()]
+    for column in columns[len(align) :]:
+        if is_too_wide([*tables[-1], column]):
+            tables.append(first.copy())
+        tables[-1].append(column)
+    return [table(list(zip(*own, strict=True)), align.ljust(len(own), ">")) for own in tables]
 
 
 def _chosen(result: Plain, names: list[str]) -> list[Plain]:

@@ -30,24 +30,25 @@ _MOST_BARS = 12
 
 def trace_text(result: TracePrediction, top: int = 12) -> str:
     where = result.gpu_name if result.gpus == 1 else f"each of {result.gpus:,} {result.gpu_name}"
-    mode = "compiled" if result.compiled else "eager"
+    mode, other = ("compiled", "eager") if result.compiled else ("eager", "compiled")
+    other_s = result.eager_time_s if result.compiled else result.compiled_time_s
     verdict = "fits" if result.fits else "does not fit"
     parts = [f"{name.replace('_', ' ')} {duration(time_s)}" for name, time_s in result.breakdown_s.items()]
     facts = {
-        "Time": f"{duration(result.compiled_time_s)} compiled, {duration(result.eager_time_s)} eager",
-        "Range": f"{likely(*result.time_range_s)}, {mode}",
-        "Limit": f"{result.bound}, {mode}",
+        "Time": f"{duration(result.time_s)} {mode} ({likely(*result.time_range_s)}), {duration(other_s)} {other}",
+        "Limit": result.bound,
         "Work": f"{_flops(result.flops)}FLOP, {_flops(result.matmul_flops)}FLOP of it in GEMMs and attention",
-        "Traffic": f"{byte_size(result.hbm_bytes)} of HBM",
+        "Traffic": f"{byte_size(result.hbm_bytes)} to and from memory",
         "Memory": f"{byte_size(result.peak_memory_bytes)} at the peak, which {verdict}",
         "Links": ", ".join(f"{axis} {byte_size(size)}" for axis, size in result.link_bytes.items()),
         "Unpriced": ", ".join(result.unpriced),
     }
-    lines = [paragraph(text, f"  {label}", 12) for label, text in facts.items() if text]
-    lines.insert(3, listing(parts, ", ", "  Parts", 12))
+    lines = [paragraph(text, label, 9) for label, text in facts.items() if text]
+    lines.insert(2, listing(parts, ", ", "Spent", 9))
     ops = _table("Op", result.by_op, top)
     return joined(
-        "\n".join([paragraph(f"{result.name} on {where}"), *lines]),
+        paragraph(f"{result.name} on {where}"),
+        "\n".join(lines),
         joined(_table("Scope", result.by_scope, top), detail(ops)) if len(result.by_scope) > 1 else ops,
         assumed_text(result.assumed),
     )
@@ -101,7 +102,7 @@ def trace_page(result: TracePrediction) -> Page:
         figures=[
             Figure("Time", duration(result.time_s), likely(*result.time_range_s)),
             Figure("TFLOP/s", figure(rate / 1e12), f"{figure(result.flops / 1e9)} GFLOP"),
-            Figure("HBM traffic", byte_size(result.hbm_bytes)),
+            Figure("Memory traffic", byte_size(result.hbm_bytes)),
             Figure("Peak memory", f"{figure(result.peak_memory_bytes / GIB)} GiB"),
             *links[:2],
         ],
@@ -121,7 +122,10 @@ def _rows(key: str, rows: Sequence[TraceRow], total_s: float) -> list[dict[str, 
     return [
         {key: row.name, "calls": f"{row.calls:,.0f}"}
         | {"time": duration(row.time_s), "share": f"{row.time_s / (total_s or 1):.1%}"}
-        | {"GFLOP": optional_figure(row.flops / 1e9 or None), "HBM": byte_size(row.hbm_bytes) if row.hbm_bytes else ""}
+        | {
+            "GFLOP": optional_figure(row.flops / 1e9 or None),
+            "bytes": byte_size(row.hbm_bytes) if row.hbm_bytes else "",
+        }
         | {"FLOPs a byte": optional_figure(row.intensity or None), "limit": row.bound}
         for row in rows
     ]

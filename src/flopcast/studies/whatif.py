@@ -146,8 +146,8 @@ UPGRADES: dict[str, Callable[[Hardware, float], Upgrade]] = {
     "link bandwidth": _link_bandwidth,
     "latency": _latency,
     "NIC bandwidth": _nic_bandwidth,
-    "domain size": _domain_size,
     "power limit": _power_limit,
+    "domain size": _domain_size,  # last, since all the others search the same layouts, which are cached
 }
 
 

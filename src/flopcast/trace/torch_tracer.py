@@ -32,6 +32,7 @@ from flopcast.trace.torch_tensors import Tensors
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # By a part of the error that each raises on meta tensors.
 _NOT_COVERED = {
+    "'indices' to have": "Token ids are integers; write their shape as 8x2k:int64, or give them that dtype.",
     "FSDP-managed": "FullyShardedDataParallel is not covered; use fully_shard.",
     "CausalBias": "CausalBias is not covered; use is_causal, or a mask made with tril.",
     "'lengths' argument": "pack_padded_sequence needs the lengths, which set its shapes; trace the padded batch.",

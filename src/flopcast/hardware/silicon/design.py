@@ -26,7 +26,8 @@ def derive_chip(source: str | PathLike[str] | Mapping[str, Any]) -> ChipDesign:
     table = own_figures({"base": given} if isinstance(given, str) else given, Notes(), Path(), "")
     if not is_design(table):
         what = table.get("base") or table.get("name") or "the table"
-        raise InputError(f"chip: {what} has no technology and no budgets; start from examples/chips/h100.yaml.")
+        use = "A datasheet is a job's --gpu as it stands. To derive a chip, start from examples/chips/h100.yaml."
+        raise InputError(f"chip: {what} has no technology and no budgets. {use}")
     design = derive(table, "").design
     load_chip(table, Notes())  # what a job would refuse is refused here too
     notes = Notes()

@@ -144,7 +144,9 @@ def sections_of(table: Table, prefix: str) -> tuple[Given, dict[str, Given]]:
     whole = Given({key: table[key] for key in WHOLE if key in table}, WHOLE, prefix)
     check_version(whole.get("flopcast_chip", FORMAT_VERSION), f"{prefix}flopcast_chip")
     if "core" not in table:
-        raise whole.missing("core")
+        raise MissingError(
+            f"{prefix}core: missing; add it, or take a technology with `base: examples/chips/h100.yaml`."
+        )
     if table.keys().isdisjoint({"hbm", "l2"}):
         raise MissingError(
             f"{prefix}hbm: missing; add it to the chip, or an l2 as the memory of a chip with SRAM alone."

@@ -38,20 +38,21 @@ def compare_recipes(
     """The result of a `gemm` job as plain data, with the same layer under each recipe in its `recipes` key.
 
     `formula` adds each time as a closed form in M, K and N, which needs the `formulas` extra. A recipe that
-    cannot run is listed with the reason; one that `recipes` asks for raises InputError.
+    cannot run is listed with the reason; one that `recipes` names raises InputError. "fp8" and "fp4" stand for all
+    the recipes of that format.
     """
     job = checked_job(job)
     if not isinstance(job.kernel, Gemm):
         raise InputError("kernel.op: recipes are compared on a gemm; give a job with one.")
-    names = [load_recipe(name).name for name in recipes] if recipes else recipe_names()
+    names = dict.fromkeys(name for asked in recipes for name in _named(asked)) if recipes else recipe_names()
     own = predict_kernel(job)
     result = own.to_dict() | (_formula(setup_of(own)) if formula else {})
     rows = []
-    for name in [name for name in names if load_recipe(name).weight]:
+    for name in [name for name in names if name in quantising_recipes()]:
         try:
             low = predict_kernel(_under(job, name))
         except InputError as refusal:
-            if recipes:
+            if any(_named(asked) == [name] for asked in recipes or ()):
                 raise
             rows.append({"recipe": name, "refused": str(refusal).split(": ", 2)[2]})
             continue
@@ -67,6 +68,16 @@ def compare_recipes(
             }
         rows.append(row | (_formula(setup) if formula else {}))
     return DisplayedDict(result, recipes=rows)
+
+
+def quantising_recipes() -> list[str]:
+    return [name for name in recipe_names() if load_recipe(name).weight]
+
+
+def _named(asked: str) -> list[str]:
+    if (unit := asked.lower()) in ("fp8", "fp4"):
+        return [name for name in recipe_names() if load_recipe(name).unit == unit]
+    return [load_recipe(asked).name]
 
 
 def _cast_times_s(setup: KernelSetup) -> dict[str, float]:

@@ -36,6 +36,16 @@ class Portion(Struct, frozen=True, eq=False):
     pipelines: list[tuple[Pipeline, slice]]  # each with the rows that use it
     examples: Plans  # one plan for each combination at which the blocks are priced
     combination: Array  # of each plan
+    # The blocks under each uneven load of experts. Only their bytes are read, so they hold for any hardware.
+    uneven_tables: dict[float | None, BlockTable] = {}
+
+    def priced(self, work: Workload) -> BlockTable:
+        return price_blocks(work, self.examples).take(self.combination)
+
+    def uneven_table(self, work: Workload) -> BlockTable:
+        if work.expert_imbalance not in self.uneven_tables:
+            self.uneven_tables[work.expert_imbalance] = self.priced(work)
+        return self.uneven_tables[work.expert_imbalance]
 
     def by_pipeline(self, rows: Array | None = None) -> Iterator[tuple[Pipeline, Array | slice]]:
         """All rows, or the given ascending ones, in batches that share a pipeline."""
@@ -95,7 +105,7 @@ class Screen:
 
     def __init__(self, work: Workload, portion: Portion, fixed: Plan) -> None:
         self._work, self._portion = work, portion
-        self._tables: dict[Workload, BlockTable] = {}
+        self._table = portion.priced(work)
         is_open = (fixed.recompute, fixed.recompute_layers) == (None, None) and not fixed.offload_activations
         self._trims = is_open and work.machine.stack.launch.partial_recompute
         self.plans = structs.replace(portion.plans, recompute_layers=portion.plans.recompute_layers.copy())
@@ -143,17 +153,13 @@ class Screen:
         return Plans.joined(kept), np.concatenate(bounds_s)
 
     def _batch(self, pipeline: Pipeline, rows: Array | slice) -> PlanBatch:
-        return PlanBatch(self._work, pipeline, self.plans.take(rows), self._table(self._work).take(rows))
-
-    def _table(self, work: Workload) -> BlockTable:
-        if work not in self._tables:
-            self._tables[work] = price_blocks(work, self._portion.examples).take(self._portion.combination)
-        return self._tables[work]
+        return PlanBatch(self._work, pipeline, self.plans.take(rows), self._table.take(rows))
 
     def _weighed(self, pipeline: Pipeline, rows: Array | slice, margin: Margin) -> tuple[Array, Array, Array]:
         """The reserved bytes before any trimming, whether they keep the margin, and the layers to recompute for it."""
         work, ranks = margin.uneven or self._work, pipeline.critical_ranks[0]
-        batch = PlanBatch(work, pipeline, self._portion.plans.take(rows), self._table(work).take(rows))
+        table = self._portion.uneven_table(work) if margin.uneven else self._table
+        batch = PlanBatch(work, pipeline, self._portion.plans.take(rows), table.take(rows))
         memory, layers = peak_memory(batch, ranks), batch.plans.recompute_layers
         reserved_bytes = memory.reserved.max(axis=0)
         keeps = margin.is_kept(batch, ranks, reserved_bytes)
