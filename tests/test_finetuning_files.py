@@ -177,6 +177,12 @@ def test_max_samples_limits_each_dataset(datasets, given, taken):
     assert read(f"{FACTORY}dataset: {datasets}\nmax_samples: 1000", {"train.examples": given})["examples"] == taken
 
 
+def test_max_samples_limits_the_rows_of_a_file_of_lengths(tmp_path):
+    (lengths := tmp_path / "lengths.txt").write_text("100\n" * 50)
+    fields = {"system.gpu": "h100", "train.lengths": str(lengths), "train.epochs": 1}
+    assert import_launch(f"{FACTORY}dataset: a\nmax_samples: 16", fields).forecast().tokens == 16 * 100
+
+
 @pytest.mark.parametrize(("images", "is_asked"), [(None, True), (1, False)])
 def test_a_vision_model_without_images_is_said_to_train_on_text(images, is_asked):
     fields = {"system.gpu": "h100", "train.images": images}

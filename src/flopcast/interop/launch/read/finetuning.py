@@ -15,9 +15,11 @@ from flopcast.interop.launch.read.common import Rate, Signed
 from flopcast.interop.launch.read.dtypes import read_dtypes
 from flopcast.interop.launch.read.sharding import read_sharding
 from flopcast.interop.launch.trainers import objective_of
+from flopcast.job.edit import is_mean_length
 from flopcast.job.schema import Count, Length
 from flopcast.models.model import Model
 from flopcast.software.eager import has_trait
+from flopcast.workloads.training.lengths_file import MOST_TOKENS, read_lengths
 from flopcast.workloads.training.trainer import QUANTISED_EXPERTS
 
 # The names that models give to each projection. The first is written, or the last for numbered experts.
@@ -300,17 +302,26 @@ def _read_data(keys: Keys, draft: Draft, objective: str) -> None:
 
 def _read_most_examples(keys: Keys, draft: Draft) -> None:
     """LLaMA-Factory's limit is for each dataset, whose sizes are out of sight."""
-    most, examples = keys.get("most_examples", Signed) or 0, draft.given("train.examples", Count)
-    if most <= 0:
+    if (most := keys.get("most_examples", Signed) or 0) <= 0:
         return
+    examples = draft.given("train.examples", Count) or _listed_examples(draft)
     datasets = len(keys.options.items("dataset")) if keys.options.tool == "llamafactory" else 1
-    if examples and 0 < most * datasets < examples:
+    if 0 < most * datasets < examples:
         draft.limits["train.examples"] = most * datasets
+        draft.put("train", examples=most * datasets)
         draft.notes.warn(
             f"The file takes at most {most * datasets:,} of the {examples:,} examples, as the forecast does."
         )
-    elif (examples and examples > most) or (not examples and draft.has_lengths):
+    elif examples > most:
         draft.notes.warn(f"The file takes at most {most:,} examples of each dataset; check train.examples.")
+
+
+def _listed_examples(draft: Draft) -> int:
+    """In the user's file of lengths, if there is one."""
+    path = draft.fields.get("train.lengths")
+    if not isinstance(path, str) or is_mean_length(path):
+        return 0
+    return sum(read_lengths(path, MOST_TOKENS, Notes()).counts or ())
 
 
 def _read_padding(keys: Keys, draft: Draft, *, is_filled: bool) -> None:
