@@ -258,7 +258,7 @@ def test_verl_holds_the_frozen_weights_of_lora_in_fp32_unless_told_otherwise():
 
 
 def test_the_newest_verl_runs_256_rollouts_at_once_and_a_search_says_what_more_gain():
-    found = search(rl_job(software=None, gpus=1, rollouts=2048, longest_response=800))
+    found = search(rl_job("qwen3-8b", 4, None, oversampling=16, longest_response=800, generation_tp=4, colocated=True))
     assert found.plans[0].job.rl.max_batch_size == 256  # max_num_seqs in its rollout.yaml
     assert ["rl.max_batch_size=1024"] in [gain.settings for gain in found.gains]
 
