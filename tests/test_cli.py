@@ -183,7 +183,7 @@ def test_output_file(tmp_path):
         (f"{SMALL} -o no/such/folder/out.txt", "cannot write"),
         (f"{SMALL} --set tp=8", "nearest: plan.tp"),
         ("gemm 1k..2k 4k 4k --recipe mxfp8", "has no fp4 rate"),
-        ("fewest-gpus --gpu h100", "--job FILE"),
+        ("fewest-gpus --gpu h100", "a job or a launch file"),
         ("fewest-gpus gpt2 --gpu h100 --seq-len 1k --global-batch 8 --deadline-days 2w", "deadline_days: '2w'"),
         ("scaling gpt2 --gpu h100 --seq-len 1k --global-batch 8 --counts 8,,16", "counts: "),
         ("gemm 8k 8k", "give M, K and N"),
