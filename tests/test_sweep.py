@@ -14,6 +14,7 @@ import flopcast
 from flopcast import InputError
 from flopcast.cli.commands import flopcast as cli
 from flopcast.io.files import read_mapping
+from flopcast.job.edit import with_fields
 from flopcast.studies.sweeps import objectives
 from flopcast.studies.sweeps.space import Space, values_of
 
@@ -199,12 +200,34 @@ def test_the_command_prints_what_fits_a_terminal_and_shows_progress():
     assert (summary["points"], summary["outcomes"], "rows" in summary) == (3, {"fits": 3}, False)
 
 
+def test_each_row_has_its_likely_range_and_is_marked_if_it_may_be_the_fastest():
+    plain = SMALL | {"plan": {"dp": 4}}
+    found = sweep(plain, {"system.gpu.bf16_flops": [500e12, 970e12, 989e12]}, search=False)
+    assert [row["too_close_to_call"] for row in found.rows] == [False, True, False] and found.close_points == 1
+    alone = flopcast.predict(with_fields(plain, {"system.gpu.bf16_flops": 500e12}))
+    assert (found.rows[0]["likely_low"], found.rows[0]["likely_high"]) == pytest.approx(alone.step_time_range_s)
+    assert "too close to call against point 2" in " ".join(str(found).split())
+
+
+def test_other_gpus_are_too_close_within_their_ranges_and_variants_of_one_only_within_a_layouts_error():
+    best = {"point": 1, "outcome": "fits", "step_time_s": 1.0, "likely_low": 0.8, "likely_high": 1.25}
+    row = best | {"point": 2, "step_time_s": 1.15, "system.gpu": "h200", "system.gpus": 8}
+    assert objectives.is_close_to(best, row, "step_time_s", ["system.gpu"])
+    assert not objectives.is_close_to(best, row, "step_time_s", ["system.gpus"])
+
+
+def test_a_model_stands_for_a_file_and_a_flag_or_a_figure_for_its_field():
+    words = "sweep gpt2 --gpu h100 --gpus 1 --global-batch 1 --vary seq-len=512 --vary memory_gb_s=2TB/s --workers 1"
+    (row,) = json.loads(CliRunner().invoke(cli, [*words.split(), "--format", "json"]).stdout)["rows"]
+    assert (row["train.seq_len"], row["system.gpu.memory_gb_s"], row["outcome"]) == (512, 2000, "fits")
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
         ([], "--vary"),
         (["--vary", "system.gpus"], "FIELD=VALUES"),
-        (["--vary", "gpus=1,2"], "nearest: system.gpus"),
+        (["--vary", "nvlink_domain=1,2"], "nearest: system.nvlink_domain"),
         (["--vary", "train.seqlen=1,2"], "nearest: seq_len"),
         (["--vary", "system.gpu.memory=1,2"], "memory_gb"),
         (["--vary", "model.hiden_size=1k,2k"], "does not change the model"),

@@ -277,3 +277,20 @@ def test_the_fields_that_make_a_change_are_not_called_idle():
     (change,) = flopcast.whatif(ONE_USER, changes="compute").changes
     assert "system.gpu.fp8_flops" in change.fields
     assert not any("has no effect" in each for each in change.result.warnings)
+
+
+def test_a_model_stands_for_a_file_and_the_heading_names_each_gpus_stack():
+    words = "whatif llama-3.2-1b --gpus 1 --seq-len 1k --global-batch 1 --tokens 1M --compare h100,tpu-v5p --workers 1"
+    text = CliRunner().invoke(cli, words.split()).stdout
+    assert {"megatron", "maxtext"} <= set(text.splitlines()[1].replace(",", "").split())
+    assert "1 of each GPU" in text and "MWh" not in text
+
+
+def test_megawatts_take_the_place_of_a_files_count_of_gpus():
+    # 700 W, 560 W for the host and a PUE of 1.3 make 1,638 W a GPU, so 55 kW hold 33 of them.
+    assert edited(SMALL, {"system.megawatts": 0.055}).system.gpus == 32
+
+
+def test_a_datasheet_without_a_link_says_so_beside_its_answer():
+    gpu = {"bf16_flops": 1e15, "memory_gb": 80, "memory_gb_s": 3000}
+    assert "links in a node: 64 GB/s" in str(flopcast.predict(edited(SMALL, {"system.gpu": gpu, "system.gpus": 2})))

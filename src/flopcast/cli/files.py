@@ -46,6 +46,8 @@ def command_for(arguments: list[str]) -> list[str]:
     if second and is_run_file(second):
         return ["diagnose", *arguments]
     text = text_of(file)
+    if file.endswith(".py") and "torchtitan" not in text:  # other Python could pass for a shell script
+        return _on_data(text, file, rest)
     tables = _tables(text, file)
     if tables and is_measurements(tables[0]):
         return ["validate", *arguments]
@@ -128,6 +130,10 @@ def _on_model(model: str, rest: list[str]) -> list[str]:
 
 def _on_data(text: str, file: str, rest: list[str]) -> list[str]:
     if re.search(r"\.py(:\w+)?$", file):
+        if re.search(r"^\s*(from|import) (unsloth|trl|peft)\b|^from transformers .*Trainer", text, re.MULTILINE):
+            example = "flopcast train MODEL --lora-rank 16 --frozen-dtype nf4 ..."
+            way_out = f"give its launch command, or its settings as in `{example}`"
+            raise InputError(f"{name_of(file)}: is a training script, whose code is not read; {way_out}.")
         if existing_path(file):  # a file's code runs only when the user asks for that by name
             raise _needs(file, "Python", "the function or module to trace, which runs the file", "trace {}:NAME SHAPE")
         raise InputError(f"{name_of(file)}: is no recipe of torchtitan; to run and cost it, use `flopcast trace`.")

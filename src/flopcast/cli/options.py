@@ -1,6 +1,7 @@
 """The flags that commands share, and how they change a job."""
 
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -215,6 +216,29 @@ def job_from(file: str | None, flags: dict[str, Any]) -> Any:
     fields = overrides(flags)
     found = with_fields({}, fields) if file is None else read_job(file, fields)
     return found if isinstance(found, dict) else LaunchJob(found)
+
+
+def is_model(name: str) -> bool:
+    """Whether a model stands in FILE's place: a name that is no file's, a checkpoint's folder, or its config.json."""
+    if path := existing_path(without_recipe(name)):
+        return path.is_dir() or path.name == "config.json"
+    return name != "-" and Path(name).suffix.lower() not in (".yaml", ".yml", ".json", ".toml", ".sh", ".py")
+
+
+def job_of_model(model: str, flags: dict[str, Any]) -> Any:
+    """A training or a serving job, as the flags have it."""
+    if flags["model"]:
+        raise InputError(f"cannot read {printable(model)}: there is no such file; check the path.")
+    return with_fields({}, overrides(flags | {"model": model}))
+
+
+def field_named(name: str) -> str:
+    """The field that a flag or a datasheet's key stands for. Any other name is a field already."""
+    if flag := (_OF_OTHER_JOBS | JOB_FLAGS).get(name.lstrip("-").replace("_", "-")):
+        return flag[0]
+    from flopcast.hardware.chip import Figures
+
+    return f"system.gpu.{name}" if name in Figures.__struct_fields__ else name
 
 
 def doubling_range(text: str, annotation: Any, field: str) -> list[int]:

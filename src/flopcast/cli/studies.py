@@ -11,11 +11,20 @@ import click
 
 import flopcast as api
 from flopcast.base.errors import InputError
-from flopcast.cli.options import F, doubling_range, job_from, job_options, model_option, overrides
+from flopcast.cli.options import (
+    F,
+    doubling_range,
+    is_file_of_job,
+    is_model,
+    job_from,
+    job_of_model,
+    job_options,
+    model_option,
+    overrides,
+)
 from flopcast.cli.output import output_options, show, warn
 from flopcast.cli.progress import showing_progress
-from flopcast.interop.job_files import LaunchJob, read_job, with_notes, without_recipe
-from flopcast.io.files import existing_path
+from flopcast.interop.job_files import LaunchJob, read_job, with_notes
 from flopcast.job.schema import Degree
 from flopcast.report.text import with_warnings_of
 
@@ -31,10 +40,8 @@ def _job(flags: dict[str, Any], *, finds_gpus: bool = False) -> Any:
     """A job or a launch configuration may stand in MODEL's place."""
     if flags["model"] is None and flags["file"] is None:
         raise InputError("model: missing; name one, such as llama-3.1-8b, or a job or a launch file.")
-    if flags["file"] is None and existing_path(without_recipe(flags["model"])):
-        from flopcast.cli.files import is_job_file
-
-        flags = flags | {"file": flags["model"], "model": None} if is_job_file(flags["model"]) else flags
+    if flags["file"] is None and is_file_of_job(flags["model"]):
+        flags = flags | {"file": flags["model"], "model": None}
     if flags["file"] is None:
         return job_from(None, flags)
     job = _open_job(flags["file"], flags, {"system.gpus": NODE_GPUS} if finds_gpus else {})
@@ -117,7 +124,7 @@ def scaling(counts: str | None, form: str, output: Path | None, **flags: Any) ->
 
 
 @click.command()
-@click.argument("file")
+@click.argument("file", metavar="FILE|MODEL")
 @click.option("--factor", metavar="X", help="How many times better each resource gets; 2 by default.")
 @click.option("--changes", metavar="NAME,...", help="Only these, as compute,memory-size; all nine by default.")
 @click.option("--compare", metavar="GPU[=USD],...", help="Compare these GPUs instead, as h100=2.5,b200=5.")
@@ -131,12 +138,16 @@ def whatif(
     """Which hardware change pays most, or which GPU.
 
     It doubles in turn compute, memory bandwidth, memory size, caches, link bandwidth, NIC bandwidth, domain size and
-    the power limit, and halves latency. For each it searches again the plan fields that the job leaves out.
+    the power limit, and halves latency. For each it searches again the plan fields that the job leaves out. MODEL takes
+    the flags of train or serve.
     """
     if compare is not None and (factor is not None or changes is not None):
         raise InputError("--compare: takes whole GPUs, so --factor and --changes have no use; leave them out.")
     first_gpu = {"system.gpu": (compare or "").partition(",")[0].partition("=")[0]}
-    job = job_from(file, flags) if compare is None else _open_job(file, flags, first_gpu)
+    if is_model(file):
+        job = job_of_model(file, flags)
+    else:
+        job = job_from(file, flags) if compare is None else _open_job(file, flags, first_gpu)
     with showing_progress():
         if compare is None:
             found = with_notes(api.whatif(job, factor=factor, changes=changes, workers=workers), job)

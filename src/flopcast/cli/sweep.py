@@ -16,7 +16,7 @@ from msgspec import structs
 import flopcast as api
 from flopcast.base.errors import BAD_INPUT, InputError, quoted
 from flopcast.cli import INTERRUPTED
-from flopcast.cli.options import job_from, job_options, model_option
+from flopcast.cli.options import field_named, is_model, job_from, job_of_model, job_options, model_option
 from flopcast.cli.output import complain, output_options, show, warn, write_views
 from flopcast.cli.progress import progress_bar
 from flopcast.interop.job_files import with_notes
@@ -29,7 +29,7 @@ LOG_EVERY_S = 10.0
 
 
 @click.command()
-@click.argument("file")
+@click.argument("file", metavar="FILE|MODEL")
 @click.option("--vary", multiple=True, metavar="FIELD=A,B,...", help="An axis of the grid; a range A..B doubles.")
 @click.option("--minimize", metavar="COLUMN,...", help="Objectives of the Pareto set, as days,cost_usd.")
 @click.option("--maximize", metavar="COLUMN,...", help="Likewise, as tokens_per_s.")
@@ -43,15 +43,16 @@ LOG_EVERY_S = 10.0
 def sweep(file: str, vary: tuple[str, ...], form: str, output: Path | None, **flags: Any) -> None:
     """A job at every point of a grid or a list, each with its best layout.
 
-    The file's `sweep` section, or --vary, gives the points. -o rows.csv or -o rows.parquet gets a row for each, with
-    the Pareto set marked. After an interruption, the same command resumes.
+    The file's `sweep` section, or --vary, gives the points. A FIELD is as for --set, or is the name of a flag or of a
+    GPU's figure. MODEL takes the flags of train or serve. -o rows.csv or -o rows.parquet gets a row for each point.
+    After an interruption, the same command resumes.
 
     \b
-      flopcast sweep job.yaml --vary system.gpu.memory_gb=80,141,192 \\
-          --vary system.gpus=256..2k -o rows.csv
+      flopcast sweep job.yaml --vary memory_gb=80,141,192 --vary gpus=256..2k
     """
     options = {name: flags.pop(name) for name in ("minimize", "maximize", "search", "workers", "scheduler", "restart")}
-    job, rows_file, meter = job_from(file, flags), _rows_file(output, form), _Meter()
+    job = job_of_model(file, flags) if is_model(file) else job_from(file, flags)
+    rows_file, meter = _rows_file(output, form), _Meter()
     with _resumable(meter):
         found = api.sweep(job, _grid(vary), output=rows_file, folder=Path(file).parent, progress=meter.show, **options)
     found = with_notes(found, job)
@@ -70,7 +71,7 @@ def _grid(vary: tuple[str, ...]) -> dict[str, Any]:
     grid = {}
     for axis in vary:
         field, _, values = (each.strip() for each in axis.partition("="))
-        if not values or field in grid:
+        if (field := field_named(field)) in grid or not values:
             problem = "names a field twice" if values else "is not FIELD=VALUES"
             raise InputError(f"--vary: {quoted(axis)} {problem}; give each field once, as system.gpus=64,128.")
         grid[field] = parse_value(values, field)
@@ -97,6 +98,7 @@ class _Meter(ExitStack):
     def show(self, now: Progress) -> None:
         if self.last is None:
             self._bar = self.enter_context(progress_bar(now.points - now.done))
+            self._next_line_s = time.monotonic() + LOG_EVERY_S if now.workers else 0.0
         text = f"{now.done:,} of {now.points:,} points"
         if now.done < now.points and not now.workers:
             text += ", waiting for workers"

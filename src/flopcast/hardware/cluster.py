@@ -76,6 +76,8 @@ def load_cluster(
     if cluster.rails and gpus > 1 and tiers[0].gpus < min(2, per_node):
         raise InputError("system.rails: data changes rails inside a domain, but a domain has one GPU; turn them off.")
     group_gpus = group_gpus or gpus
+    if group_gpus > 1 and not (chip.is_listed or system.tiers) and chip.scale_up_bytes_s == chip.host_link_bytes_s:
+        notes.assume("links in a node", f"{chip.scale_up_bytes_s / 1e9:g} GB/s", "scale_up_gb_s_per_direction sets it")
     if group_gpus > 1 and not tiers[0].fabric.is_measured:
         notes.warn(f"No timing covers collectives over {tiers[0].fabric.name}: its constants are guesses.")
     units_below = [1, *(tier.gpus for tier in tiers[:-1])]

@@ -27,6 +27,7 @@ _SUPERSEDES = {
     "train.batch_tokens": "global_batch",
     "system.gpus": "nodes",
     "system.nodes": "gpus",
+    "system.megawatts": "gpus nodes",
     "system.instance": _MACHINE,
 }
 

@@ -21,6 +21,7 @@ from flopcast.report.text import (
     paragraph,
     printable,
     short,
+    software_name,
     stacked,
     table,
     with_warnings_of,
@@ -40,8 +41,7 @@ from flopcast.report.visual.page import (
     tables_of,
     times,
 )
-from flopcast.results.evidence import general_error
-from flopcast.results.likely import is_too_close, likely_range
+from flopcast.results.likely import is_too_close, is_within_error, likely_range
 from flopcast.studies.best import WORKING, Forecast, is_by_fleet_size
 from flopcast.studies.compare import GpuComparison, GpuRow, deciding_keys
 from flopcast.studies.whatif import HardwareChange, WhatIf
@@ -101,12 +101,13 @@ def whatif_text(found: WhatIf) -> str:
 
 def comparison_text(found: GpuComparison) -> str:
     fitting = [row for row in found.gpus if row.plan]
-    first = next(row.result for row in found.gpus if row.result)
+    first = _subject(found)
     longest_days = max((row.days for row in fitting if row.days), default=None)
-    rows = [_figures(row, longest_days) for row in fitting]
+    most_kwh = max((row.energy_kwh or 0 for row in fitting), default=0)
+    rows = [_figures(row, longest_days, most_kwh) for row in fitting]
     figures = keyed_table(rows, "GPU") if fitting else "  The job fits on none of them."
     return joined(
-        _heading(first, "each GPU", _counts(found)),
+        _heading(first, "each GPU", _counts(found)).replace(" x each GPU", " of each GPU"),
         "\n".join(paragraph(_leaders_text(best, key), label, 14) for label, key, best in _leaders(found)),
         f"Each with its best layout (searched in {found.seconds:.1f} s)\n{figures}",
         paragraph(f"The speed-up is in {_MEASURES[found.measure]}." if fitting else ""),
@@ -114,6 +115,13 @@ def comparison_text(found: GpuComparison) -> str:
         "\n".join(paragraph(f"{row.gpu}: {row.outcome}. {row.reason}") for row in found.gpus if not row.plan),
         assumed_text(found.assumed),
     )
+
+
+def _subject(found: GpuComparison) -> Forecast:
+    """A result for the heading, which names every stack that the GPUs got."""
+    first, *_ = results = [row.result for row in found.gpus if row.result]
+    stacks = dict.fromkeys(software_name(result.job.software) for result in results)
+    return structs.replace(first, job=structs.replace(first.job, software=" or ".join(stacks)))
 
 
 def _counts(found: GpuComparison) -> str | None:
@@ -145,9 +153,11 @@ def _heading(result: Forecast, gpu: str | None = None, count: str | None = None)
 
 def _speed(result: Forecast) -> str:
     if isinstance(result, Prediction):
-        return f"{duration(result.step_time_s)} a step, {figure(result.tokens_per_s)} tokens/s, {result.mfu:.1%} MFU"
+        step = f"{duration(result.step_time_s)} a step ({likely(*result.step_time_range_s)})"
+        return f"{step}, {figure(result.tokens_per_s)} tokens/s, {result.mfu:.1%} MFU"
     assert isinstance(result, ServingPrediction)
     rate = f"{figure(result.tokens_per_s_per_gpu or 0)} output tokens/s a GPU"
+    rate += f" ({likely(*ends, figure)})" if (ends := likely_range(result, "tokens_per_s_per_gpu")) else ""
     return f"{counted(result.gpus, 'GPU')}, {rate}, {duration(result.latency_s or 0)} a request"
 
 
@@ -168,9 +178,9 @@ def _marked(speedup: float, outcome: str) -> str:
     return f"{speedup:.2f}x" + (" tight" if outcome == "tight" else "")
 
 
-def _figures(row: GpuRow, longest_days: float | None) -> dict[str, str]:
+def _figures(row: GpuRow, longest_days: float | None, most_kwh: float) -> dict[str, str]:
     def cell(value: float | None, scale: float = 1.0, form: Any = figure) -> str:
-        return "-" if value is None else str(form(value * scale))
+        return "" if value is None else str(form(value * scale))
 
     cells = {"GPU": row.gpu[:NAME_WIDTH], "speed-up": _marked(row.speedup or 1.0, row.outcome)}
     if row.tokens_per_s_per_mw:
@@ -178,7 +188,7 @@ def _figures(row: GpuRow, longest_days: float | None) -> dict[str, str]:
     if row.step_time_s is not None:
         unit, per_day = run_unit(longest_days)
         cells |= {"step s": cell(row.step_time_s), unit: cell(row.days, per_day), "$/hour": cell(row.usd_per_gpu_hour)}
-        energy = {"MWh": cell(row.energy_kwh, 1e-3)} if row.energy_kwh else {}  # RL has no forecast of it
+        energy = {"MWh": cell(row.energy_kwh, 1e-3)} if most_kwh >= 1000 else {"kWh": cell(row.energy_kwh)}
         return cells | {"dollars": cell(row.cost_usd, form=short)} | energy
     cells |= {"GPUs": f"{row.gpus:,}", "tok/s/GPU": cell(row.tokens_per_s_per_gpu), "latency s": cell(row.latency_s)}
     return cells | {"$/Mtok": cell(row.usd_per_million_tokens), "J/token": cell(row.energy_j_per_token)}
@@ -272,7 +282,7 @@ def _whatif_verdict(found: WhatIf) -> str:
 
 def _is_near(one: float | None, other: float | None) -> bool:
     """Changes to one machine share most of their error, as layouts do."""
-    return bool(one and other and max(one / other, other / one) <= 1 + general_error("layout_error"))
+    return bool(one and other and is_within_error(one / other))
 
 
 def _outcome_cells(result: Forecast | None, measure: str) -> dict[str, str]:
@@ -328,7 +338,9 @@ def _changes(found: WhatIf) -> Chart | None:
 def comparison_page(found: GpuComparison) -> Page:
     first = next(row.result for row in found.gpus if row.result)
     base = forecast_page(structs.replace(first, gpu_name="each GPU"))
-    title, _ = training.heading_lines(first, _counts(found)) if isinstance(first, Prediction) else (base.title, "")
+    title, subtitle = base.title, base.subtitle
+    if isinstance(subject := _subject(found), Prediction):
+        title, subtitle = training.heading_lines(subject, _counts(found))
     leaders, figures = _leaders(found), []
     for label, key, best in leaders:
         if ends := (best[0].ranges or {}).get(key):
@@ -355,7 +367,7 @@ def comparison_page(found: GpuComparison) -> Page:
     return Page(
         kind="GPU comparison",
         title=title.replace(f" x {first.gpu_name}", " of each GPU"),
-        subtitle=base.subtitle + (f", {short(tokens)} in all" if tokens else ""),
+        subtitle=subtitle + (f", {short(tokens)} in all" if tokens else ""),
         verdict=f"Of {counted(len(rows), 'GPU')}, {', and '.join(said)}."
         if said
         else "The job works on none of these GPUs.",

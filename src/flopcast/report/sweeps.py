@@ -2,6 +2,7 @@
 
 import csv
 import math
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import combinations, pairwise
@@ -12,7 +13,7 @@ import numpy as np
 
 from flopcast.base.errors import InputError
 from flopcast.base.extras import optional
-from flopcast.report.field_names import name_of, names_of
+from flopcast.report.field_names import name_of, names_of, unitless_name_of
 from flopcast.report.text import (
     assumed_text,
     counted,
@@ -29,12 +30,12 @@ from flopcast.report.text import (
 from flopcast.report.training import TIME_PARTS
 from flopcast.report.visual.bars import MOST_BARS, MOST_CELLS_ACROSS, Bands, Bar, Cell, bar_chart, heat_map, thinned
 from flopcast.report.visual.chart import Chart, Plot
-from flopcast.report.visual.page import Figure, Page, dollars, price_text, tables_of
+from flopcast.report.visual.page import LIKELY_MEANS, Figure, Page, dollars, likely, price_text, ranged, tables_of
 from flopcast.report.visual.plane import ChartAxis, Dot, Plane, linear, logarithmic
-from flopcast.results.evidence import general_error
 from flopcast.studies.sweeps.run import Sweep
+from flopcast.studies.sweeps.study import LIKELY
 
-CELL_WIDTH = 20
+CELL_WIDTH, HEAD_WIDTH = 20, 10
 _PLAN = tuple(f"plan.{axis}" for axis in ("dp", "tp", "pp", "cp", "ep"))
 _SHOWN = {
     "step_time_s": "step s",
@@ -45,6 +46,10 @@ _SHOWN = {
     "usd_per_million_tokens": "$/Mtok",
     "mfu": "MFU",
     "days": "days",
+    "hours": "hours",
+    "cost_usd": "dollars",
+    "generation_gpus": "gen GPUs",
+    "generation_tp": "gen tp",
     **{column: column.removeprefix("plan.") for column in _PLAN},
 }
 _OUTCOMES = {"fits": "fit"} | {name: name for name in ("tight", "out of memory", "too slow", "failed")}
@@ -69,23 +74,42 @@ _HEADS = {
 Row = Mapping[str, Any]
 Best = dict[tuple[str, ...], float | None]  # by the values of some fields; None where no point there has an answer
 
-MOST_FIELDS, MOST_MAPS, MOST_DOTS = 6, 6, 800
+MOST_FIELDS, MOST_MAPS, MOST_DOTS, MOST_RIVALS = 6, 6, 800, 3
 
 
 def sweep_text(found: Sweep) -> str:
     counts = ", ".join(f"{found.outcomes[key]:,} {words}" for key, words in _OUTCOMES.items() if key in found.outcomes)
     resumed = f" ({found.resumed:,} from the last run)" if found.resumed else ""
-    lines = [
-        paragraph(", ".join(found.fields), "Swept", 9),
-        paragraph(f"{found.points:,}{resumed} in {long_duration(found.seconds)}: {counts}", "Points", 9),
-        paragraph(f"{found.pareto_points:,} of them, by {_aims(found) or 'nothing: they are all alike'}", "Pareto", 9),
-        paragraph(found.output or "-o rows.csv or -o rows.parquet writes every column", "Rows", 9),
-    ]
-    title = "Every point (* is in the Pareto set)" if found.rows else "The fastest of the Pareto set"
+    lines = [paragraph(f"{found.points:,}{resumed} in {long_duration(found.seconds)}: {counts}", "Points", 9)]
+    if found.best:
+        best, aims = found.best[0], _aims(found, unitless_name_of) or "nothing: they are all alike"
+        measure = f"{name_of(found.measure).removesuffix(' (s)')} {_ranged(found, best)}"
+        fastest = f"point {best['point']}: {measure}, with {_place(found, best)}. {_close_call(found)}"
+        lines = [paragraph(fastest, "Fastest", 9), *lines]
+        lines.append(paragraph(f"{found.pareto_points:,} of them, by {aims}", "Pareto", 9))
+    lines.append(paragraph(found.output or "-o rows.csv or -o rows.parquet writes every column", "Rows", 9))
+    title = "Every point (* in the Pareto set" if found.rows else "The fastest of the Pareto set"
+    if found.rows:
+        title += ", ~ too close to the fastest to tell apart)" if found.close_points else ")"
     rows = found.rows or found.best
-    if not found.pareto_points:
-        del lines[2]
-    return joined("\n".join(lines), f"{title}\n{_table(found, rows)}" if rows else "", assumed_text(found.assumed))
+    shown = f"{title}\n{_table(found, rows)}" if rows else ""
+    return joined(paragraph(_title(found)), "\n".join(lines), shown, assumed_text(found.assumed))
+
+
+def _ends(row: Row) -> list[float] | None:
+    return [row[key] for key in LIKELY] if row.get(LIKELY[0]) else None
+
+
+def _ranged(found: Sweep, row: Row) -> str:
+    return ranged(row[found.measure], _ends(row), partial(_amount_text, found.measure))
+
+
+def _close_call(found: Sweep) -> str:
+    if not found.close_points:
+        return ""
+    near = [f"point {row['point']}" for row in found.rows or () if row["too_close_to_call"]]
+    rivals = ", ".join(near) if 0 < len(near) <= MOST_RIVALS else counted(found.close_points, "other point")
+    return f"It is too close to call against {rivals}."
 
 
 def _aims(found: Sweep, named: Callable[[str], str] = str) -> str:
@@ -95,17 +119,24 @@ def _aims(found: Sweep, named: Callable[[str], str] = str) -> str:
 
 def _table(found: Sweep, rows: Sequence[dict[str, Any]]) -> str:
     """Where it is too wide, the last columns go: the measure last of all."""
-    ends = [name.rpartition(".")[2] for name in found.fields]
-    columns = {"point": ["point", *(f"{'*' if row['pareto'] and found.rows else ''}{row['point']}" for row in rows)]}
-    for name, end in zip(found.fields, ends, strict=True):
-        label = end if ends.count(end) == 1 and name.count(".") < 3 else ".".join(name.split(".")[-2:])
-        columns[name] = [printable(label)[-CELL_WIDTH:], *(_given(row[name]) for row in rows)]
+    columns = {"point": (["point"], [_marked_point(row) if found.rows else str(row["point"]) for row in rows])}
+    for field, name in names_of(found.fields).items():
+        head = textwrap.wrap(printable(name), HEAD_WIDTH, max_lines=4, placeholder="..")
+        columns[field] = head, [_given(row[field]) for row in rows]
     for name, label in _SHOWN.items():
         if name not in columns and name in rows[0] and (name == found.measure or any(row[name] for row in rows)):
-            columns[name] = [label, *(_result(name, row, found.measure) for row in rows)]
-    while is_too_wide(columns.values()):
+            columns[name] = [label], [_result(name, row, found.measure) for row in rows]
+        if name == found.measure and any(map(_ends, rows)):
+            columns["likely"] = ["likely"], ["-".join(map(figure, _ends(row) or ())) for row in rows]
+    while is_too_wide(head + cells for head, cells in columns.values()):
         del columns[next(name for name in reversed(columns) if name != found.measure)]
-    return table(list(zip(*columns.values(), strict=True)), ">" * len(columns))
+    depth = max(len(head) for head, _ in columns.values())
+    padded = ([""] * (depth - len(head)) + head + cells for head, cells in columns.values())
+    return table(list(zip(*padded, strict=True)), ">" * len(columns))
+
+
+def _marked_point(row: Row) -> str:
+    return f"{'~' if row.get('too_close_to_call') else ''}{'*' if row['pareto'] else ''}{row['point']}"
 
 
 def _given(value: Any) -> str:
@@ -119,6 +150,8 @@ def _result(name: str, row: dict[str, Any], measure: str) -> str:
         return str(row["outcome"]) if name == measure else ""
     if name == measure and row["outcome"] == "tight":
         return f"{figure(value)} tight"
+    if name == "cost_usd":
+        return short(value)
     return f"{value:.0%}" if name == "mfu" else figure(value) if isinstance(value, float) else str(value)
 
 
@@ -149,7 +182,10 @@ def sweep_page(found: Sweep) -> Page:
         verdict = f"Of the best trade-offs, point {best['point']} is the fastest, with {_place(found, best)}."
         bill = [Figure(label, _amount_text(key, best[key])) for key, label in _BILL.items() if best.get(key)]
         pareto = Figure("Best trade-offs", f"{found.pareto_points:,}", _aims(found, name_of))
-        figures = [Figure(measure, value, "at that point"), *bill, *figures, pareto]
+        note = (
+            likely(ends[0], ends[1], partial(_amount_text, found.measure)) if (ends := _ends(best)) else "at that point"
+        )
+        figures = [Figure(measure, value, note), *bill, *figures, pareto]
         if cause := best.get("limited_by") or best.get("bound"):
             limit = f"At that point: {_amount_text('limited_by', cause)}."
     swept = set(map(name_of, found.fields))  # the result `gpus` repeats the field `system.gpus`
@@ -161,9 +197,11 @@ def sweep_page(found: Sweep) -> Page:
             name: _given_text(row[key]) if key in found.fields else _amount_text(key, row.get(key))
             for key, name in (names_of(keys) | _HEADS).items()
         }
+        | {_HEADS.get(found.measure, name_of(found.measure)): _ranged(found, row)}
         for row in found.best
     ]
     note = "No other point beats one of these on every aim."
+    note += " Likely ranges are in brackets." if any(map(_ends, found.best)) else ""
     return Page(
         kind="Sweep",
         title=_title(found),
@@ -200,14 +238,7 @@ def _price(found: Sweep) -> str:
 def _trust(found: Sweep) -> str:
     if not found.best:
         return ""
-    best, *others = found.best
-    error = general_error("layout_error")
-    near = [row for row in others if 0 < abs(math.log(row[found.measure] / best[found.measure])) <= math.log1p(error)]
-    text = "These are forecasts. Run the point that you choose as a job of its own, for its likely range."
-    if near and found.measure != "time_s":  # that error was measured on whole models, not on kernels
-        points = ", ".join(f"point {row['point']}" for row in near)
-        return f"The best is too close to call against {points}, within {error:.0%}. {text}"
-    return text
+    return f"{LIKELY_MEANS} {_close_call(found)}".strip() if _ends(found.best[0]) else "These are forecasts."
 
 
 def _is_more_better(found: Sweep) -> bool:

@@ -1,6 +1,7 @@
 """The likely range of any figure of a forecast, and whether two forecasts can be told apart by it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from flopcast.results.evidence import general_error
@@ -30,11 +31,16 @@ def is_too_close(one: Any, other: Any, key: str) -> bool:
     ranges = [ends for result in (one, other) if (ends := likely_range(result, key))]
     if len(ranges) < 2:
         return False
-    gap = abs(math.log(getattr(one, key) / getattr(other, key)))
-    if _setting(one) != _setting(other):
-        return gap <= max(math.log(high / low) / 2 for low, high in ranges)
-    is_same_speed = all(getattr(one, time, 0) == getattr(other, time, 0) for time in ("step_time_s", "latency_s"))
-    return not is_same_speed and gap <= math.log1p(general_error("layout_error"))
+    is_alike = _setting(one) == _setting(other)
+    if is_alike and all(getattr(one, time, 0) == getattr(other, time, 0) for time in ("step_time_s", "latency_s")):
+        return False
+    return is_within_error(getattr(one, key) / getattr(other, key), () if is_alike else ranges)
+
+
+def is_within_error(ratio: float, ranges: Sequence[Range] = ()) -> bool:
+    """Whether two figures in this ratio may be equal. Without their `ranges`, they share all but a layout's error."""
+    errors = [math.log(high / low) / 2 for low, high in ranges] or [math.log1p(general_error("layout_error"))]
+    return abs(math.log(ratio)) <= max(errors)
 
 
 def _setting(result: Any) -> tuple[Any, ...]:

@@ -83,7 +83,7 @@ def _contenders(job: Job) -> list[Forecast]:
     return []
 
 
-def _value(result: Prediction | ServingPrediction, design: ChipDesign, objective: Objective) -> float:
+def _value(result: Forecast, design: ChipDesign, objective: Objective) -> float:
     system = result.job.system
     if isinstance(result, Prediction):
         if objective == "time":
@@ -92,7 +92,7 @@ def _value(result: Prediction | ServingPrediction, design: ChipDesign, objective
             raise InputError(f"train.failures: the run never finishes, so it has no {objective}; turn them off.")
         gpu_s, energy_j = (each / result.tokens for each in (result.gpu_hours * 3600, result.energy_kwh * KWH_J))
     else:
-        assert result.output_tokens_per_s and result.energy_j_per_token
+        assert isinstance(result, ServingPrediction) and result.output_tokens_per_s and result.energy_j_per_token
         gpu_s, energy_j = result.gpus / result.output_tokens_per_s, result.energy_j_per_token
     if objective != "cost":
         return gpu_s if objective == "time" else energy_j
@@ -102,9 +102,10 @@ def _value(result: Prediction | ServingPrediction, design: ChipDesign, objective
     return 1e6 * usd
 
 
-def _shortfall(closest: Prediction | ServingPrediction | None, gpu: Mapping[str, Any]) -> float:
+def _shortfall(closest: Forecast | None, gpu: Mapping[str, Any]) -> float:
     if closest is None or closest.fits:
         return 1.0
     if isinstance(closest, Prediction):
         return 1 + closest.peak_reserved_gib / float(gpu["usable_gib"])
+    assert isinstance(closest, ServingPrediction)
     return 2 + (closest.shortfall_gib or 0.0) / float(gpu["usable_gib"])

@@ -9,8 +9,9 @@ import numpy as np
 from flopcast.base.errors import InputError, unknown
 from flopcast.base.notes import Notes
 from flopcast.base.num import Array
+from flopcast.results.likely import is_within_error
 from flopcast.studies.sweeps.space import Space, amount_of
-from flopcast.studies.sweeps.study import COLUMNS, Row
+from flopcast.studies.sweeps.study import COLUMNS, GPU_NAMES, LIKELY, Row
 
 MAX_OBJECTIVES = 8
 FEWEST_ROWS = 4096  # rows are merged into the Pareto set in batches of at least this many
@@ -30,6 +31,16 @@ _PRICED = {
     ),
     **dict.fromkeys(("nvlink_domain", "domain_size", "nics_per_node"), LOW),
     **dict.fromkeys(("latency_ratio", "latency_us", "oversubscription"), HIGH),
+}
+# Rows that differ in one of these do not share their error.
+_SETTING = {
+    *GPU_NAMES,
+    "system.gpu.architecture",
+    "model",
+    "model.base",
+    "software",
+    "train.precision",
+    "serve.weights",
 }
 _NOT_NUMBERS = ("limited_by", "bound", "plan", "step_breakdown_s", "phases_s", "concurrency")
 
@@ -82,6 +93,15 @@ def pareto_set(objectives: Objectives, rows: Iterable[Row], points: int, notes: 
         return is_pareto, objectives
     notes.assume("Pareto set", "speed against cost and the hardware swept", "sweep.minimize and maximize change it")
     return is_pareto, objectives._replace(signs=dict(compress(signs.items(), least < most)))
+
+
+def is_close_to(best: Row, row: Row, measure: str, fields: Sequence[str]) -> bool:
+    """Whether the forecast cannot tell this row's measure from the best's. A kernel has no range to judge by."""
+    ranges = [(each[LIKELY[0]], each[LIKELY[1]]) for each in (best, row) if LIKELY[0] in each]
+    if row["point"] == best["point"] or row["outcome"] != "fits" or len(ranges) < 2:
+        return False
+    is_alike = all(row.get(name) == best.get(name) for name in fields if name in _SETTING)
+    return is_within_error(row[measure] / best[measure], () if is_alike else ranges)
 
 
 def _costs(rows: Iterable[Row], signs: dict[str, int]) -> Iterator[list[float]]:

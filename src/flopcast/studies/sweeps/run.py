@@ -28,7 +28,7 @@ from flopcast.models.sources import load_model
 from flopcast.results.result import Result
 from flopcast.studies.sweeps.dispatch import Progress, dask_workers, fill
 from flopcast.studies.sweeps.journal import Journal, journal_at
-from flopcast.studies.sweeps.objectives import HIGH, LOW, Objectives, objectives_of, pareto_set
+from flopcast.studies.sweeps.objectives import HIGH, LOW, Objectives, is_close_to, objectives_of, pareto_set
 from flopcast.studies.sweeps.space import Space
 from flopcast.studies.sweeps.study import (
     COLUMNS,
@@ -70,6 +70,7 @@ class Sweep(Result, frozen=True, kw_only=True):
     maximize: list[str]
     pareto_points: int
     best: list[Row]  # the fastest of the Pareto set
+    close_points: int | None = None  # those that the forecast cannot tell from the first of `best`
     output: str | None = None
     rows: list[Row] | None = None  # without an output, or when they are few
     seconds: float
@@ -142,14 +143,20 @@ def _finished(journal: Journal, space: Space, kind: str, aims: Objectives, path:
     is_pareto, aims = pareto_set(aims, journal.rows(), space.size, notes)
     survey, measure = _survey(journal.rows(), space.fields, kind), COLUMNS[kind][0]
 
-    def rows() -> Iterator[Row]:
-        for row in journal.rows():
-            row |= {"pareto": bool(is_pareto[row["point"]]), "warnings": " | ".join(row.get("warnings", ())) or None}
-            yield {name: row.get(name) for name in survey.columns}
+    sign, front = HIGH if kind == "serve" else LOW, (row for row in journal.rows() if is_pareto[row["point"]])
+    best = heapq.nsmallest(BEST_KEPT, front, lambda row: sign * row[measure])
+
+    def is_close(row: Row) -> bool:
+        return bool(best) and is_close_to(best[0], row, measure, space.fields)
+
+    def completed(rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            cells = row | {"pareto": bool(is_pareto[row["point"]]), "too_close_to_call": is_close(row)}
+            cells["warnings"] = " | ".join(row.get("warnings", ())) or None
+            yield {name: cells.get(name) for name in survey.columns}
 
     if path:
-        _write_rows(_check_output(path, journal.files), survey.columns, rows())
-    sign = HIGH if kind == "serve" else LOW
+        _write_rows(_check_output(path, journal.files), survey.columns, completed(journal.rows()))
     return Sweep(
         fields=space.fields,
         measure=measure,
@@ -159,9 +166,10 @@ def _finished(journal: Journal, space: Space, kind: str, aims: Objectives, path:
         minimize=aims.named(LOW),
         maximize=aims.named(HIGH),
         pareto_points=int(is_pareto.sum()),
-        best=heapq.nsmallest(BEST_KEPT, (row for row in rows() if row["pareto"]), lambda row: sign * row[measure]),
+        best=list(completed(best)),
+        close_points=sum(map(is_close, journal.rows())) or None,
         output=None if path is None else str(path),
-        rows=list(rows()) if path is None or space.size <= ROWS_KEPT else None,
+        rows=list(completed(journal.rows())) if path is None or space.size <= ROWS_KEPT else None,
         seconds=0,
         assumed=notes.assumed + journal.assumed(),
         warnings=notes.warnings + survey.warnings,
@@ -207,9 +215,13 @@ def _survey(rows: Iterable[Row], fields: list[str], kind: str) -> _Survey:
             if cell is not None and name != "reason":
                 types.setdefault(name, set()).add(type(cell))
     others = sorted((name for name in types if name not in leading), key=lambda name: results.index(name.split(".")[0]))
-    columns = {name: _column_type(types[name]) for name in (*leading, *others)} | {"reason": str, "warnings": str}
+    columns = {name: _column_type(types[name]) for name in (*leading, *others)}
+    columns |= ({} if kind == "kernel" else {"too_close_to_call": bool}) | {"reason": str, "warnings": str}
     more = {key: f", like {count - 1:,} more" if count > 1 else "" for key, count in counts.items()}
-    return _Survey(columns, dict(outcomes), [text.replace("{}", more[key], 1) for key, text in examples.items()])
+    texts = {key: text.replace("{}", more[key], 1) for key, text in examples.items()}
+    everywhere = (key for key in examples if key != "failed" and counts[key] == outcomes.total())
+    texts |= {key: examples[key].partition("{}: ")[2] for key in everywhere}
+    return _Survey(columns, dict(outcomes), list(texts.values()))
 
 
 def _check_output(path: Path, inputs: Iterable[str]) -> Path:

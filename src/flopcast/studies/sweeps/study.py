@@ -25,6 +25,7 @@ from flopcast.job.instances import load_instance
 from flopcast.job.schema import Job, Section
 from flopcast.job.validate import checked, checked_job, checked_value, plain_key
 from flopcast.models.sources import load_model
+from flopcast.results.likely import likely_range
 from flopcast.studies.best import WORKING, best_of, judged
 from flopcast.studies.sweeps.space import Point, Space, cell_of, dotted
 from flopcast.workloads.dispatch import AnyPrediction, predict
@@ -40,23 +41,25 @@ CHUNK_S = 1.0  # a worker hands in its rows this often, so that an interruption 
 GPU_NAMES, PRICE = ("system.gpu", "system.gpu.base", "system.instance"), "system.usd_per_gpu_hour"
 _PURCHASE = "system.ownership.purchase_usd"
 _BATCH_LIMITS = ("max_batch_tokens", "max_batch_size")  # a search chooses them, and a fleet needs them to hold
+LIKELY = ("likely_low", "likely_high")  # the ends of the measure's likely range
 
 # The keys of a result that become columns, for each kind of job. The first is the sweep's measure.
 COLUMNS = {
     "rl": (
         *("step_time_s", "tokens_per_s", "idle_share", "hours", "gpu_hours", "cost_usd", "gpus", "generation_gpus"),
-        *("generation_tp", "memory_is_tight", "limited_by", "plan", "phases_s"),
+        *("generation_tp", "memory_is_tight", "limited_by", "plan", "phases_s", *LIKELY),
     ),
     "train": (
         *("step_time_s", "tokens_per_s", "mfu", "days", "gpu_hours", "cost_usd", "energy_kwh", "carbon_kg", "gpus"),
         *("tokens_per_s_per_mw", "parameters", "peak_memory_gib", "memory_is_tight", "limited_by", "plan"),
-        "step_breakdown_s",
+        *("step_breakdown_s", *LIKELY),
     ),
     "serve": (
         *("tokens_per_s_per_gpu", "output_tokens_per_s", "tokens_per_s_per_user", "ttft_s", "ttft_p99_s", "tpot_s"),
         *("tpot_p99_s", "latency_s", "usd_per_million_tokens", "energy_j_per_token", "tokens_per_s_per_mw"),
         *("carbon_kg_per_million_tokens", "gpus", "weights_gib", "kv_cache_tokens", "concurrency", "plan"),
         *_BATCH_LIMITS,
+        *LIKELY,
     ),
     "kernel": ("time_s", "flops", "hbm_bytes", "bound", "speedup_over_bf16", "bus_gb_s", "tokens_per_s"),
 }
@@ -172,6 +175,8 @@ def _row_at(study: Study, point: Point) -> tuple[Row, list[str]]:
     job = result.job
     of_job = {"gpus": job.system.gpus, "plan": job.plan, "generation_tp": job.rl and job.rl.generation_tp}
     of_job |= {name: getattr(job.serve, name, None) for name in ("concurrency", *_BATCH_LIMITS)}
+    if study.kind != "kernel" and (ends := likely_range(result, COLUMNS[study.kind][0])):
+        of_job |= zip(LIKELY, ends, strict=True)
     figures = _flat({key: msgspec.to_builtins(of_job.get(key) or getattr(result, key, None)) for key in keys})
     cells = {"outcome": outcome, "reason": reason, "warnings": result.warnings or None}
     row = figures | {name: cell for name, cell in (_start(point) | cells).items() if cell is not None}
