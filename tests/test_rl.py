@@ -96,7 +96,7 @@ def test_a_mean_without_a_tail_gets_a_stated_one():
 def test_a_cap_without_a_mean_gives_half_of_it_and_a_range_that_holds_other_means(cap):
     raw = with_fields(rl_job(colocated=True), cap)
     guessed, short, long = (predict(with_fields(raw, {"rl.response_len": mean})) for mean in (None, 200, 700))
-    assert guessed.job.rl.response_len == 400 and "--set rl.response_len" in guessed.warnings[0]
+    assert guessed.job.rl.response_len == 400 and "--response-len" in guessed.warnings[0]
     low_s, high_s = guessed.step_time_range_s
     assert low_s < short.step_time_s < long.step_time_s < high_s and not long.warnings
     assert high_s / low_s > 1.5 * long.step_time_range_s[1] / long.step_time_range_s[0]

@@ -174,7 +174,7 @@ def test_the_caps_give_stated_means_and_bound_the_longest_response():
     imported = import_launch(VERL, H100)
     result = imported.forecast()
     assert fields_of(result.to_dict()["job"], "rl.prompt_len rl.response_len rl.longest_response") == [64, 384, 768]
-    assert any("--set rl.response_len" in warning for warning in result.warnings)
+    assert any("--response-len" in warning for warning in result.warnings)
     assert not import_launch(VERL, SHORT).warnings
     assert read(VERL, "rl.longest_response", {"rl.response_len": 20})[0] < 768
     with pytest.raises(InputError, match="above the file's cap of 768"):
@@ -299,6 +299,6 @@ def test_a_step_of_lag_moves_verl_to_its_one_step_off_trainer():
 
 def test_the_command_shows_the_present_arrangement_beside_the_best():
     example = Path(__file__).parents[1] / "examples/launch/verl.sh"
-    text = CliRunner().invoke(command, ["search", str(example), "--gpu", "h100", "--set", "rl.response_len=300"]).output
+    text = CliRunner().invoke(command, ["rl", str(example), "--gpu", "h100", "--response-len", "300"]).output
     assert "Your configuration" in text
     assert re.search(r"use_dynamic_bsz +false -> true", text)

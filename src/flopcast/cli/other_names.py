@@ -48,6 +48,7 @@ _FINE_TUNING = "Run `flopcast FILE --gpu NAME` on your tool's file, or `flopcast
 _COMMANDS = {
     **dict.fromkeys(("vllm", "sglang", "python", "torchrun", "deepspeed", "accelerate"), _FROM_A_FILE),
     **dict.fromkeys(("finetune", "fine-tune", "sft", "lora"), _FINE_TUNING),
+    **dict.fromkeys(("grpo", "dapo", "ppo", "rlhf"), "Run `flopcast rl MODEL --algorithm NAME`."),
 }
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from flopcast.cli.options import JOB_FLAGS, Flags, flag_options, overrides, top_option
+from flopcast.cli.options import JOB_FLAGS, RESPONSE_FLAGS, Flags, flag_options, is_file_of_job, overrides, top_option
 from flopcast.cli.output import output_options
-from flopcast.cli.search import show_search
+from flopcast.cli.search import search_file, show_search
 from flopcast.job.edit import with_fields
 
 _MACHINE = ("gpu", "gpus", "megawatts", "instance", "nodes", "gpus-per-node", "scale-out", "price", "purchase")
@@ -18,10 +18,7 @@ RL_FLAGS: Flags = {
     "algorithm": ("rl.algorithm", "NAME", "grpo (the default; also for GSPO or RLOO), dapo or ppo."),
     "rollouts": ("rl.rollouts", "N", "Responses in a step: prompts times the group size."),
     "group-size": ("rl.group_size", "N", "Responses to each prompt."),
-    "oversampling": ("rl.oversampling", "N", "Rollouts generated for each one trained on; 3 in dapo."),
-    "prompt-len": ("rl.prompt_len", "N", "Tokens in a prompt, on average."),
-    "response-len": ("rl.response_len", "N", "Tokens in a response, on average; 4k is 4,096."),
-    "longest-response": ("rl.longest_response", "N", "Tokens in a step's longest response, or the cap on them."),
+    **RESPONSE_FLAGS,
     "turns": ("rl.turns", "N", "Turns of the model in a rollout, with a tool call between each two."),
     "tool-time": ("rl.tool_time_s", "TIME", "Of one tool call, as 2s."),
     "reward-time": ("rl.reward_time_s", "TIME", "Of a step's rewards."),
@@ -54,5 +51,9 @@ def rl(top: Any, form: str, output: Path | None, **flags: Any) -> None:
 
     MODEL is a preset, a config.json or its folder, or a Hugging Face id. --gpu, --gpus, --rollouts and the two lengths
     are needed. The split of the GPUs and the layouts of the engine and the trainer are searched, unless you give them.
+    A file of verl, NeMo-RL or TRL in place of MODEL gets the settings to change.
     """
-    show_search(with_fields({"rl": {}}, overrides(flags, RL_FLAGS)), top, form, output)
+    fields = overrides(flags, RL_FLAGS)
+    if is_file_of_job(flags["model"]):
+        return search_file(fields.pop("model"), fields, top, form, output)
+    return show_search(with_fields({"rl": {}}, fields), top, form, output)

@@ -39,7 +39,7 @@ def serve(top: Any, form: str, output: Path | None, **flags: Any) -> None:
     """
     fields = overrides(flags, SERVE_FLAGS) | _offers(flags["gpu"], flags["price"]) | settings_of(flags["settings"])
     if is_file_of_job(flags["model"]):
-        return _search_file(fields.pop("model"), fields, top, form, output)
+        return search_file(fields.pop("model"), fields, top, form, output)
     return show_search(with_fields({"serve": {}}, fields), top, form, output)
 
 
@@ -72,7 +72,7 @@ def train(top: Any, form: str, output: Path | None, **flags: Any) -> None:
     needed. Plan flags that you give, such as --tp 8, are fixed; the rest are searched.
     """
     if is_file_of_job(flags["model"]):
-        return _search_file(flags["model"], overrides(flags | {"model": None}), top, form, output)
+        return search_file(flags["model"], overrides(flags | {"model": None}), top, form, output)
     return show_search(job_from(None, flags), top, form, output)
 
 
@@ -88,10 +88,10 @@ def search(file: str, top: Any, form: str, output: Path | None, **flags: Any) ->
     Plan fields that a job leaves out are searched. A launch configuration's whole plan is searched, and shown beside
     the best, with the settings to change. Flags override the file, and those of serve work too; - is standard input.
     """
-    _search_file(file, overrides(flags), top, form, output)
+    search_file(file, overrides(flags), top, form, output)
 
 
-def _search_file(file: str, fields: dict[str, Any], top: Any, form: str, output: Path | None) -> None:
+def search_file(file: str, fields: dict[str, Any], top: Any, form: str, output: Path | None) -> None:
     if isinstance(source := read_job(file, fields), dict):
         return show_search(source, top, form, output)
     from flopcast.interop.launch.improving import improve

@@ -62,7 +62,7 @@ def _guessed_mean(rl: Rl, seq_len: int, notes: Notes) -> int:
     notes.assume("rl.response_len", mean := math.ceil(RESPONSE_SHARE * cap), f"half of a cap of {cap:,}")
     notes.warn(
         f"Only a cap is known, so responses are taken to average {mean:,} tokens and the range is wide. "
-        "Give their mean with --set rl.response_len=N."
+        "Give their mean with --response-len."
     )
     return mean
 
