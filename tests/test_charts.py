@@ -93,7 +93,7 @@ def test_the_trade_off_is_what_searches_with_headroom_find():
     dots = rows_of(chart(found, "trade_off"), "size")
     assert len(dots) > 2 and "trade_off" not in flopcast.charts(found, quick=True)
     assert all(b["x"] < 0.76 * a["x"] and a["y"] <= b["y"] <= 2 * dots[0]["y"] for a, b in pairwise(dots))
-    headroom = float(re.search(r"--headroom ([\d.]+)", dots[-1]["tip"])[1])
+    headroom = float(re.search(r"keeps ([\d.]+) GiB free", dots[-1]["tip"])[1])
     leanest = flopcast.search(job | {"system": job["system"] | {"headroom_gib": headroom}}, 1).plans[0]
     assert (dots[-1]["y"], memory_curve(found.plans[0])[-1].job) == (leanest.step_time_s, leanest.job)
     labels = [row["label"].split(" ", 1)[1] for row in rows_of(chart(found, "layouts"), "label")]
@@ -115,7 +115,7 @@ def test_a_comparison_states_its_prices_its_budget_and_the_range_of_its_costs():
     assert f"l40s: {found.gpus[1].result.warnings[0]}" in page.warnings  # no run covers it
     bar = next(row for row in rows_of(chart(found, "cost_usd"), "high") if row["label"] == "h100-sxm")
     assert bar["high"] / bar["value"] == pytest.approx(fastest.step_time_range_s[1] / fastest.step_time_s)
-    assert bar["text"] in page_of(fastest).verdict and " to $" in bar["text"]
+    assert bar["text"].replace("(", "(likely ") in page_of(fastest).verdict and " to $" in bar["text"]
 
 
 def test_a_map_of_shapes_agrees_with_single_forecasts():

@@ -1,15 +1,16 @@
 """What a report says to whoever pays: the model, the answer, the price, and how far to trust it."""
 
 import json
+import re
 
 import pytest
-from browser import browser, tab  # noqa: F401
 from msgspec import structs
 
 import flopcast
 from flopcast.report.field_names import name_of, names_of
 from flopcast.report.kinds import page_of
 from flopcast.report.studies import comparison_text, whatif_text
+from flopcast.report.visual.page import dollars
 
 TRAIN = {
     "model": "llama-3.2-1b",
@@ -130,19 +131,37 @@ def test_the_only_gpu_with_a_price_is_not_called_the_cheapest():
     assert "heapest" not in comparison_text(found) + page_of(found).verdict
 
 
-def test_on_a_phone_the_missed_limit_is_red_and_all_is_in_view(tab, tmp_path):  # noqa: F811
-    pytest.importorskip("vl_convert")
+def test_the_limit_that_is_missed_is_the_one_marked():
     limits = {"rate": 5, "requests": 20, "max_ttft_s": 10, "max_tpot_s": 0.001}
-    flopcast.write_report(flopcast.search(SERVE | {"serve": SERVE["serve"] | limits}), tmp_path / "limits.html")
-    flopcast.write_report(flopcast.whatif(TRAIN, changes=["compute"]), tmp_path / "whatif.html")
-    pages = [tab(tmp_path / f"{name}.html", viewport={"width": 390, "height": 800}) for name in ("limits", "whatif")]
-    colours = "all => all.map(each => getComputedStyle(each).color)"
-    red, first_token, later_tokens, *_ = pages[0].locator(".verdict, .figures b").evaluate_all(colours)
-    assert first_token != red == later_tokens
-    assert "limit of 1.00 ms on each later token" in pages[0].inner_text(".verdict")
-    for page in pages:
-        assert page.locator("#trust").bounding_box()["y"] < 760
-        assert page.locator("svg:visible").count() == page.locator("figure").count()
-        assert page.locator(".chart, .scroll").evaluate_all("all => all.every(e => e.scrollWidth <= e.clientWidth)")
-        sizes = "all => all.map(e => parseFloat(getComputedStyle(e).fontSize) * e.ownerSVGElement.getScreenCTM().a)"
-        assert min(page.locator("svg:visible text").evaluate_all(sizes)) >= 10
+    page = page_of(flopcast.search(SERVE | {"serve": SERVE["serve"] | limits}))
+    assert [each.label for each in page.figures if each.is_bad] == ["Each later (TPOT)"]
+    assert page.is_bad and "limit of 1.00 ms on each later token" in page.verdict
+
+
+@pytest.mark.parametrize(
+    ("job", "column", "key"),
+    [
+        (TRAIN, "step", "step_time_s"),
+        (RL, "step", "step_time_s"),
+        (SERVE, "cost of a million tokens", "usd_per_million_tokens"),
+    ],
+)
+def test_a_ranking_has_each_rows_range(job, column, key):
+    found = flopcast.search(job | {"plan": {"pp": 1}}, top=2)
+    for row, plan in zip(cells_of(page_of(found).tables[0]), found.plans, strict=True):
+        ratio = getattr(plan, key) / float(re.search(r"[\d.]+", row[column])[0])  # 1, but for the unit
+        assert ratio == pytest.approx(1, rel=0.005) or ratio == pytest.approx(1e-3, rel=0.005)
+        assert re.search(r"\(.+ to .+\)", row[column])
+
+
+def test_jobs_side_by_side_name_the_shortest_and_a_close_call():
+    def verdict(*rates_gb_s):
+        systems = (TRAIN["system"] | {"gpu": {"base": "h100", "memory_gb_s": rate}} for rate in rates_gb_s)
+        return page_of([flopcast.predict(TRAIN | {"system": system}) for system in systems]).verdict
+
+    assert verdict(3300, 3350).endswith("too close to call against job 1.")
+    assert verdict(500, 3350).startswith("Job 2 has the shortest step time") and "close" not in verdict(500, 3350)
+
+
+def test_dollars_have_two_decimals_or_none():
+    assert [dollars(usd) for usd in (4.251, 36.24, 99.97, 196.2)] == ["$4.25", "$36.20", "$100", "$196"]

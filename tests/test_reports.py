@@ -139,7 +139,7 @@ def test_pictures_are_light_or_dark(tmp_path):
     named = flopcast.predict(GEMM | {"system": {"gpu": {"base": "h100", "name": "a<b"}}})
     chart = flopcast.charts([named, named], only="time_s")["time_s"]
     light, dark = (ElementTree.fromstring(chart.to_svg(dark=each)) for each in (False, True))
-    assert "1. gemm on a<b" in light.itertext()
+    assert "1. GEMM on a<b" in light.itertext()
     assert int(dark[0].get("fill")[1:3], 16) < 0x40 < 0xF0 < int(light[0].get("fill")[1:3], 16)
     chart.save(tmp_path / "a.png")
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

@@ -19,7 +19,7 @@ from flopcast.report.text import brief, printable, warnings_text
 
 _VIEWS = "flopcast.views"  # in click's context: the file that each of --report and --timeline names
 _DETAILS = "flopcast.details"  # likewise, whether --details was given
-_WITHOUT_REPORT = ("list", "import", "export", "schema", "measure", "diagnose")
+_WITHOUT_REPORT = ("list", "import", "export", "schema", "measure")
 _WITH_TIMELINE = ("train", "serve", "rl", "plan", "run", "search", "fewest-gpus", "largest-batch", "longest-sequence")
 
 _FORMS = {".csv": "csv", ".json": "json", ".jsonl": "json"}  # by the ending of -o

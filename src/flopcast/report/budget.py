@@ -2,6 +2,7 @@
 
 from msgspec import structs
 
+from flopcast.report.figures import RANGES_KEY, ranged_figure
 from flopcast.report.text import detail, figure, joined, keyed_table, paragraph, short
 from flopcast.report.training import heading, plan_text, rank_text, run_time_text, run_unit
 from flopcast.report.training_page import prediction_page, prediction_plots
@@ -48,13 +49,17 @@ def _life(plan: BudgetPlan) -> str:
     return dollars(usd) if usd else f"{short(plan.lifetime_gpu_hours or 0)} GPU-hours"
 
 
+def _shape(rank: int, plan: BudgetPlan) -> dict[str, str]:
+    config = plan.job.model
+    assert isinstance(config, dict)
+    row = {"#": rank_text(rank, plan), "size": short(plan.parameters), "width": str(config["hidden_size"])}
+    return row | {"layers": str(config["num_hidden_layers"]), "tokens": short(plan.tokens or 0)}
+
+
 def _rows(found: BudgetResult) -> list[dict[str, str]]:
     rows = []
     for rank, plan in enumerate(found.plans, 1):
-        config = plan.job.model
-        assert isinstance(config, dict)
-        row = {"#": rank_text(rank, plan), "size": short(plan.parameters), "width": str(config["hidden_size"])}
-        row |= {"layers": str(config["num_hidden_layers"]), "tokens": short(plan.tokens or 0)}
+        row = _shape(rank, plan)
         if found.served_tokens:
             unit, per_day = run_unit(found.plans[0].days)
             row |= {unit: figure((plan.days or 0) * per_day), "serving GPU-h": optional_figure(plan.serving_gpu_hours)}
@@ -88,17 +93,24 @@ def budget_page(found: BudgetResult) -> Page:
         Figure("Parameters", short(best.parameters)),
         Figure("Tokens", short(best.tokens or 0), f"{figure((best.tokens or 0) / best.parameters)} a parameter"),
         Figure("Loss", f"{best.loss:.3f}", "as the law claims"),
+        *(each for each in page.figures if each.label in ("Whole run", "Cost")),
         *([Figure("Over its life", _life(best), "training and serving")] if found.served_tokens else []),
     ]
+    rows = [
+        _shape(rank, plan)
+        | {"loss": f"{plan.loss:.4f}", "training": ranged_figure(plan, "days")}
+        | {"its cost": dollars(plan.cost_usd) if plan.cost_usd else ""}
+        | {"over its life": _life(plan) if found.served_tokens else ""}
+        for rank, plan in enumerate(found.plans, 1)
+    ]
+    note = f"{RANGES_KEY} ~ means {_TIE}. The law is {_formula(found)}: {_source(found)}"
     return structs.replace(
         page,
         kind="Plan for a budget",
         verdict=_verdict(found),
         trust=f"{page.trust} {_claim(found)}",
-        figures=[*figures, *page.figures][:6],
-        tables=tables_of(
-            "The best shapes", _rows(found), f"~ means {_TIE}. The law is {_formula(found)}: {_source(found)}"
-        ),
+        figures=figures,
+        tables=tables_of("The best shapes", rows, note),
         assumed=[*found.assumed, *page.assumed],
         warnings=[*found.warnings, *page.warnings],
     )
@@ -116,13 +128,13 @@ def _losses(found: BudgetResult) -> Chart:
     ]
     plane = Plane(logarithmic("parameters", (d.x for d in dots)), linear("loss", (d.y for d in dots), zero=False))
     plane.dots(dots)
-    return Chart("Loss for the same budget", "By the law, on the tokens that each shape gets through.", plane.spec())
+    return plane.chart("Loss for the same budget", "By the law, on the tokens that each shape gets through.")
 
 
 def _lives(found: BudgetResult) -> Chart | None:
     plans = {plan.parameters: plan for plan in (*found.plans, found.compute_optimal) if plan}
     rows = [
-        Bar(f"{_size(plan)}, loss {plan.loss:.3f}", plan.lifetime_gpu_hours or 0, _life(plan))
+        Bar(_size(plan), plan.lifetime_gpu_hours or 0, f"{_life(plan)} · loss {plan.loss:.3f}")
         for plan in plans.values()
     ]
     return bar_chart("Cost over the model's life", "Training and serving together.", rows)

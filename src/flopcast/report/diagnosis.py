@@ -4,9 +4,12 @@ from flopcast.calibration.diagnosis.faults import Cause
 from flopcast.calibration.diagnosis.matching import Timing
 from flopcast.calibration.diagnosis.verdict import Diagnosis
 from flopcast.report.text import assumed_text, detail, duration, joined, listing, paragraph, software_name, table
-from flopcast.report.visual.page import Page, tables_of
+from flopcast.report.visual.bars import Bar, bar_chart
+from flopcast.report.visual.chart import Chart, Plot
+from flopcast.report.visual.page import Figure, Page, capitalized, ranged, tables_of, times
 
 _MOST_CAUSES = 3  # that are explained without --details
+_TRUST = "The causes are inferred from a forecast. Make the check beside each before you act on it."
 _LABELS = {
     "other_kernels": "other kernels",
     "communication": "exposed communication",
@@ -50,17 +53,41 @@ def diagnosis_page(found: Diagnosis) -> Page:
         for cause in found.causes
     ]
     parts = [dict(zip(("part", "measured", "forecast"), _cells(part), strict=True)) for part in found.parts]
+    measured_s, forecast_s = found.measured_step_time_s, found.forecast_step_time_s
+    figures = [
+        Figure(
+            "Measured step", duration(measured_s), f"{times(measured_s / forecast_s)} the forecast", not found.is_normal
+        ),
+        Figure("Forecast step", duration(forecast_s), f"healthy up to {duration(found.normal_step_time_s[1])}"),
+        *(Figure("Likeliest cause", capitalized(_name(cause)), _cost(found, cause)) for cause in found.causes[:1]),
+    ]
     return Page(
         kind="Diagnosis",
         title=f"{found.model_name} on {found.job.system.gpus:,} × {found.gpu_name}",
         subtitle=software_name(found.job.software),
         verdict=_summary(found),
         is_bad=not found.is_normal,
+        figures=figures,
+        trust=_TRUST if causes else "",
         tables=tables_of("Causes, likeliest first", causes) + tables_of("Where a step goes", parts),
         assumed=found.assumed,
         warnings=found.warnings,
         job=found.job,
     )
+
+
+def diagnosis_plots(found: Diagnosis) -> list[Plot]:
+    return [Plot("step_time", lambda: _step_time(found))]
+
+
+def _step_time(found: Diagnosis) -> Chart | None:
+    measured_s, forecast_s, normal_s = found.measured_step_time_s, found.forecast_step_time_s, found.normal_step_time_s
+    rows = [
+        Bar("measured", measured_s, duration(measured_s), "measured"),
+        Bar("forecast", forecast_s, ranged(forecast_s, normal_s), "forecast", normal_s),
+    ]
+    note = "The thin line is the range of healthy runs."
+    return bar_chart("Step time", note, rows, {"measured": "amber", "forecast": "blue"}, wide=True)
 
 
 def _summary(found: Diagnosis) -> str:

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from flopcast.base.num import GIB
+from flopcast.report.builtins import model_facts
 from flopcast.report.field_names import name_of
 from flopcast.report.figures import MEASURES, is_rival, ranged_figure
 from flopcast.report.kernel import kernel_page, kernel_plots
 from flopcast.report.rl_page import rl_page, rl_plots
 from flopcast.report.serving_page import serving_page, serving_plots
-from flopcast.report.text import byte_size, counted, duration, figure, merged_warnings, short
+from flopcast.report.text import counted, duration, figure, merged_warnings, short
 from flopcast.report.training_page import prediction_page, prediction_plots
 from flopcast.report.visual.bars import MOST_BARS, Bar, bar_chart
 from flopcast.report.visual.chart import Chart, Plot
@@ -136,21 +138,25 @@ def _times(results: Sequence[Any], key: str) -> Chart | None:
 
 def model_page(model: Mapping[str, Any]) -> Page:
     parameters, gflop = short(model["parameters"]), figure(model["model_flops_per_token"] / 1e9)
+    figures = [
+        Figure(
+            "Parameters",
+            parameters,
+            f"{short(model['active_parameters'])} for a token" if "expert" in model["sizes"] else "",
+        ),
+        Figure("Weights", f"{figure(2 * model['parameters'] / GIB)} GiB", "in 16 bits"),
+        Figure("GFLOP a token", gflop, "in both passes"),
+    ]
+    if kv_bytes := model["kv_bytes_per_sequence"]:
+        figures.append(Figure("KV cache", f"{figure(kv_bytes / GIB)} GiB", f"for {model['seq_len']:,} tokens"))
     return Page(
         kind="Model",
         title=model["name"],
-        subtitle=f"{counted(model['layers'], 'layer')} of width {model['sizes']['embed']:,}",
+        subtitle=counted(model["layers"], "layer"),
         verdict=f"{parameters} parameters; training takes {gflop} GFLOP a token at length {model['seq_len']:,}.",
-        figures=[
-            Figure("Parameters", parameters, f"{model['parameters']:,}"),
-            Figure("Active for a token", short(model["active_parameters"])),
-            Figure("GFLOP a token", gflop, "both passes, causal attention halved"),
-            Figure("KV cache a token", byte_size(model["kv_bytes_per_token"]), "16 bits, full-attention layers"),
-        ],
+        figures=figures,
         trust="These are counts from the model's config, and not forecasts.",
-        tables=tables_of(
-            "Sizes", [{"of": name_of(name), "size": f"{size:,}"} for name, size in model["sizes"].items()]
-        ),
+        tables=tables_of("In full", [{"": label, "count": text} for label, text in model_facts(model).items()]),
         assumed=model["assumed"],
         warnings=model["warnings"],
     )

@@ -15,6 +15,7 @@ from flopcast.base.extras import optional
 from flopcast.io.files import check_writable, write_whole
 from flopcast.report.assumed import key_assumptions
 from flopcast.report.kinds import page_of, plots_of
+from flopcast.report.plain_words import plain
 from flopcast.report.text import printable
 from flopcast.report.visual.chart import HALF_PX, PHONE_PX, PICTURES, WIDE_PX, Chart, Spec, built, save_picture, svg_of
 from flopcast.report.visual.theme import theme_css
@@ -99,6 +100,7 @@ def _environment() -> Any:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
+    environment.filters["plain"] = plain
     environment.globals["key_assumptions"] = key_assumptions
     return environment
 

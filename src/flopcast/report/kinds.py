@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 
 from flopcast.base.errors import InputError
+from flopcast.calibration.diagnosis.verdict import Diagnosis
 from flopcast.calibration.fit import Calibrated
 from flopcast.calibration.score import Validation
 from flopcast.hardware.silicon.records import ChipDesign
 from flopcast.report import budget, calibration, chip, forecasts, phases, recipes, sizing, studies, traced, validation
+from flopcast.report.diagnosis import diagnosis_page, diagnosis_plots
 from flopcast.report.fleet_page import fleet_page, fleet_plots
 from flopcast.report.forecasts import FORECASTS, View
 from flopcast.report.rl_page import rl_search_page, rl_search_plots
@@ -36,6 +38,7 @@ _VIEWS = FORECASTS | {
     Scaling: View(sizing.scaling_page, sizing.scaling_plots),
     Validation: View(validation.validation_page, validation.validation_plots),
     Calibrated: View(calibration.calibration_page, calibration.calibration_plots),
+    Diagnosis: View(diagnosis_page, diagnosis_plots),
     WhatIf: View(studies.whatif_page, studies.whatif_plots),
     GpuComparison: View(studies.comparison_page, studies.comparison_plots),
     Sweep: View(sweep_page, sweep_plots),

@@ -5,6 +5,7 @@ from typing import get_args
 
 from msgspec import structs
 
+from flopcast.report.figures import RANGES_KEY
 from flopcast.report.text import (
     assumed_text,
     detail,
@@ -28,13 +29,14 @@ from flopcast.report.training import (
     prediction_text,
     run_unit,
 )
-from flopcast.report.training_page import layout_row, prediction_page, prediction_plots, throughput_spec
+from flopcast.report.training_page import layout_rows, prediction_page, prediction_plots, throughput_spec
 from flopcast.report.visual.bars import Bar, bar_chart, thinned
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.page import (
     LIKELY_MEANS,
     Figure,
     Page,
+    dollars,
     likely,
     optional_figure,
     price_text,
@@ -60,7 +62,7 @@ _VERDICTS = {
     ),
 }
 _NAMES = {"system.gpus": "GPUs", "train.global_batch": "Sequences a step", "train.seq_len": "Tokens a sequence"}
-_OUTCOMES = {"fits": "blue", "too slow": "amber", "out of memory": "red", "no layout": "grey"}
+_OUTCOMES = {"fits": "blue", "tight": "teal", "too slow": "amber", "out of memory": "red", "no layout": "grey"}
 
 
 def sizing_text(sizing: Sizing) -> str:
@@ -143,7 +145,7 @@ def sizing_page(sizing: Sizing) -> Page:
         | {"run": long_duration(trial.days * 86_400) if trial.days else "", "why": trial.reason or ""}
         for trial in sizing.tried
     ]
-    verdict = sentence(_verdict(sizing)).replace("`", "") + ("" if sizing.best else " The closest is shown.")
+    verdict = sentence(_verdict(sizing)) + ("" if sizing.best else " The closest is shown.")
     answer = [] if sizing.value is None else [Figure(name, f"{sizing.value:,}", f"of {len(rows):,} values tried")]
     return structs.replace(
         page,
@@ -185,7 +187,7 @@ def _tried(sizing: Sizing) -> Chart:
     if deadline and timed:
         plane.rule(f"deadline {deadline:g} {unit}", y=deadline)
     plane.dots(dots)
-    return Chart("Values tried", "Each with its best layout. Those that have no time lie on the axis.", plane.spec())
+    return plane.chart("Values tried", "Each with its best layout. Those that have no time lie on the axis.")
 
 
 def scaling_page(scaling: Scaling) -> Page:
@@ -209,7 +211,8 @@ def scaling_page(scaling: Scaling) -> Page:
     title, subtitle = heading_lines(base, f"{first.gpus:,} to {last.gpus:,}" if last is not first else None)
     gain, efficiency = times(last.speedup or 1), f"{last.efficiency:.0%}"
     ends = {point.gpus: result for point, result in (points[0], points[-1])}
-    rows = [{"GPUs": f"{point.gpus:,}"} | layout_row(result) for point, result in points]
+    layouts = layout_rows([result for _, result in points])
+    rows = [{"GPUs": f"{point.gpus:,}"} | row for (point, _), row in zip(points, layouts, strict=True)]
     return Page(
         kind="Strong scaling",
         title=title.replace(" x ", " × "),
@@ -226,7 +229,7 @@ def scaling_page(scaling: Scaling) -> Page:
             Figure(f"Tokens a second on {last.gpus:,}", short(most.tokens_per_s), f"{most.mfu:.1%} MFU"),
         ],
         limit=f"On {last.gpus:,} GPUs: {limit_text(most)}.",
-        tables=tables_of("The best layout at each count", rows) + failed,
+        tables=tables_of("The best layout at each count", rows, RANGES_KEY) + failed,
         assumed=_assumed(scaling),
         warnings=[*scaling.warnings, *merged_warnings({f"{p.gpus:,} GPUs": result.warnings for p, result in points})],
     )
@@ -257,7 +260,7 @@ def _cost(plans: list[Prediction]) -> Chart | None:
     for plan in plans:
         if plan.days and (spent := plan.cost_usd if is_priced else plan.gpu_hours):
             gpus = f"{plan.job.system.gpus:,}"
-            amount = f"${short(spent)}" if is_priced else f"{short(spent)} GPU-hours"
+            amount = dollars(spent) if is_priced else f"{short(spent)} GPU-hours"
             tip = f"{gpus} GPUs: {long_duration(plan.days * 86_400)}, {amount}"
             dots.append(Dot(plan.days * per_day, spent, tip, label=gpus))
     if len(dots) < 2:
@@ -267,4 +270,4 @@ def _cost(plans: list[Prediction]) -> Chart | None:
     )
     plane.line(dots)
     plane.dots(dots)
-    return Chart("What finishing sooner costs", "The whole run, at each count of GPUs.", plane.spec())
+    return plane.chart("What finishing sooner costs", "The whole run, at each count of GPUs.")

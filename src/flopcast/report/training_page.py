@@ -8,6 +8,8 @@ from msgspec import structs
 
 from flopcast.interop.timeline.events import events_of
 from flopcast.interop.timeline.spans import Events
+from flopcast.report.figures import RANGES_KEY, ranged_figure
+from flopcast.report.plain_words import plain
 from flopcast.report.text import duration, figure, long_duration, short, with_warnings_of
 from flopcast.report.training import (
     TIME_PARTS,
@@ -31,9 +33,9 @@ from flopcast.report.visual.page import (
     LIKELY_MEANS,
     Figure,
     Page,
+    Table,
     dollars,
     likely,
-    optional_figure,
     price_text,
     sentence,
     tables_of,
@@ -45,6 +47,7 @@ from flopcast.studies.curves import memory_curve, replica_curve
 from flopcast.workloads.training.evaluation import op_costs
 from flopcast.workloads.training.result import Prediction
 from flopcast.workloads.training.search.best import SearchResult
+from flopcast.workloads.training.search.fixes import Fix
 
 _TIME_COLOURS = {"model FLOPs": "blue", "other kernels": "teal", "communication": "amber", "waiting": "grey"}
 _TIME_GROUPS = {
@@ -89,37 +92,50 @@ def search_page(found: SearchResult) -> Page:
     page = prediction_page(found.closest or found.plans[0])
     page = structs.replace(page, kind="Training layout search", warnings=[*found.warnings, *page.warnings])
     if not found.closest:
-        note = f"Of {found.layouts:,} layouts, {found.fitting:,} fit. mb is the micro-batch."
-        if any("/" in layout_cells(plan)["zero"] for plan in found.plans):
-            note += " Zero 3/64 shards over groups of 64."
-        note += "".join(f" {mark} means {meaning}." for mark, meaning in ranking_key(found.plans).items())
-        if found.margin_cost is not None:
-            note += f" The memory margin costs {found.margin_cost:.1%} of the speed."
-        rows = [{"#": rank_text(rank, plan)} | layout_row(plan) for rank, plan in enumerate(found.plans, 1)]
-        return structs.replace(page, tables=tables_of("The best layouts", rows, note))
-    fixes = found.fixes or []
-    way_out = f"The change that fits in the least GPU time: {fixes[0].change}." if fixes else "Nor does a nearby job."
-    rows = [{"change": fix.change, "GPU time": times(fix.relative_cost), **_outcome(fix)} for fix in fixes]
+        return structs.replace(page, tables=_layouts_table(found))
+    fixes, gpu_name = found.fixes or [], found.closest.gpu_name
+    way_out = f"The first change to try: {fixes[0].change}." if fixes else "Nor does a nearby job."
+    rows = [
+        {"change": fix.change, "GPU time": times(fix.relative_cost) if fix.gpu_name == gpu_name else ""} | _outcome(fix)
+        for fix in fixes
+    ]
     return structs.replace(
         page,
         verdict=f"None of {found.layouts:,} layouts fits in memory. {way_out}",
         subtitle=f"{page.subtitle}. The figures are for the layout that needs the least memory.",
-        tables=tables_of("Changes that fit, by GPU time", rows),
+        price=price_text({gpu_name: found.closest.job.system.usd_per_gpu_hour}) if fixes else "",
+        trust=LIKELY_MEANS if fixes else "",
+        tables=tables_of("Changes that fit, cheapest first", rows, RANGES_KEY),
         warnings=with_warnings_of(page.warnings, {f"Change {rank}": fix for rank, fix in enumerate(fixes, 1)}),
     )
 
 
-def layout_row(result: Prediction) -> dict[str, str]:
-    return layout_cells(result) | _outcome(result)
+def _layouts_table(found: SearchResult) -> list[Table]:
+    rows = layout_rows(found.plans)
+    note = f"Of {found.layouts:,} layouts, {found.fitting:,} fit. {RANGES_KEY} mb is the micro-batch."
+    if any("/" in row["zero"] for row in rows):
+        note += " Zero 3/64 shards over groups of 64."
+    note += "".join(f" {mark} means {meaning}." for mark, meaning in ranking_key(found.plans).items())
+    if round(found.margin_cost or 0, 3):
+        note += f" The memory margin costs {found.margin_cost:.1%} of the speed."
+    ranked = [{"#": rank_text(index + 1, plan)} | rows[index] for index, plan in enumerate(found.plans)]
+    return tables_of("The best layouts", ranked, note)
+
+
+def layout_rows(results: Sequence[Prediction]) -> list[dict[str, str]]:
+    """Without the axes that none of them uses."""
+    rows = [layout_cells(result) | _outcome(result) for result in results]
+    unused = [name for name in ("tp", "pp", "cp", "ep", "schedule") if all(row.get(name) in ("1", "-") for row in rows)]
+    return [{name: cell for name, cell in row.items() if name not in unused} for row in rows]
 
 
 def _outcome(result: Prediction) -> dict[str, str]:
     return {
-        "step": duration(result.step_time_s),
+        "step": ranged_figure(result, "step_time_s"),
         "MFU": f"{result.mfu:.1%}",
         "GiB": f"{'!' if result.memory_is_tight else ''}{result.needed_gib:,.1f}",
         "run": "" if result.days is None else long_duration(result.days * 86_400),
-        "cost": optional_figure(result.cost_usd, "${}"),
+        "cost": "" if result.cost_usd is None else dollars(result.cost_usd),
     }
 
 
@@ -133,12 +149,11 @@ def _verdict(result: Prediction) -> str:
         return f"It does not fit: a GPU needs {needs}, and has {result.usable_memory_gib:,.1f}."
     low_s, high_s = result.step_time_range_s
     step = f"A step takes {duration(result.step_time_s)}, likely between {duration(low_s)} and {duration(high_s)}."
-    if result.memory_is_tight:
-        step = f"Memory is tight, and may run out. {step}"
+    tight = "Memory is tight, and may run out. " if result.memory_is_tight else ""
     if result.days is None:
-        return step
+        return tight + step
     cost = "" if result.cost_usd is None else f" and cost {run_cost_text(result)}"
-    return f"{step} {short(result.tokens or 0)} tokens take {run_time_text(result)}{cost}."
+    return f"{tight}{short(result.tokens or 0)} tokens take {run_time_text(result)}{cost}."
 
 
 def _figures(result: Prediction) -> Iterator[Figure]:
@@ -157,7 +172,7 @@ def _figures(result: Prediction) -> Iterator[Figure]:
             "Whole run", long_duration(result.days * 86_400), goodput or f"{short(result.gpu_hours or 0)} GPU-hours"
         )
     if result.padding_share is not None:
-        yield Figure("Padding", f"{result.padding_share:.1%}", cut_text(result))
+        yield Figure("Padding", f"{result.padding_share:.1%}", f"of the tokens; {cut_text(result)}")
     if result.cost_usd is not None:
         yield Figure("Cost", dollars(result.cost_usd), f"{short(result.gpu_hours or 0)} GPU-hours")
     if result.energy_kwh is not None:
@@ -241,10 +256,10 @@ def _memory_over_step(events: Events) -> Chart:
 def _ops(result: Prediction) -> tuple[list[RoofOp], Roofs]:
     costs, chip = op_costs(result)
     kinds = {"matmul": "GEMMs", "attention": "attention"}
-    ops = [
-        RoofOp(op.name.replace("->", "→"), kinds.get(op.part, "other kernels"), op.time_s, op.flops, op.hbm_bytes)
-        for op in costs
-    ]
+    ops = []
+    for op in costs:
+        name = op.name.replace("->", "→").replace(" head_dim", "").replace("_", " ")
+        ops.append(RoofOp(name, kinds.get(op.part, "other kernels"), op.time_s, op.flops, op.hbm_bytes))
     return ops, roofs_of(chip, result.job.train.precision if result.job.train else None)
 
 
@@ -291,8 +306,9 @@ def _replicas(result: Prediction) -> Chart | None:
 
 
 def search_plots(found: SearchResult) -> list[Plot]:
-    if found.closest:
-        return [Plot("fixes", lambda: _fixes_chart(found)), *prediction_plots(found.closest)[1:4]]
+    if closest := found.closest:
+        fixes = Plot("fixes", lambda: _fixes_chart(found.fixes or [], closest.gpu_name))
+        return [fixes, *prediction_plots(closest)[1:4]]
     best = found.plans[0]
     return prediction_plots(best, Plot("layouts", lambda: _layouts(found.plans)), trade_off_plot(best))
 
@@ -309,7 +325,7 @@ def _plane(dots: Sequence[Dot], limit_gib: float, colours: dict[str, str], *, ze
 
 
 def _tip(plan: Prediction) -> str:
-    return f"{duration(plan.step_time_s)}, {plan.needed_gib:,.1f} GiB: {' '.join(plan_flags(plan))}"
+    return f"{duration(plan.step_time_s)}, {plan.needed_gib:,.1f} GiB: {plain(' '.join(plan_flags(plan)))}"
 
 
 def _layouts(plans: Sequence[Prediction]) -> Chart | None:
@@ -324,7 +340,7 @@ def _layouts(plans: Sequence[Prediction]) -> Chart | None:
         dots.append(Dot(plan.needed_gib, plan.step_time_s, f"{rank}. {_tip(plan)}", group, label, size))
     plane = _plane(dots, plans[0].usable_memory_gib, colours, zero=False)
     plane.dots(dots)
-    return Chart(f"The {len(plans)} best layouts", "Lower is faster; further left is safer.", plane.spec())
+    return plane.chart(f"The {len(plans)} best layouts", "Lower is faster; further left is safer.")
 
 
 def _trade_off(curve: Sequence[Prediction]) -> Chart | None:
@@ -333,7 +349,7 @@ def _trade_off(curve: Sequence[Prediction]) -> Chart | None:
     own, *leaner = curve
     dots = [Dot(own.needed_gib, own.step_time_s, _tip(own), "this layout", split_text(own), 150)]
     for result in leaner:
-        tip = f"{_tip(result)}. A search with --headroom {result.job.system.headroom_gib:g} finds it."
+        tip = f"{_tip(result)}. A search that keeps {result.job.system.headroom_gib:g} GiB free finds it."
         label = f"{result.step_time_s / own.step_time_s - 1:+.0%} {split_text(result)}"
         dots.append(Dot(result.needed_gib, result.step_time_s, tip, "the fastest in less memory", label, 80))
     colours = {"this layout": "blue", "the fastest in less memory": "teal"}
@@ -341,16 +357,17 @@ def _trade_off(curve: Sequence[Prediction]) -> Chart | None:
     plane.line([dot._replace(group="") for dot in dots], color="grey", strokeWidth=1.5)
     plane.dots(dots)
     note = "What less memory costs, over all layouts: degrees that you fixed may change."
-    return Chart("Time against memory", note, plane.spec())
+    return plane.chart("Time against memory", note)
 
 
-def _fixes_chart(found: SearchResult) -> Chart | None:
+def _fixes_chart(fixes: Sequence[Fix], gpu_name: str) -> Chart | None:
+    """An hour of another kind of GPU has another price, so its time is not set beside these."""
     groups = {False: "trains the same", True: "alters the training"}
     rows = [
-        Bar(fix.change.split(" (")[0], fix.relative_cost, f"{fix.relative_cost:.2f}×", groups[fix.alters_training])
-        for fix in found.fixes or ()
+        Bar(fix.change.split(" (")[0], fix.relative_cost, times(fix.relative_cost), groups[fix.alters_training])
+        for fix in fixes
+        if fix.gpu_name == gpu_name
     ]
-    note = "GPU time for each token, against the least. Prices do not count."
-    return bar_chart(
-        "Changes that fit", note, rows, dict(zip(groups.values(), ("blue", "amber"), strict=True)), wide=True
-    )
+    note = f"GPU time for each token on {gpu_name}, against the least."
+    colours = dict(zip(groups.values(), ("blue", "amber"), strict=True))
+    return bar_chart("Changes that fit", note, rows, colours, wide=True)

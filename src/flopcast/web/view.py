@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from msgspec import structs, to_builtins
+from msgspec import to_builtins
 
 from flopcast.report.html import charts
 from flopcast.report.kinds import page_of, plots_of
@@ -11,9 +11,7 @@ from flopcast.report.training_page import trade_off_plot
 from flopcast.report.visual.chart import Plot
 from flopcast.report.visual.page import Table, tables_of
 from flopcast.studies.compare import GpuComparison
-from flopcast.web.facts import likely_text
 from flopcast.workloads.training.result import Prediction
-from flopcast.workloads.training.search.best import SearchResult
 
 # Other slow charts wait to be asked for.
 _ONE_SIMULATION = ("schedule", "memory_over_step", "kv_use", "requests", "rollouts")
@@ -26,12 +24,9 @@ def view_of(found: Any) -> dict[str, Any]:
     page, is_comparison = page_of(found), isinstance(found, GpuComparison)
     results = [row.result for row in found.gpus] if is_comparison else found.plans
     changes = getattr(found, "fixes", None) or getattr(found, "gains", None) or []
-    tables = list(page.tables)
-    if isinstance(found, SearchResult) and tables:
-        tables[0] = _with_ranges(tables[0], results or changes)
     closest, present = (getattr(found, name, None) for name in ("closest", "present"))
     return {
-        "page": structs.replace(page, tables=tables),
+        "page": page,
         "charts": charts(found, quick=True),
         "choices": [result and _choice(result) for result in results],
         "changes": [_fields_of(change) for change in changes],
@@ -59,12 +54,6 @@ def _choice(result: Any) -> dict[str, Any]:
 
 def _fields_of(change: Any) -> dict[str, str]:
     return dict(_SETTING.findall(" ".join(getattr(change, "settings", [change.change])))) or _MORE_GPUS
-
-
-def _with_ranges(table: Table, results: list[Any]) -> Table:
-    ranges = (likely_text(result, "step_time_s").removeprefix("likely ") for result in results)
-    rows = [[*row, ends] for row, ends in zip(table.rows, ranges, strict=True)]
-    return structs.replace(table, header=[*table.header, "likely step"], rows=rows, align=f"{table.align}<")
 
 
 def _settings(changes: list[Any]) -> list[Table]:

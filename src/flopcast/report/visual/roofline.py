@@ -48,7 +48,7 @@ def roofline(ops: Sequence[RoofOp], roofs: Roofs, colours: Mapping[str, str] = K
         dots.append(Dot(x, y, tip, op.kind, label, 50 + 350 * op.time_s / shown[0].time_s))
     peaks = {unit: rate / 1e12 for unit, rate in roofs.peaks_flops_s.items()}
     ridge = max(peaks.values()) / memory_tb_s
-    x_axis = logarithmic("FLOPs for each byte to or from HBM", [*(dot.x for dot in dots), ridge / 40, ridge * 16])
+    x_axis = logarithmic("FLOPs for each byte to or from memory", [*(dot.x for dot in dots), ridge / 40, ridge * 16])
     heights = [*(dot.y for dot in dots), x_axis.low * memory_tb_s, 1.8 * max(peaks.values())]
     plane = Plane(x_axis, logarithmic("TFLOP/s reached", heights), colours, wide=True, height=320)
     for unit, peak in peaks.items():
@@ -56,7 +56,7 @@ def roofline(ops: Sequence[RoofOp], roofs: Roofs, colours: Mapping[str, str] = K
         plane.line([Dot(*corner) for corner in corners], color="muted", strokeWidth=1.5)
         name = f"{unit} peak {figure(peak)} TFLOP/s".strip()
         plane.text(name, peak / memory_tb_s, peak)
-    plane.text(f"HBM {figure(memory_tb_s)} TB/s", ridge / 10, ridge / 10 * memory_tb_s)
+    plane.text(f"memory {figure(memory_tb_s)} TB/s", ridge / 10, ridge / 10 * memory_tb_s)
     plane.dots(dots, opacity=0.85)
     absent = 1 - sum(op.time_s for op in shown) / total_s
     note = "Under the slope, memory limits an op; under the flat, arithmetic. Larger dots take more time."
