@@ -57,6 +57,12 @@ def test_a_file_past_a_limit(tmp_path, name):
         read(saved(tmp_path, text(), name))
 
 
+def test_a_script_that_names_too_much(tmp_path):
+    saved(tmp_path, "#" * 200_000 + "\nbase_model: gpt2", "big.yaml")
+    with pytest.raises(InputError, match="names are past the limit of 1 MiB"):
+        read_launch(saved(tmp_path, "python train.py big.yaml\n" * 10, "runs.sh"))
+
+
 def test_a_file_past_the_limit_on_size(tmp_path):
     with (tmp_path / "big.json").open("wb") as file:
         file.truncate(64 * 2**20 + 1)

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
 from flopcast.base.errors import InputError, quoted
-from flopcast.interop.launch.commands import HYDRA_TOOLS, engine_of, launch_in, script_of
+from flopcast.interop.launch.commands import HYDRA_TOOLS, Reader, engine_of, launch_in, script_of
 from flopcast.interop.launch.containers import container_script
 from flopcast.interop.launch.draft import Draft
 from flopcast.interop.launch.finetuning import FINETUNERS, finetuner_of
@@ -31,7 +30,7 @@ from flopcast.interop.launch.trainers import (
 from flopcast.io.files import existing_path, parse_documents, read_text, sent_file
 from flopcast.job.schema import Job
 
-MAX_LAUNCH_CHARS = 2**18
+MAX_LAUNCH_CHARS, MAX_NAMED_CHARS = 2**18, 2**20
 COVERED = (
     "Megatron-LM, NeMo, torchtitan, nanotron, DeepSpeed, Accelerate, the Trainer, TRL, Axolotl, LLaMA-Factory, "
     "ms-swift, verl, NeMo-RL, vLLM or SGLang"
@@ -80,7 +79,7 @@ def source_of(text: str, name: str, folder: Path | None, draft: Draft) -> Source
         if name.lower().endswith(_TABLE_SUFFIXES) or not _SHELL.search(text):
             raise UnknownFormatError(str(error)) from None
         documents = []
-    read = partial(_read_named, folder)
+    read = _named_files(folder)
     draft.path = str((folder or Path()) / Path(name).name)
     table = documents[0] if len(documents) == 1 else None
     form = table_format(table) if isinstance(table, Mapping) else None
@@ -170,6 +169,20 @@ def launch_format(text: str, name: str = "") -> str | None:
         return None
 
 
+def _named_files(folder: Path | None) -> Reader:
+    """A file counts towards the limit each time that it is read, as in a loop."""
+    total = 0
+
+    def read(name: str) -> str | None:
+        nonlocal total
+        if total > MAX_NAMED_CHARS:
+            raise InputError(f"the files that it names are past the limit of {MAX_NAMED_CHARS >> 20} MiB; name fewer.")
+        total += len((text := _read_named(folder, name)) or "")
+        return text
+
+    return read
+
+
 def _read_named(folder: Path | None, name: str) -> str | None:
     """Scripts name files from their own folder, from the one that they are started in, or from one above."""
     name = MARK.sub(".", name, count=1) if MARK.match(name) else name  # $(dirname "$0")/flags.sh
@@ -182,7 +195,7 @@ def _read_named(folder: Path | None, name: str) -> str | None:
 
 
 def _from_script(text: str, folder: Path | None, draft: Draft) -> Source | None:
-    read = partial(_read_named, folder)
+    read = _named_files(folder)
     script = script_of(text, draft.environment, read)
     if "POOL" in script.absent:  # as in an exported script, which starts the pool that it names
         prefill, script = (script_of(text, draft.environment | {"POOL": pool}, read) for pool in ("prefill", "decode"))
