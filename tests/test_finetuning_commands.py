@@ -1,12 +1,14 @@
 """The questions that a fine-tuner asks of a tool's file, at the command line."""
 
 import json
+import re
 
 import pytest
 from click.testing import CliRunner
 
 from flopcast import InputError, import_launch, predict, search
 from flopcast.cli.commands import flopcast
+from flopcast.job.edit import settings_of, with_fields
 
 AXOLOTL = """
 base_model: Qwen/Qwen3-0.6B
@@ -105,3 +107,10 @@ def test_a_models_counts_give_its_size_in_memory_and_only_the_cache_that_it_has(
         CliRunner().invoke(flopcast, ["model", name]).stdout for name in ("llama-3.1-8b", "bert-base-uncased")
     )
     assert "15.0 GiB in 16 bits" in llama and "1.00 GiB for 8,192 tokens" in llama and "KV cache" not in bert
+
+
+def test_a_tight_fine_tune_is_told_which_setting_keeps_the_margin():
+    job = one_gpu("4090", seq_len=2048, lora_rank=16, examples=50_000, lengths="600") | {"model": "llama-3.1-8b"}
+    found = search(job)
+    [setting] = re.findall(r"To keep it, use Liger.*\((.*)\)", " ".join(found.warnings))
+    assert found.plans[0].memory_is_tight and search(with_fields(job, settings_of([setting]))).plans[0].is_safe

@@ -96,13 +96,17 @@ def _check(train: Train, model: Model) -> None:
         raise InputError(f"train.global_batch: past the limit of {MOST_ROWS:,} for a job with lengths; lower it.")
 
 
-def _resolved_lengths(given: str | Lengths, train: Train, notes: Notes) -> Lengths:
-    if isinstance(given, str) and is_mean_length(given):
-        given = Lengths(mean=checked_value(given, Length, "train.lengths"))
-    elif isinstance(given, str):
-        from flopcast.workloads.training.lengths_file import read_lengths
+def lengths_in(mean_or_path: str, seq_len: int, notes: Notes) -> Lengths:
+    if is_mean_length(mean_or_path):
+        return Lengths(mean=checked_value(mean_or_path, Length, "train.lengths"))
+    from flopcast.workloads.training.lengths_file import read_lengths
 
-        given = read_lengths(given, train.seq_len, notes)
+    return read_lengths(mean_or_path, seq_len, notes)
+
+
+def _resolved_lengths(given: str | Lengths, train: Train, notes: Notes) -> Lengths:
+    if isinstance(given, str):
+        given = lengths_in(given, train.seq_len, notes)
     if given.mean and not given.tokens:
         spread = notes.default("train.lengths.spread", given.spread, USUAL_SPREAD, "their deviation over the mean")
         given = structs.replace(given, spread=spread)

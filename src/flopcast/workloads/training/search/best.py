@@ -25,7 +25,7 @@ from flopcast.workloads.training.memory import capacity_bytes
 from flopcast.workloads.training.plans import Plans
 from flopcast.workloads.training.resolve import Setup, set_up
 from flopcast.workloads.training.result import Prediction
-from flopcast.workloads.training.search.fixes import Fix, fixes_for
+from flopcast.workloads.training.search.fixes import Fix, fixes_for, way_to_the_margin
 from flopcast.workloads.training.search.nearby import advice, faster_nearby
 from flopcast.workloads.training.search.race import Preference, Race
 from flopcast.workloads.training.search.screen import Screen, remembered_portions
@@ -58,6 +58,8 @@ def search_training(job: Job | Mapping[str, Any], top: int) -> SearchResult:
     fixes = fixes_for(job, found.closest, fastest_plan) if found.closest else None
     nearby = faster_nearby(job, found.plans[0], fastest_plan) if found.plans else []
     warnings = [*found.warnings, *(advice(fix, found.plans[0]) for fix in nearby)]
+    if ONLY_TIGHT in warnings and (way_out := way_to_the_margin(job, found.plans[0], fastest_plan)):
+        warnings[warnings.index(ONLY_TIGHT)] = f"No layout keeps the memory margin. To keep it, {way_out}."
     seconds = time.perf_counter() - started_s
     found = structs.replace(found, fixes=fixes, nearby=nearby or None, warnings=warnings, seconds=seconds)
     return with_input_warnings(job, found)

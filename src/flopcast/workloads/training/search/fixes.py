@@ -60,6 +60,14 @@ def fixes_for(job: Job, closest: Prediction, fastest: Callable[[Job], Prediction
     return [fix_of(changes, result, found[0][1]) for changes, result in found]
 
 
+def way_to_the_margin(job: Job, tight: Prediction, fastest: Callable[[Job], Prediction]) -> str | None:
+    """Under the Trainer, the most harmless settings with which a tight job keeps its margin on the same GPUs."""
+    if not load_stack(tight.job.software or "").trainer:
+        return None
+    finder = _TrainerFinder(Variants(edited(job, {"system.gpus": tight.job.system.gpus}), fastest), tight)
+    return next(map(described, finder.other_settings()), None)
+
+
 def fix_of(changes: Changes, result: Prediction, against: Prediction) -> Fix:
     return Fix(
         **structs.asdict(result),
@@ -118,7 +126,7 @@ class _Finder:
         return self._variants.attempt(fields).best
 
     def candidates(self) -> Iterator[Changes]:
-        yield from self._other_settings()
+        yield from self.other_settings()
         yield from self._fine_tuning()
         for kind in (self._shorter_sequence, self._more_gpus, self._larger_gpu):
             if alone := kind([]):
@@ -149,7 +157,7 @@ class _Finder:
             return []
         return [self._pruned(gpus + self._shorter_sequence(gpus + harmless), harmless)]
 
-    def _other_settings(self) -> list[Changes]:
+    def other_settings(self) -> list[Changes]:
         if not self._settings or not self.best(self._settings):
             return []  # if the job does not fit with all the settings, it fits with no single one
         fields = [change for change in freed_fields(self._job.plan) if change not in self._settings]
@@ -211,7 +219,7 @@ class _TrainerFinder(_Finder):
         is_stuck = not self.best(self._settings + self._lighter)
         return [self._settings, self._settings + self._lighter] if is_stuck else [self._settings]
 
-    def _other_settings(self) -> list[Changes]:
+    def other_settings(self) -> list[Changes]:
         resolved, harmless, lighter = self._closest.job, self._settings, self._lighter
         if harmless and self.best(harmless):
             singles = [[change] for change in harmless if self.best([change])] or [self._pruned([], harmless)]

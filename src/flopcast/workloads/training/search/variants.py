@@ -15,8 +15,8 @@ from flopcast.job.edit import Fields, edited, has_section
 from flopcast.job.schema import Job, Plan
 from flopcast.models.sources import load_model
 from flopcast.results.result import amended
+from flopcast.workloads.training.dataset import lengths_in
 from flopcast.workloads.training.forecast import predict_training
-from flopcast.workloads.training.lengths_file import read_lengths
 from flopcast.workloads.training.result import Prediction
 
 RUNGS_PER_DOUBLING = 8  # so neighbouring sizes are at most an eighth apart
@@ -61,7 +61,7 @@ class Variants:
         # Resolved once, so that a file is not read, nor the hub asked, for every variant.
         self.job = structs.replace(job, model=load_model(job.model, self._notes).resolved)
         if job.train and isinstance(job.train.lengths, str):
-            lengths = read_lengths(job.train.lengths, job.train.seq_len, self._notes)
+            lengths = lengths_in(job.train.lengths, job.train.seq_len, self._notes)
             self.job = structs.replace(self.job, train=structs.replace(job.train, lengths=lengths))
         self.unsplit = self._on_one_gpu({})
         self._unsplit = {repr([]): self.unsplit}
