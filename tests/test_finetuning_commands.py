@@ -6,7 +6,7 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from flopcast import InputError, import_launch, predict, search
+from flopcast import InputError, import_launch, improve_launch, predict, search
 from flopcast.cli.commands import flopcast
 from flopcast.job.edit import settings_of, with_fields
 
@@ -38,7 +38,7 @@ def test_a_file_without_a_dataset_says_so_and_does_not_warn(ask):
 
 
 def test_three_flags_give_the_length_of_the_run(ask):
-    result, _ = ask("run", "--gpu", "a100", "--examples", "10k", "--lengths", "200", "--epochs", "3")
+    result, _ = ask("run", "--gpu", "a100", "--examples", "10k", "--lengths", "200.4", "--epochs", "3")
     assert result["tokens"] == pytest.approx(10_000 * 200 * 3, rel=0.01) and result["hours"]
     assert not any(note.startswith("the dataset") for note in result["assumed"])
 
@@ -114,3 +114,13 @@ def test_a_tight_fine_tune_is_told_which_setting_keeps_the_margin():
     found = search(job)
     [setting] = re.findall(r"To keep it, use Liger.*\((.*)\)", " ".join(found.warnings))
     assert found.plans[0].memory_is_tight and search(with_fields(job, settings_of([setting]))).plans[0].is_safe
+
+
+def test_lora_is_searched_on_one_gpu_unless_more_are_given():
+    assert search(one_gpu("a100", lora_rank=8) | {"system": {"gpu": "a100"}}).plans[0].job.system.gpus == 1
+
+
+def test_a_dpo_file_that_does_not_fit_is_offered_what_its_own_card_can_run():
+    text = "model_name_or_path: Qwen/Qwen3-4B\nstage: dpo\nbf16: true\ncutoff_len: 2048\nper_device_train_batch_size: 1"
+    fixes = improve_launch(text, {"system.gpu": "3060"}).fixes
+    assert any(fix.gpu_name == "rtx-3060" and fix.job.train.frozen_dtype == "nf4" for fix in fixes)

@@ -1,6 +1,7 @@
 """A job's dataset: its examples' lengths, what is cut, and how the rest is batched."""
 
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -98,7 +99,9 @@ def _check(train: Train, model: Model) -> None:
 
 def lengths_in(mean_or_path: str, seq_len: int, notes: Notes) -> Lengths:
     if is_mean_length(mean_or_path):
-        return Lengths(mean=checked_value(mean_or_path, Length, "train.lengths"))
+        has_decimals = re.fullmatch(r"\d+\.(\d\d?|\d{4,})", mean_or_path)  # 1.200 could also be 1,200
+        mean = round(min(float(mean_or_path), 1e18)) if has_decimals else mean_or_path
+        return Lengths(mean=checked_value(mean, Length, "train.lengths"))
     from flopcast.workloads.training.lengths_file import read_lengths
 
     return read_lengths(mean_or_path, seq_len, notes)

@@ -208,6 +208,8 @@ def gpus_of(job: Job, notes: Notes) -> int:
     if job.system.gpus is None and plan.dp is None:
         if filled := gpus_to_fill(job):
             return int(checked_value(notes.default("system.gpus", None, filled, "whole instances"), Degree, "plan"))
+        if job.train and job.train.lora_rank and not (plan.tp or plan.pp or plan.cp or plan.ep):
+            return int(notes.default("system.gpus", None, 1, "for LoRA; --gpus N gives more"))
         raise InputError("system.gpus: missing; a search needs the number of GPUs (--gpus 512).")
     degrees = (plan.dp or 1) * (plan.tp or 1) * (plan.pp or 1) * (plan.cp or 1)
     gpus = notes.default("system.gpus", job.system.gpus, degrees, "the product of the degrees given")

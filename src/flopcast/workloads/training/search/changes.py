@@ -101,9 +101,12 @@ def trainer_savings(fixed: Plan, resolved: Job) -> Iterator[Change]:
         yield Change("use fused attention", {"train.attention": "sdpa"})
     if train.optimizer_kernel == "foreach" and train.optimizer_dtype != "int8":
         yield Change("use the fused optimizer", {"train.optimizer_kernel": "fused"})
-    has_chunks = train.objective == "reward" or {"linear_cross_entropy", "chunked_cross_entropy"} & {*kernels}
-    if missing := [name for name in LIGER[: -1 if has_chunks else None] if name not in kernels]:
-        words = "use Liger's kernels" if has_chunks else "use Liger's kernels with its fused loss"
+    # The trainers of other objectives keep their own loss under Liger's switch.
+    keeps_loss = train.objective not in (None, "causal") or {"linear_cross_entropy", "chunked_cross_entropy"} & {
+        *kernels
+    }
+    if missing := [name for name in LIGER[: -1 if keeps_loss else None] if name not in kernels]:
+        words = "use Liger's kernels" if keeps_loss else "use Liger's kernels with its fused loss"
         yield Change(words, {"train.fused_kernels": [name for name in kernels if name != "cross_entropy"] + missing})
     if train.precomputed_reference is False and not train.lora_rank:
         yield Change("precompute the reference's log-probabilities", {"train.precomputed_reference": True})
