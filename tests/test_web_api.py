@@ -193,6 +193,20 @@ def test_a_dropped_file_is_told_by_its_content(server, name, text, kind):
     assert (answer.get("attach"), "error" in answer) == (kind, kind is None)
 
 
+def test_a_file_finds_another_by_the_last_part_of_its_path_but_never_itself(server):
+    def together(files):
+        contents = {name: base64.b64encode(text.encode()).decode() for name, text in files.items()}
+        return server.ask("/page/open", {"name": next(iter(files)), "files": contents})[1]
+
+    side = '{"quantization": {"quant_algo": "FP8"}}'
+    answer = together({"config.json": FILES["config.json"], "hf_quant_config.json": side, "other.json": "{}"})
+    assert (answer["named"], "FP8" in answer["config"]) == (["hf_quant_config.json"], True)
+    child = "defaults: ../base/{}\ngrpo: {{num_prompts_per_step: 8}}\npolicy: {{train_global_batch_size: 8}}\n".format
+    parent = "policy: {model_name: meta-llama/Llama-3.2-1B}"
+    assert together({"grpo.yaml": child("all.yaml"), "all.yaml": parent})["named"] == ["all.yaml"]
+    assert "out of reach" in together({"grpo.yaml": child("grpo.yaml")})["error"]
+
+
 def test_a_stored_search_opens_as_its_winner(server):
     found = flopcast.search(TRAIN)
     fields = opened(server, "search.json", json.dumps(found.to_dict()).encode())["fields"]

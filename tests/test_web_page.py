@@ -18,8 +18,8 @@ from flopcast.cli.commands import flopcast as command_line
 from flopcast.io.files import parse_mapping
 from flopcast.report.text import figure
 
-TRAINING = {"view": "train", "model": "llama-3.2-1b", "gpu": "h100-sxm", "gpus": 4, "seq-len": "2k", "global-batch": 8}
-JOB = {"model": "llama-3.2-1b", "system": {"gpu": "h100-sxm", "gpus": 4}, "train": {"seq_len": 2048, "global_batch": 8}}
+TRAINING = {"view": "train", "model": "llama-3.2-1b", "gpu": "h100-sxm", "gpus": 2, "seq-len": "2k", "global-batch": 8}
+JOB = {"model": "llama-3.2-1b", "system": {"gpu": "h100-sxm", "gpus": 2}, "train": {"seq_len": 2048, "global_batch": 8}}
 SERVING = {"view": "serve", "model": "llama-3.2-1b", "gpu": "h100-sxm", "input-len": 128, "output-len": 16, "tp": 1}
 GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 768, "n_positions": 2048}
 SCRIPT = """torchrun --nproc_per_node 4 --nnodes 1 pretrain_gpt.py --bf16 --num-layers 4 --hidden-size 1024 \\
@@ -27,6 +27,7 @@ SCRIPT = """torchrun --nproc_per_node 4 --nnodes 1 pretrain_gpt.py --bf16 --num-
   --micro-batch-size 1 --global-batch-size 16 --tensor-model-parallel-size 4"""
 EXAMPLES = Path(__file__).parents[1] / "examples"
 DESK, PHONE = {"width": 900, "height": 400}, {"width": 360, "height": 500}
+HIDE_CHARTS = "document.querySelectorAll('.charts').forEach((each) => (each.hidden = true))"
 VISITS = itertools.count()
 RAW = re.compile(r"(?<!\S)--[a-z]|\b(system|train|serve|rl|plan|env)\.[a-z]|\b[a-z]+_[a-z]+")
 MARKUP = "<img src=x onerror=alert(1)></script><b id='bold'>$(x)"
@@ -43,20 +44,23 @@ def only_tab(server, browser):  # noqa: F811
     """All tests share it, since a new one costs seconds."""
     page = new_tab(browser, server.url, reduced_motion="reduce", permissions=["clipboard-read", "clipboard-write"])
     # So does drawing, which waits until a test shows a chart.
-    page.add_init_script("onload = () => document.querySelectorAll('.charts').forEach((each) => (each.hidden = true))")
+    page.add_init_script(f"onload = () => {HIDE_CHARTS}")
     return page
 
 
 @pytest.fixture
 def visit(server, only_tab):
-    """Loads a state or a link as if in a new tab."""
+    """Follows a link to a state. `anew` loads it as if in a new tab, which costs a second."""
 
-    def opened(state=TRAINING, viewport=DESK):
+    def opened(state=TRAINING, viewport=DESK, *, anew=False):
         if only_tab.url.startswith(server.url):
-            only_tab.evaluate("sessionStorage.clear(), localStorage.clear()")
+            only_tab.evaluate(f"sessionStorage.clear(), document.querySelector('dialog').close(), {HIDE_CHARTS}")
+        else:
+            anew = True
         only_tab.set_viewport_size(viewport)
-        fragment = state.partition("#")[2] if isinstance(state, str) else urlencode(state)
-        only_tab.goto(f"{server.url}?visit={next(VISITS)}#{fragment}")
+        fragment, count = state.partition("#")[2] if isinstance(state, str) else urlencode(state), next(VISITS)
+        address = f"{server.url}?visit={count}" if anew else only_tab.url.partition("#")[0]
+        only_tab.goto(f"{address}#{fragment}&visit={count}")
         return settled(only_tab)
 
     only_tab.problems.clear()
@@ -96,16 +100,18 @@ def side_by_side(page, once="th"):
     return {label: cells for label, *cells in rows}
 
 
-def drop(page, name, content, then="#imported"):
-    """Waits for `then` to show, and for any answer."""
+def drop(page, name, content, then="#imported", beside=()):
+    """Waits for `then` to show, and for any answer. `beside` are the names and texts of more files."""
     page.evaluate(
-        """([name, content]) => {
+        """(files) => {
           const dataTransfer = new DataTransfer();
-          dataTransfer.items.add(new File([Array.isArray(content) ? new Uint8Array(content) : content], name));
+          for (const [name, content] of files) {
+            dataTransfer.items.add(new File([Array.isArray(content) ? new Uint8Array(content) : content], name));
+          }
           document.getElementById("imported").hidden = true;
           document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true, cancelable: true}));
         }""",
-        [name, content if isinstance(content, str) else list(content)],
+        [[name, content if isinstance(content, str) else list(content)], *map(list, beside)],
     )
     page.wait_for_selector(then)
     return settled(page)
@@ -147,15 +153,14 @@ def raw_words(page):
 def test_training_follows_the_form_and_agrees_with_the_command_line(visit):
     page = visit()
     control(page, "gpu").select_option("a100-sxm-80gb")
-    settled(page).get_by_text("What this assumes").click()
+    assert raw_words(settled(page)) == []
     page.locator("#assumed").get_by_text("Optimizer", exact=True).click()  # which starts its line under More settings
     page.keyboard.type("sgd")
-    changed = JOB | {"system": {"gpu": "a100-sxm-80gb", "gpus": 4}, "train": JOB["train"] | {"optimizer": "sgd"}}
+    changed = JOB | {"system": {"gpu": "a100-sxm-80gb", "gpus": 2}, "train": JOB["train"] | {"optimizer": "sgd"}}
     plans = flopcast.search(changed).plans
     rows = settled(page).locator("#ranking tr:has(input)").all_inner_texts()
     assert len(rows) == len(plans)
     assert f"{plans[0].mfu:.1%} MFU" in page.inner_text("#answer")
-    assert raw_words(page) == []
     assert all(f"{plan.step_time_range_s[1] * 1e3:.0f} ms" in row for plan, row in zip(plans, rows, strict=True))
 
     assert printed(taken(page, "Command"))["plans"][0] == plans[0].to_dict()
@@ -190,11 +195,11 @@ def test_two_results_side_by_side_by_keyboard_and_a_link_that_restores_them(visi
     first, second, *_ = flopcast.search(JOB).plans
     facts = side_by_side(page, "b.flag")
     assert [cell.split("\nlikely ")[0] for cell in facts["MFU"][:2]] == [f"{first.mfu:.1%}", f"{second.mfu:.1%}"]
-    assert float(facts["MFU"][2].split("%")[0][1:]) == pytest.approx(100 * (1 - second.mfu / first.mfu), abs=0.5)
+    assert float(facts["MFU"][2].split("%")[0]) == pytest.approx(100 * (second.mfu / first.mfu - 1), abs=0.5)
     assert facts["MFU"][2].endswith("too close to call" if second.too_close_to_call else "worse")
 
     verdict = page.inner_text("#answer")
-    assert side_by_side(visit(page.url)) == facts
+    assert side_by_side(visit(page.url, anew=True)) == facts
     assert page.inner_text("#answer") == verdict
     assert "GEMMs" in chart(page, 0).text_content()
     page.set_viewport_size(PHONE)
@@ -216,7 +221,7 @@ def test_serving_its_export_and_then_a_link_to_a_comparison(visit, tmp_path, mon
     settled(page).wait_for_selector("#copy:enabled")
     assert "The forecast is for trtllm. This is for vllm" in page.inner_text("#take-warnings")
 
-    page.goto(f"{page.url.partition('#')[0]}#{urlencode(TRAINING | {'view': 'compare', 'offers': 'a100-sxm-80gb=1'})}")
+    visit(TRAINING | {"view": "compare", "offers": "a100-sxm-80gb=1"})
     page.select_option("#add-offer", "h200-sxm")
     assert "cheapest" not in settled(page).inner_text(".verdict")  # one price is no comparison
     page.get_by_label("Dollars an hour for h200-sxm").fill("4,50")
@@ -227,7 +232,7 @@ def test_serving_its_export_and_then_a_link_to_a_comparison(visit, tmp_path, mon
     assert [each["usd_per_gpu_hour"] for each in printed(taken(page, "Command"))["gpus"]] == [4.5, 1]
     assert "a100-sxm-80gb is the cheapest" in page.inner_text(".verdict")
     times_s = [
-        flopcast.search(JOB | {"system": {"gpu": gpu, "gpus": 4}}).plans[0].step_time_s for gpu in ("a100", "h200")
+        flopcast.search(JOB | {"system": {"gpu": gpu, "gpus": 2}}).plans[0].step_time_s for gpu in ("a100", "h200")
     ]
     page.get_by_label("Dollars an hour for h200-sxm").fill(f"{1.03 * times_s[0] / times_s[1]:.2f}")
     assert "the cheapest is too close to call" in settled(page).inner_text(".verdict")
@@ -286,20 +291,41 @@ def test_a_pasted_script_asks_for_what_it_lacks_and_stands_beside_the_best_at_an
     assert re.match(r"[\d.]+ (s|minutes)\n", facts["Time for the run"][0])
     assert "--tensor-model-parallel-size\t4\t" in page.inner_text("#settings")
     assert "--global-batch-size 16" in taken(page, "Export")
+    page.set_viewport_size(PHONE)
+    assert page.eval_on_selector("#settings .scroll", "(table) => table.scrollWidth <= table.clientWidth")
+
+
+def test_a_launch_file_reads_the_files_that_it_names_if_they_are_dropped_with_it_or_later(visit):
+    launch = "model_name_or_path: meta-llama/Llama-3.2-1B\nstage: sft\nfinetuning_type: full\nbf16: true\n"
+    launch += "cutoff_len: 512\nper_device_train_batch_size: 1\ndeepspeed: configs/ds.json\n"
+    stage = '{{"zero_optimization": {{"stage": {}}}, "bf16": {{"enabled": true}}}}'.format
+    page = visit(TRAINING | {"price": 3})
+    visit(TRAINING | {"view": "compare", "offers": "h100-sxm"})
+    drop(page, "ds.json", stage(2), then="dialog", beside=[("sft.yaml", launch)])
+    answer(page, {"GPUs": "2"})
+    assert values(page, "gpu", "price") == ["h100-sxm", "3"]
+    assert "sft.yaml, with ds.json" in page.inner_text(".file:visible")
+    assert "zero 2" in side_by_side(page, ":text('zero 2')")["Plan"][0]
+    drop(page, "ds.json", stage(1))
+    assert "zero 1" in side_by_side(page, ":text('zero 1')")["Plan"][0]
 
 
 def test_a_config_chosen_during_an_import_becomes_its_model(visit):
     page = visit()
     paste(page, '{"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": true}}')
     page.locator("dialog").get_by_label("Sequence length").fill("512")
-    drop(page, "config.json", json.dumps(GPT2), then="dialog [name=model][value='config.json']")
-    answer(page, {"GPU": "h100", "GPUs": "4"})
+    drop(page, "ours.json", json.dumps(GPT2), then="dialog [name=model][value='ours.json']")
+    page.click("dialog .primary")
+    page.wait_for_selector("dialog :text-is('It still needs: GPUs.')")
+    answer(page, {"GPUs": "2"})
     job = parse_mapping(taken(page, "Job file"), "job.yaml")
     assert (job["model"]["n_layer"], job["train"]["seq_len"], job["software"]) == (2, 512, "deepspeed")
 
 
-def test_an_axolotl_file_and_its_lengths_get_the_command_lines_answer(visit, monkeypatch):
-    monkeypatch.chdir(EXAMPLES / "launch")
+def test_an_axolotl_file_and_its_lengths_get_the_command_lines_answer(visit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("qlora.yml", "lengths.csv"):  # with a smaller model, which is quicker to search
+        Path(name).write_text((EXAMPLES / "launch" / name).read_text().replace("Llama-3.1-8B", "Llama-3.2-1B"))
     page = typed(visit(TRAINING | {"view": "finetune", "gpus": 1}), **{"train.examples": "20k"})
     drop(page, "qlora.yml", Path("qlora.yml").read_text(), then="dialog")
     answer(page, {"GPU": "a10g"})
@@ -318,12 +344,12 @@ def test_an_axolotl_file_and_its_lengths_get_the_command_lines_answer(visit, mon
     )
     assert raw_words(page) == []
 
-    assert "lengths.csv' is not here" in visit(page.url).inner_text("#problem")
+    assert "lengths.csv' is not here" in visit(page.url, anew=True).inner_text("#problem")
 
 
-def test_rl_has_a_tab_and_its_changes_apply(visit):
-    load = {"rollouts": 64, "prompt-len": 128, "response-len": 512}
-    page = visit({"view": "rl", "model": "llama-3.2-1b", "gpu": "h100-sxm", "gpus": 2} | load)
+def test_rl_has_a_tab_whose_changes_apply_and_a_comparison_of_gpus(visit):
+    load = {"model": "llama-3.2-1b", "gpus": 1, "rollouts": 64, "prompt-len": 128, "response-len": 512}
+    page = visit({"view": "rl", "gpu": "h100-sxm"} | load)
     found = printed(taken(page, "Command"))
     assert f"A step takes {figure(found['plans'][0]['step_time_s'])} s" in page.inner_text(".verdict")
     assert raw_words(page) == []
@@ -331,6 +357,11 @@ def test_rl_has_a_tab_and_its_changes_apply(visit):
     page.get_by_text("Apply").first.click()
     assert f"A step takes {figure(found['gains'][0]['step_time_s'])} s" in settled(page).inner_text(".verdict")
     assert side_by_side(page, ":text-is('not set')")["Load"][0] == "64 rollouts a step, of 128 + 512 tokens"
+
+    visit({"view": "compare", "load": "rl", "offers": "h100-sxm=2,a100-sxm-80gb=9"} | load)
+    assert "h100-sxm is the cheapest" in page.inner_text(".verdict")
+    low_s, high_s = map(figure, found["plans"][0]["step_time_range_s"])
+    assert f"({low_s} to {high_s} s)" in page.locator("#ranking tr:has(input)").first.inner_text()
 
 
 def test_a_trace_replaces_the_load_and_a_missed_limit_is_the_red_figure(visit):
@@ -372,7 +403,7 @@ def test_nothing_is_lost_and_back_undoes(visit):
     page.check("[name=view][value=finetune]")
     settled(page).reload()
     settled(page).check("[name=view][value=train]")
-    assert values(settled(page), "gpus", "scale-out") == ["4", "tcp"]
+    assert values(settled(page), "gpus", "scale-out") == ["2", "tcp"]
 
 
 def test_on_a_phone_the_changes_that_fit_and_the_charts_are_in_view_and_a_change_applies(visit):

@@ -27,6 +27,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 _NO_TRACE = "a trace of requests has columns for the arrival time and for both lengths"
 # The fields that a refusal tells a user of the command line to give.
 _ADVISED = re.compile(r"--set ((?!env\.NAME)[\w.]+)=|(?:with|give|check) --(model|gpus)\b")
+_WAY_OUT = re.compile(r"[;.] |(?:^|: )--")  # it follows the cause, and the page has a field in its place
 _UNSET = re.compile(r"These are not set: ([\w, ]+)")
 
 
@@ -94,7 +95,7 @@ def _launch_or_data(text: str, name: str, answers: Mapping[str, Any]) -> dict[st
 
 def _launch(text: str, name: str, answers: Mapping[str, Any]) -> dict[str, Any]:
     imported = import_launch(text, answers, name=name)
-    missing = {field: re.split("(?:^|: )--", way)[0] for field, way in imported.missing.items()}  # without the flag
+    missing = {field: _WAY_OUT.split(way)[0] for field, way in imported.missing.items()}
     job, serve = imported.job, imported.job.get("serve")
     if serve is not None and not serve.keys() & {"rate", "concurrency", "trace"}:
         missing["serve.rate"] = "the workload"

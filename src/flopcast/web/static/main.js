@@ -169,11 +169,12 @@ function pin(state) {
 
 /** A job or a launch file fills a tab. Any other file changes only its own part of the form. */
 function opened({ name, answers, attach, model, config, load, fields, format, assumed = [], warnings = [] }) {
-  const chosen = config ? { config } : { model }, before = form.values();
+  const chosen = config ? { config } : { model };
   if (fields) {
     const state = form.stateOf(load, fields), launch = attach && { launch: name, answers: JSON.stringify(answers) };
-    const price = state.gpu && before.gpu?.startsWith(state.gpu) ? before.price : ""; // it is no price of another GPU
-    form.write({ price, ...(attach ? form.unsaid(load) : {}), log: before.log, ...state, ...chosen, ...launch });
+    const [gpu, typed] = ["system.gpu", "system.usd_per_gpu_hour"].map((field) => form.controlOf(field).value);
+    const price = state.gpu && gpu.startsWith(state.gpu) ? typed : ""; // it is no price of another GPU
+    form.write({ price, ...(attach ? form.unsaid(load) : {}), log: form.values().log, ...state, ...chosen, ...launch });
   } else if (attach) {
     form.attach(attach, name);
   } else {

@@ -2,7 +2,7 @@
 import { byId, fill, h, list } from "./dom.js";
 import { linked, notice, planned, warnings, wordsOf } from "./words.js";
 
-const LONG_CELL = 40; // characters; a column with a longer cell wraps
+const LONG_CELL = 30; // characters; a column with a longer cell wraps
 
 /** `page` is the words of a report. */
 export function showAnswer(page, lead, action) {
