@@ -75,6 +75,11 @@ class Draft:
         return any(self.fields.get(name) is not None for name in (field, _STAND_INS.get(field, field)))
 
     @property
+    def program(self) -> str:
+        """The name of the script that the launcher starts."""
+        return "".join(self.launcher[-1:]).rpartition("/")[2].lower()
+
+    @property
     def has_lengths(self) -> bool:
         """As a file or a mean, or field by field."""
         return any(name.startswith("train.lengths") for name, value in self.fields.items() if value is not None)

@@ -11,7 +11,7 @@ from flopcast.interop.launch.draft import Draft
 from flopcast.interop.launch.finetuning import Keys, word_of
 from flopcast.interop.launch.options import key_of
 from flopcast.interop.launch.read.common import Rate, Signed, layers_of, put_pipeline
-from flopcast.interop.launch.read.finetuning import ATTENTION, MLP, MODULES
+from flopcast.interop.launch.read.lora import ATTENTION, MLP, MODULES
 from flopcast.interop.launch.read.megatron import put_checkpointing, stages_between
 from flopcast.job.schema import Degree, LayerCount, Length
 from flopcast.workloads.rl.resolve import DAPO_OVERSAMPLING

@@ -8,15 +8,8 @@ from flopcast.interop.launch.finetuning import Keys
 from flopcast.interop.launch.options import Options
 from flopcast.interop.launch.read.accelerate import fsdp_key
 from flopcast.interop.launch.read.deepspeed import ZERO
-from flopcast.interop.launch.read.finetuning import (
-    ATTENTION,
-    LORA_KERNELS,
-    MLP,
-    MODULES,
-    STACKED_EXPERTS,
-    WHOLE_MODULES,
-    has_linear_mlp,
-)
+from flopcast.interop.launch.read.finetuning import LORA_KERNELS
+from flopcast.interop.launch.read.lora import ATTENTION, MLP, MODULES, STACKED_EXPERTS, WHOLE_MODULES, has_linear_mlp
 from flopcast.interop.launch.text import Settings, command_text, comment, nested, yaml_text
 from flopcast.interop.launch.write.common import Planned, refusal
 from flopcast.interop.launch.write.sharding import LEFT_TO_THE_TRAINER, fsdp_version, sharding_layout
