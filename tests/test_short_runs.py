@@ -27,4 +27,4 @@ def test_the_cost_of_finishing_sooner_is_drawn_in_minutes():
 
 def test_the_page_compares_short_runs_in_minutes():
     result = predict(SHORT | {"system": {"gpu": "h100", "gpus": 1}})
-    assert "minutes" in str(side_by_side([result, result], ["", ""]))
+    assert "minutes" in str(side_by_side([result, result], []))

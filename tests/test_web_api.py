@@ -200,7 +200,7 @@ def test_a_file_finds_another_by_the_last_part_of_its_path_but_never_itself(serv
 
     side = '{"quantization": {"quant_algo": "FP8"}}'
     answer = together({"config.json": FILES["config.json"], "hf_quant_config.json": side, "other.json": "{}"})
-    assert (answer["named"], "FP8" in answer["config"]) == (["hf_quant_config.json"], True)
+    assert (answer["named"], json.loads(answer["config"])["_published_in"]) == (["hf_quant_config.json"], "fp8")
     child = "defaults: ../base/{}\ngrpo: {{num_prompts_per_step: 8}}\npolicy: {{train_global_batch_size: 8}}\n".format
     parent = "policy: {model_name: meta-llama/Llama-3.2-1B}"
     assert together({"grpo.yaml": child("all.yaml"), "all.yaml": parent})["named"] == ["all.yaml"]

@@ -250,7 +250,7 @@ def test_markup_in_a_dropped_models_name_stays_text(visit):
     assert MARKUP in settled(page).inner_text("h1")
     assert page.locator("#bold, img[src=x]").count() == 0
 
-    drop(page, "config.json", json.dumps({"model_type": MARKUP}), then="#import-problem")
+    drop(page, "config.json", json.dumps(GPT2 | {"n_layer": MARKUP}), then="#import-problem")
     assert "<img" in page.inner_text("#import-problem")
     page.click("#import-close")
     drop(page, MARKUP, "tokens\n100\n200\n")

@@ -45,7 +45,7 @@ def side_by_side(results: list[Any], inputs: list[dict[str, str]]) -> list[Row]:
     return [row for row in rows if any(row.texts)]
 
 
-def likely_text(result: Any, key: str) -> str:
+def _likely_text(result: Any, key: str) -> str:
     ends = likely_range(result, key)
     return likely(*ends, _MEASURES[key].text_of) if ends else ""
 
@@ -64,7 +64,7 @@ def _row(results: list[Any], key: str) -> Row:
     label = capitalized(name)
     left, right = (result.fits and getattr(result, key, None) for result in results)  # a misfit has no speed
     texts = [text_of(value) if value else "" for value in (left, right)]
-    ranges = [likely_text(result, key) for result in results]
+    ranges = [_likely_text(result, key) for result in results]
     if not left or not right or texts[0] == texts[1]:
         return Row(label, texts, ranges)
     ratio = right / left

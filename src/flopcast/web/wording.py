@@ -8,7 +8,7 @@ from flopcast.report.plain_words import pieces_of, plain
 
 _TEXTS = ("verdict", "plan", "limit", "note", "tip", "rows")
 _LINKED = ("warnings", "assumed")  # the page makes a link of each field that these name
-_USERS_OWN = ("job", "fields", "settings", "facts")
+_AS_TYPED = ("job", "fields", "changes", "settings", "facts")  # these hold keys, and the user's own texts
 
 
 def worded(answer: object) -> Any:
@@ -17,10 +17,10 @@ def worded(answer: object) -> Any:
 
 def _worded(part: Any, key: str) -> Any:
     """`key` is that of the nearest table above. An `error` stays as it is, beside its `words`."""
-    if key in _USERS_OWN:
+    if key in _AS_TYPED:
         return part
     if isinstance(part, dict):
-        words = {"words": pieces_of(part["error"])} if "error" in part else {}
+        words = {"words": pieces_of(part["error"])} if isinstance(part.get("error"), str) else {}
         return {name: _worded(value, name) for name, value in part.items()} | words
     if isinstance(part, list | tuple):
         return [_worded(item, key) for item in (dict.fromkeys(part) if key in _LINKED else part)]
