@@ -94,7 +94,7 @@ def test_a_layout_that_the_chart_calls_new_is_new_in_the_table():
     moved = structs.replace(first, plan=plan, result=flopcast.predict(structs.replace(first.result.job, plan=plan)))
     found = structs.replace(found, changes=[moved, second])
     assert [row["group"] for row in rows_of(flopcast.charts(found)["changes"])] == ["with a new layout", "same layout"]
-    assert [row["new layout"] for row in cells_of(page_of(found).tables[0])] == ["micro_batch 2", ""]
+    assert [row["new layout"] for row in cells_of(page_of(found).tables[0])] == ["micro-batch 2", ""]
 
 
 def test_a_smaller_fleet_is_not_called_faster():

@@ -6,6 +6,7 @@ import pickle
 import re
 import shlex
 import sys
+from contextlib import chdir
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -39,40 +40,77 @@ def in_root(monkeypatch):
     monkeypatch.chdir(ROOT)
 
 
-@pytest.mark.parametrize(
-    ("line", "expected"),
-    [
-        (
-            f"train {JOB} --gpus 4 --pp 2 --top 2",
-            "step_time memory_by_stage memory_over_step schedule layouts trade_off scaling roofline",
-        ),
-        (
-            "serve llama-3.2-1b --gpu h100 --tp 1 --pp 1 --input-len 128 --output-len 8 --rate 50 --requests 40",
-            "frontier ttft_against_load kv_use",
-        ),
-        ("serve llama-3.1-70b --gpu h100 --gpus 1 --input-len 128 --output-len 8 --concurrency 1 --tp 1", "memory"),
-        ("gemm 1k 1k 1k --recipe fp8-rowwise", "recipes speedup_fp8-rowwise roofline"),
-        ("gemm 1k..2k 1k..2k 1k --recipe fp8-rowwise", "speedup_fp8-rowwise"),
-        ("run examples/kernels.yaml", "time_s"),
-        (f"scaling {JOB} --pp 1 --counts 1,2", "scaling efficiency cost"),
-        (f"fewest-gpus {JOB} --pp 1", "tried step_time"),
-        (
-            "whatif examples/zero-bubble.yaml --software megatron --schedule 1f1b --zero 1 --changes compute",
-            "changes",
-        ),
-        ("whatif examples/chips/serve.yaml --gpu h100 --compare h100=2,h200=3 --workers 1", "usd_per_million_tokens"),
-        ("chip examples/chips/h100.yaml", "power area edge"),
-        ("validate --case megatron-bridge/deepseek-v3-gb200", "step_breakdown_s"),
-        ("chip examples/chips/h100.yaml --optimize examples/lstm.yaml --trials 4", "power"),
-        ("calibrate examples/zero-bubble.yaml --step-time 1.3", "errors moves"),
-        ("sweep examples/lstm.yaml --vary kernel.batch=512,1k --vary kernel.seq_len=10,20 --workers 1", "heat_map"),
-        ("model llama-3.2-1b", "flops"),
-    ],
-)
-def test_each_command_writes_its_charts(tmp_path, line, expected):
-    done = run(line, "--report", tmp_path / "out.html")
+SERVE = "serve llama-3.2-1b --gpu h100 --tp 1 --pp 1 --input-len 128 --output-len 8 --rate 50 --requests 40 --price 2"
+# A command for each kind of report, and charts that it must have.
+REPORTS = {
+    f"train {JOB} --gpus 4 --pp 2 --top 2": "step_time memory_by_stage memory_over_step schedule layouts trade_off "
+    "scaling roofline",
+    SERVE: "frontier ttft_against_load kv_use",
+    "serve llama-3.1-70b --gpu h100 --gpus 1 --input-len 128 --output-len 8 --concurrency 1 --tp 1": "memory",
+    "rl llama-3.2-1b --gpu h100 --gpus 2 --rollouts 16 --prompt-len 64 --response-len 64 --price 2": "schedule",
+    "gemm 1k 1k 1k --recipe fp8-rowwise": "recipes speedup_fp8-rowwise roofline",
+    "gemm 1k..2k 1k..2k 1k --recipe fp8-rowwise": "speedup_fp8-rowwise",
+    "run examples/kernels.yaml": "time_s",
+    f"scaling {JOB} --pp 1 --counts 1,2": "scaling efficiency cost",
+    f"fewest-gpus {JOB} --pp 1": "tried step_time",
+    "whatif examples/zero-bubble.yaml --software megatron --schedule 1f1b --zero 1 --changes compute": "changes",
+    "whatif examples/chips/serve.yaml --gpu h100 --compare h100=2,h200=3 --workers 1": "usd_per_million_tokens",
+    "chip examples/chips/h100.yaml": "power area edge",
+    "chip examples/chips/h100.yaml --optimize examples/lstm.yaml --trials 4": "power",
+    "validate --case megatron-bridge/deepseek-v3-gb200": "step_breakdown_s",
+    "calibrate examples/zero-bubble.yaml --step-time 1.3": "errors moves",
+    "diagnose examples/llama-70b.yaml examples/llama-70b.log": "step_time",
+    "sweep examples/lstm.yaml --vary kernel.batch=512,1k --vary kernel.seq_len=10,20 --workers 1": "heat_map",
+    "model llama-3.2-1b": "flops",
+}
+RAW = re.compile(r"\S*[a-z]_[a-z]\S*|(?<!\w)--[a-z]\S*|\b(?:system|train|serve|plan|kernel|rl)\.[a-z]\S*")
+# What a browser has laid out. A text's size is that on the screen, after any scaling of its chart.
+LAID_OUT = """() => {
+    const all = (selector) => [...document.querySelectorAll(selector)].filter((each) => each.checkVisibility());
+    const isCut = (text) => {
+        const own = text.getBoundingClientRect(), whole = text.ownerSVGElement.getBoundingClientRect();
+        return ["left", "top"].some((side) => own[side] < whole[side] - 2)
+            || ["right", "bottom"].some((side) => own[side] > whole[side] + 2);
+    };
+    const size = (text) => parseFloat(getComputedStyle(text).fontSize) * text.ownerSVGElement.getScreenCTM().a;
+    return {
+        first_screen: all("h1, .verdict, #price, #trust")
+            .filter((each) => each.getBoundingClientRect().bottom <= innerHeight)
+            .map((each) => each.id || each.className || "title"),
+        scrolling: all("html, .chart, .scroll").filter((each) => each.scrollWidth > each.clientWidth + 1).length,
+        undrawn: all("figure").length - all("svg").length,
+        cut: all("svg text").filter(isCut).map((text) => text.textContent),
+        least_px: Math.min(...all("svg text").map(size)),
+        words: all("header, #answer, .cards").map((each) => each.innerText).join("\\n"),
+    };
+}"""
+
+
+@pytest.fixture(scope="module", params=REPORTS, ids=lambda line: " ".join(line.split()[:2]))
+def report(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("report") / "out.html"
+    with chdir(ROOT):
+        done = run(request.param, "--report", path)
     assert done.exit_code == 0 and done.stdout
-    assert set(expected.split()) <= chart_names(tmp_path / "out.html")
+    return request.param, path
+
+
+def test_each_command_writes_its_charts(report):
+    line, path = report
+    assert set(REPORTS[line].split()) <= chart_names(path)
+
+
+def test_whoever_pays_can_read_each_report_on_a_phone_at_a_desk_and_on_paper(report, tab):  # noqa: F811
+    _, path = report
+    page = tab(path)
+    for media, width, height in (("screen", 390, 760), ("screen", 1280, 760), ("print", 704, 1030)):  # A4
+        page.set_viewport_size({"width": width, "height": height})
+        page.emulate_media(media=media)
+        seen = page.evaluate(LAID_OUT)
+        assert (seen["scrolling"], seen["undrawn"], seen["cut"], RAW.findall(seen["words"])) == (0, 0, [], [])
+        assert media == "print" or seen["least_px"] >= 10
+        needed = {"title", "verdict", *(["price"] if "$" in page.inner_text(".verdict") else [])}
+        assert needed | (set() if page.locator(".bad").count() else {"trust"}) <= set(seen["first_screen"])
 
 
 @pytest.mark.parametrize(
@@ -169,13 +207,6 @@ def test_a_report_leads_with_the_answer_and_follows_the_theme(tab, marked_up):  
     assert said_s == pytest.approx([result.step_time_s, *result.step_time_range_s], rel=0.005)
     assert flopcast.predict(json.loads(page.text_content("pre"))).step_time_s == result.step_time_s
 
-    cut_off = """texts => texts.filter(text => {
-        const own = text.getBoundingClientRect(), whole = text.ownerSVGElement.getBoundingClientRect();
-        return ["left", "top"].some(side => own[side] < whole[side] - 2)
-            || ["right", "bottom"].some(side => own[side] > whole[side] + 2);
-    }).map(text => text.textContent)"""
-    assert page.locator("svg text").evaluate_all(cut_off) == []
-
     def is_dark():
         fill = page.locator("svg > rect").first.evaluate("element => getComputedStyle(element).fill")
         return int(re.search(r"\d+", fill)[0]) < 64
@@ -185,9 +216,6 @@ def test_a_report_leads_with_the_answer_and_follows_the_theme(tab, marked_up):  
     assert is_dark()
     page.emulate_media(media="print")
     assert not is_dark()
-    page.emulate_media(media="screen")
-    page.set_viewport_size({"width": 360, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_markup_in_a_name_stays_text(tab, marked_up):  # noqa: F811

@@ -12,10 +12,11 @@ from msgspec import structs
 from flopcast.hardware.silicon.budgets import RESOURCES, UNITS
 from flopcast.hardware.silicon.records import ChipDesign, Part, Use
 from flopcast.interop.launch.text import yaml_text
+from flopcast.report.field_names import name_of, with_named_keys
 from flopcast.report.text import assumed_text, detail, figure, joined, keyed_table, listing, paragraph, stacked, table
 from flopcast.report.visual.bars import Bar, bar_chart
 from flopcast.report.visual.chart import Chart, Plot
-from flopcast.report.visual.page import Figure, Page, optional_figure, sentence, tables_of, times
+from flopcast.report.visual.page import Figure, Page, capitalized, optional_figure, sentence, tables_of, times
 from flopcast.results.evidence import general_error
 
 if TYPE_CHECKING:
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
 
 _COUNTED = {"core": "units", "hbm": "stacks", "scale_up": "wires", "scale_out": "wires"}
 _SPLIT = ("dp", "tp", "pp", "cp", "ep")
-_HEADLINES = {"core": "Matrix units", "hbm": "HBM", "scale_up": "Scale-up links"}
+_HEADLINES = ("core", "hbm", "scale_up")
+_PART_NAMES = {"core": "matrix units", "scale_out": "scale-out links"}
+_TRUST = "No measurement covers a derived chip. Its figures are only as good as the technology in its file."
 
 
 def chip_text(design: ChipDesign) -> str:
@@ -66,11 +69,14 @@ def _title(design: ChipDesign) -> str:
     facts = [_dies_text(design), f"{figure(design.power_w.available)} W"]
     if (limit_w := design.gpu["power_w"]) != design.power_w.available:
         facts[-1] += f" under a limit of {figure(limit_w)} W"
-    price = ""
-    if design.price_usd is not None:
-        hourly = f"${figure(design.usd_per_hour or 0)} an hour before electricity"
-        price = paragraph(f"${figure(design.price_usd)}, or {hourly}, with {design.die_yield:.0%} of the dies good")
-    return stacked(paragraph(f"{design.name}: {', '.join(facts)}"), price)
+    return stacked(paragraph(f"{design.name}: {', '.join(facts)}"), paragraph(_price_text(design)))
+
+
+def _price_text(design: ChipDesign) -> str:
+    if design.price_usd is None:
+        return ""
+    hourly = f"${figure(design.usd_per_hour or 0)} an hour before electricity"
+    return f"${figure(design.price_usd)}, or {hourly}, with {design.die_yield:.0%} of the dies good"
 
 
 def _dies_text(design: ChipDesign) -> str:
@@ -162,8 +168,12 @@ def _unit(resource: str) -> str:
     return UNITS[resource].replace("2", "²")
 
 
+def _part_name(name: str) -> str:
+    return _PART_NAMES.get(name) or name_of(name)
+
+
 def design_page(design: ChipDesign) -> Page:
-    main = {label: design.parts[name] for name, label in _HEADLINES.items() if name in design.parts}
+    main = {capitalized(_part_name(name)): design.parts[name] for name in _HEADLINES if name in design.parts}
     figures = [Figure(label, _rate(part), _size_text(part)) for label, part in main.items() if _rate(part)]
     for resource in ("area", "power"):
         total, unit = design.total_of(resource), _unit(resource)
@@ -171,7 +181,11 @@ def design_page(design: ChipDesign) -> Page:
             Figure(f"{resource.capitalize()} used", f"{figure(total.used)} {unit}", f"of {figure(total.available)}")
         )
     rows = [
-        {"part": name, "count": f"{part.count:,}" if part.count else "", "count set by": part.count_bound or ""}
+        {
+            "part": _part_name(name),
+            "count": f"{part.count:,}" if part.count else "",
+            "count set by": part.count_bound or "",
+        }
         | {"voltage": optional_figure(part.voltage_v, "{} V")}
         | {"clock": optional_figure(part.clock_hz and part.clock_hz / 1e9, "{} GHz")}
         | {"size": _size_text(part), "rate": _rate(part), "rate set by": part.rate_bound}
@@ -181,19 +195,21 @@ def design_page(design: ChipDesign) -> Page:
     bound = defaultdict(list)
     for name, part in design.parts.items():
         if part.rate_bound not in (None, "given"):
-            bound[part.rate_bound].append(name)
+            bound[part.rate_bound].append(_part_name(name))
     limits = [sentence(f"{cause} sets the rate of {', '.join(names)}") for cause, names in bound.items()]
     core, hbm = _rate(design.parts["core"]), _rate(Part(bytes_s=design.gpu["memory_gb_s"] * 1e9))
-    dies, price = _dies_text(design).replace("mm2", "mm²").capitalize(), optional_figure(design.price_usd, ", ${}")
+    dies = _dies_text(design).replace("mm2", "mm²").capitalize()
     return Page(
         kind="Chip",
         title=design.name,
-        subtitle=f"{dies} at {figure(design.power_w.available)} W{price}",
+        subtitle=f"{dies} at {figure(design.power_w.available)} W",
         verdict=f"These budgets give {core} in 16 bits, and {hbm} of memory bandwidth.",
         figures=figures,
+        price=_price_text(design),
+        trust=_TRUST,
         limit=" ".join(limits) or "Every rate is given.",
         tables=tables_of("Parts", rows),
-        assumed=design.assumed,
+        assumed=with_named_keys(design.assumed),
         warnings=design.warnings,
     )
 
@@ -209,7 +225,7 @@ def _budget_chart(design: ChipDesign, resource: str) -> Chart | None:
             text = figure(use.taken) + optional_figure(use.budget, " of {}")
             binds = resource in (part.count_bound, part.rate_bound, part.wires_bound)
             ends = (use.taken, use.budget) if use.budget else None
-            rows.append(Bar(name, use.taken, text, "this budget binds" if binds else "others", ends))
+            rows.append(Bar(_part_name(name), use.taken, text, "this budget binds" if binds else "others", ends))
     total = design.total_of(resource)
     note = f"{figure(total.used)} of {figure(total.available)} used. A thin line runs on to a part's budget."
     colours = {"this budget binds": "blue", "others": "sky"}
@@ -218,14 +234,16 @@ def _budget_chart(design: ChipDesign, resource: str) -> Chart | None:
 
 def optimum_page(found: ChipOptimum) -> Page:
     page = design_page(found.best)
+    more = f" and {len(found.workloads) - 3} more" if found.workloads[3:] else ""
     gain = [Figure("Gain", times(found.gain), f"in {found.objective}")] if found.gain else []
     return structs.replace(
         page,
         kind="Chip optimisation",
+        subtitle=f"{page.subtitle}, for {', '.join(job.name for job in found.workloads[:3])}{more}",
         verdict=f"The best of {found.trials:,} splits {_gain_text(found)}.",
         figures=[*gain, *page.figures],
         tables=tables_of("Jobs", _job_rows(found)) + page.tables,
-        assumed=[*found.assumed, *(f"held: {name}" for name in found.held)],
+        assumed=with_named_keys([*found.assumed, *(f"{name}: held" for name in found.held)]),
         warnings=found.warnings,
     )
 
@@ -247,6 +265,6 @@ def _shift(found: ChipOptimum, resource: str) -> Chart | None:
         before, after = found.start.parts[name].use_of(resource), part.use_of(resource)
         if before and after and before.budget and after.budget and figure(before.budget) != figure(after.budget):
             text, change = f"{figure(before.budget)} → {figure(after.budget)}", after.budget - before.budget
-            rows.append(Bar(name, change, text, "more" if change >= 0 else "less"))
+            rows.append(Bar(_part_name(name), change, text, "more" if change >= 0 else "less"))
     note, colours = f"The budgets that change, in {_unit(resource)}.", {"more": "blue", "less": "amber"}
     return bar_chart(f"Where the {resource} moves", note, rows, colours, limit=(0, "the start"))

@@ -75,6 +75,17 @@ def unitless_name_of(field: str) -> str:
     return name_of(field).partition(" (")[0]
 
 
+def op_name(name: str) -> str:
+    """A GEMM is named for its dimensions: `embed -> heads head_dim` is "embed → heads"."""
+    return name.replace("->", "→").replace(" head_dim", "").replace("_", " ")
+
+
+def with_named_keys(assumed: list[str]) -> list[str]:
+    """For defaults whose keys are no fields of a job, as are those of a chip."""
+    notes = (note.partition(": ") for note in assumed)
+    return [name_of(key.replace(".", "_")) + colon + value if colon else key for key, colon, value in notes]
+
+
 def names_of(fields: list[str]) -> dict[str, str]:
     """Fields that would read alike stay as they are."""
     names = [name_of(field) for field in fields]

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from flopcast.base.num import GIB
 from flopcast.report.builtins import model_facts
-from flopcast.report.field_names import name_of
+from flopcast.report.field_names import name_of, with_named_keys
 from flopcast.report.figures import MEASURES, is_rival, ranged_figure
 from flopcast.report.kernel import kernel_page, kernel_plots
 from flopcast.report.rl_page import rl_page, rl_plots
@@ -157,7 +157,7 @@ def model_page(model: Mapping[str, Any]) -> Page:
         figures=figures,
         trust="These are counts from the model's config, and not forecasts.",
         tables=tables_of("In full", [{"": label, "count": text} for label, text in model_facts(model).items()]),
-        assumed=model["assumed"],
+        assumed=with_named_keys(model["assumed"]),
         warnings=model["warnings"],
     )
 

@@ -1,11 +1,12 @@
 """One operation, as text and as a page with charts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
 from flopcast.base.notes import Notes
 from flopcast.job.validate import checked_job
+from flopcast.report.field_names import name_of
 from flopcast.report.text import (
     assumed_text,
     byte_size,
@@ -23,7 +24,7 @@ from flopcast.report.text import (
 )
 from flopcast.report.visual.bars import Bar, bar_chart
 from flopcast.report.visual.chart import Chart, Plot
-from flopcast.report.visual.page import Figure, Page, optional_figure, sentence, tables_of, times
+from flopcast.report.visual.page import Figure, Page, capitalized, optional_figure, sentence, tables_of, times
 from flopcast.report.visual.plane import Dot, Plane, linear, logarithmic
 from flopcast.report.visual.roofline import RoofOp, roofline, roofs_of
 from flopcast.workloads.kernels.forecast import KernelSetup, set_up_kernel, setup_of
@@ -34,7 +35,10 @@ _LEVEL_NAMES = {"registers": "registers", "shared": "shared memory", "l2": "L2",
 Plain = Mapping[str, Any]
 
 BOUNDS = {"compute": "blue", "memory": "teal", "network": "amber", "launch": "grey", "other": "violet"}
-NO_RANGE = "likely range: none is known for a single operation"
+NO_RANGE = (
+    "A single operation has no likely range. On measured GPUs, kernels are typically off by under a tenth, "
+    "and collectives across nodes by more."
+)
 _CAUSES = {
     "compute": "arithmetic takes longer than moving the data, so a faster format or GPU would help",
     "memory": "moving data to and from memory takes longer than the arithmetic, so fewer bytes would help",
@@ -63,14 +67,14 @@ def limit_word(result: Plain) -> str:
     return str(result["bound"]).split()[0]
 
 
-def _heading(result: Plain) -> tuple[str, list[str]]:
+def _heading(result: Plain, named: Callable[[str], str] = str) -> tuple[str, list[str]]:
     job, fields = result["job"], []
     for key, value in job["kernel"].items():
         if key != "op" and value is not False:
-            text = " ".join(map(str, value)) if isinstance(value, list) else value
-            fields.append(key if value is True else f"{key} {text}")
+            text = " ".join(named(str(each)) for each in (value if isinstance(value, list) else [value]))
+            fields.append(named(key) if value is True else f"{named(key)} {text}")
     gpus = f"{job['system']['gpus']:,} x " if "breakdown_s" in result else ""
-    title = f"{job['kernel']['op']} on {gpus}{result['gpu_name']}, {software_name(job['software'])}"
+    title = f"{named(job['kernel']['op'])} on {gpus}{result['gpu_name']}, {software_name(job['software'])}"
     return title, fields
 
 
@@ -161,9 +165,13 @@ def bound_group(bound: str) -> str:
     return bound if bound in BOUNDS else "launch" if bound in ("latency", "host") else "other"
 
 
+def _in_words(text: str) -> str:
+    return f"{int(text):,}" if text.isdecimal() else name_of(text)
+
+
 def kernel_page(result: KernelPrediction | Plain) -> Page:
     plain = _plain(result)
-    title, fields = _heading(plain)
+    title, fields = _heading(plain, _in_words)
     kernels = [
         {"kernel": part["name"], "phase": part.get("phase", "")}
         | {"calls": f"{part['calls']:,}" if "calls" in part else "", "time": duration(part["time_s"])}
@@ -172,21 +180,27 @@ def kernel_page(result: KernelPrediction | Plain) -> Page:
         for part in plain.get("kernels", ())
     ]
     collectives = [
-        {"collective": part["op"], "of": part["name"], "GPUs": f"{part['gpus']:,}", "calls": f"{part['calls']:,}"}
+        {
+            "collective": name_of(part["op"]),
+            "of": part["name"],
+            "GPUs": f"{part['gpus']:,}",
+            "calls": f"{part['calls']:,}",
+        }
         | {"each": duration(part["time_s"]), "size": byte_size(part["bytes"]), "limit": part["bound"]}
         for part in plain.get("collectives", ())
     ]
     is_bad = plain.get("fits") is False
     return Page(
         kind="One operation",
-        title=title.replace(" x ", " × "),
+        title=capitalized(title.replace(" x ", " × ")),
         subtitle=", ".join(fields),
         verdict="It does not fit in memory." if is_bad else f"It takes {duration(plain['time_s'])}.",
         is_bad=is_bad,
         figures=list(_figures(plain)),
+        trust=NO_RANGE,
         limit=bound_text(plain["bound"]),
         tables=tables_of("Kernels", kernels) + tables_of("Collectives", collectives),
-        assumed=[*plain["assumed"], NO_RANGE],
+        assumed=plain["assumed"],
         warnings=plain["warnings"],
         job=plain["job"],
     )
@@ -274,6 +288,4 @@ def _bandwidth(plain: Plain, setup: KernelSetup) -> Chart | None:
     plane = Plane(logarithmic("MB", (dot.x for dot in dots)), linear("bus GB/s", (dot.y for dot in dots)), wide=True)
     plane.line(dots)
     plane.dots(dots)
-    return Chart(
-        "Bandwidth against size", "The same collective at other sizes. The large dot is this one.", plane.spec()
-    )
+    return plane.chart("Bandwidth against size", "The same collective at other sizes. The large dot is this one.")

@@ -1,7 +1,8 @@
 """A job in phases, as text and as a page with a chart."""
 
+from flopcast.report.figures import MEASURES
 from flopcast.report.rl import arrangement_parts
-from flopcast.report.text import assumed_text, duration, joined, keyed_table, listing, long_duration, paragraph, short
+from flopcast.report.text import assumed_text, duration, joined, keyed_table, listing, paragraph, short
 from flopcast.report.training import plan_flags
 from flopcast.report.visual.bars import Bar, bar_chart
 from flopcast.report.visual.chart import Chart, Plot
@@ -20,15 +21,13 @@ from flopcast.results.likely import likely_range
 from flopcast.workloads.phases import Phase, PhasedPrediction
 from flopcast.workloads.training.result import Prediction
 
+_days = MEASURES["days"].text_of
+
 
 def phases_text(found: PhasedPrediction) -> str:
     plans = [f"{paragraph(phase.name)}\n{listing(_plan(phase), ' ', indent=2)}" for phase in found.phases]
     rows = [row | {"phase": row["phase"][:18]} for row in _rows(found)]
     return joined(paragraph(_verdict(found)), keyed_table(rows, "phase"), "\n".join(plans), assumed_text(found.assumed))
-
-
-def _days(days: float) -> str:
-    return long_duration(days * 86_400)
 
 
 def _verdict(found: PhasedPrediction) -> str:
@@ -42,7 +41,7 @@ def _verdict(found: PhasedPrediction) -> str:
 
 def _rows(found: PhasedPrediction) -> list[dict[str, str]]:
     def whole(days: float | None, gpu_hours: float | None, usd: float | None) -> dict[str, str]:
-        return {"time": _days(days or 0), "cost": optional_figure(usd, "${}"), "GPU-hours": optional_figure(gpu_hours)}
+        return {"time": _days(days or 0), "cost": dollars(usd) if usd else "", "GPU-hours": optional_figure(gpu_hours)}
 
     rows = []
     for phase in found.phases:
@@ -75,7 +74,7 @@ def phases_page(found: PhasedPrediction) -> Page:
         kind="A job in phases",
         title=found.phases[0].result.model_name,
         subtitle=", then ".join(phase.name for phase in found.phases),
-        verdict=_verdict(found).replace("`", ""),
+        verdict=_verdict(found),
         is_bad=not found.fits,
         figures=figures,
         price=price_text(prices),

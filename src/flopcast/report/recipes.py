@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import structs
 
 from flopcast.precision.recipe import load_recipe
+from flopcast.report.field_names import op_name
 from flopcast.report.kernel import NO_RANGE, Plain, kernel_page, kernel_plots, kernel_text, limit_word
 from flopcast.report.text import (
     assumed_text,
@@ -23,9 +24,10 @@ from flopcast.report.text import (
     software_name,
     table,
 )
-from flopcast.report.visual.bars import MOST_CELLS_ACROSS, Bands, Bar, Cell, bar_chart, heat_map, thinned
+from flopcast.report.visual.bars import MOST_CELLS_ACROSS, Bands, Bar, Cell, bar_chart, heat_maps, thinned
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.page import Figure, Page, tables_of, times
+from flopcast.results.likely import is_within_error
 from flopcast.workloads.kernels.recipes import quantising_recipes, speedups
 
 _MAIN_RECIPES = ("fp8-tensorwise", "fp8-rowwise", "fp8-blockwise", "mxfp8", "nvfp4")
@@ -51,11 +53,8 @@ def _is_weight_only(row: Plain) -> bool:
 
 def comparison_text(result: Plain) -> str:
     """One shape, and a row for each recipe."""
-    rows, refused = [], defaultdict(list)
-    for recipe in result["recipes"]:
-        if "refused" in recipe:
-            refused[recipe["refused"].partition(";")[0]].append(recipe["recipe"])
-            continue
+    rows = []
+    for recipe in _running(result):
         name = f"{recipe['recipe']}*" if _is_weight_only(recipe) else recipe["recipe"]
         row = {"recipe": name, "time": duration(recipe["time_s"]), "gain": f"{recipe['speedup_over_bf16']:.2f}x"}
         row |= {column: duration(recipe[key]) if recipe["cast_s"] else "" for column, key in _CASTS.items()}
@@ -67,8 +66,17 @@ def comparison_text(result: Plain) -> str:
         lines.append(paragraph(_IDEAL_CASTS, indent=2))
     if any(row["recipe"].endswith("*") for row in rows):
         lines.append("  * this GPU lacks the format, so it runs weight-only")
-    lines += [paragraph(f"{', '.join(names)}: {reason}", indent=2) for reason, names in refused.items()]
+    lines += [paragraph(f"{names}: {reason}", indent=2) for names, reason in _refusals(result)]
     return kernel_text(result, "\n".join(lines), detail(_casts(result)), _formulas(result), verdict=_fastest(result))
+
+
+def _refusals(result: Plain) -> list[tuple[str, str]]:
+    """The recipes that cannot run for one reason, and that reason."""
+    refused = defaultdict(list)
+    for recipe in result["recipes"]:
+        if "refused" in recipe:
+            refused[recipe["refused"].partition(";")[0]].append(recipe["recipe"])
+    return [(", ".join(names), reason) for reason, names in refused.items()]
 
 
 def _fastest(result: Plain) -> str:
@@ -195,13 +203,16 @@ def _recipe_row(row: Plain) -> dict[str, str]:
 
 def recipes_page(result: Plain) -> Page:
     page = kernel_page(result)
-    rows = [_recipe_row(row) for row in _running(result)]
-    refused = [{"recipe": row["recipe"], "why not": row["refused"]} for row in result["recipes"] if "refused" in row]
-    best = max(_running(result), key=lambda row: row["speedup_over_bf16"], default=None)
+    ranked = sorted(_running(result), key=lambda row: row["time_s"])
+    rows, best = [_recipe_row(row) for row in ranked], next(iter(ranked), None)
+    refused = [{"recipes": names, "why not": reason} for names, reason in _refusals(result)]
     verdict, figures = f"{page.verdict} No recipe is faster than 16 bits.", page.figures
     if best and best["speedup_over_bf16"] > 1:
         gain = times(best["speedup_over_bf16"])
         verdict = f"{page.verdict} The fastest recipe, {best['recipe']}, is {gain} as fast as 16 bits."
+        others = {row["recipe"]: row["speedup_over_bf16"] for row in ranked[1:]} | {"16 bits": 1}
+        if rivals := [name for name, other in others.items() if is_within_error(best["speedup_over_bf16"] / other)]:
+            verdict += f" It is too close to call against {', '.join(rivals)}."
         figures = [*figures, Figure("Fastest recipe", gain, f"{best['recipe']}, {duration(best['time_s'])}")]
     tables = [*tables_of("Recipes", rows), *tables_of("Recipes that cannot run", refused), *page.tables]
     return structs.replace(page, kind="Number formats", verdict=verdict, figures=figures, tables=tables)
@@ -251,7 +262,7 @@ def _map(title: str, note: str, cells: Sequence[Cell], titles: Sequence[str]) ->
     kept = [thinned(names, MOST_CELLS_ACROSS) for names in (columns, rows)]
     note += " Some shapes are left out." if kept != [columns, rows] else ""
     shown = [cell for cell in cells if cell.column in kept[0] and cell.row in kept[1]]
-    return Chart(title, note, heat_map(shown, kept[0], kept[1], _SPEEDUP, titles))
+    return Chart(title, note, *heat_maps(shown, kept[0], kept[1], _SPEEDUP, titles))
 
 
 def _gain(result: Plain, recipe: str) -> Any:
@@ -265,7 +276,10 @@ def shapes_page(results: Sequence[Plain]) -> Page:
         wins = f"faster on {sum(gain > 1 for gain in gains):,} of {len(gains):,}"
         figures.append(Figure(name, f"up to {times(max(gains))}", wins))
     rows = [
-        {"layer": result.get("layer", ""), **{key.upper(): f"{result['job']['kernel'][key]:,}" for key in "mkn"}}
+        {
+            "layer": op_name(result.get("layer", "")),
+            **{key.upper(): f"{result['job']['kernel'][key]:,}" for key in "mkn"},
+        }
         | {"time": duration(result["time_s"]), "limit": result["bound"]}
         | {name: times(gain) for name in names if (gain := _gain(result, name))}
         for result in results
@@ -276,15 +290,16 @@ def shapes_page(results: Sequence[Plain]) -> Page:
     limits = [f"{bound} for {counted(n, 'shape')}" for bound, n in Counter(r["bound"] for r in results).items()]
     return Page(
         kind="Number formats",
-        title=f"gemm on {first['gpu_name']}, {software_name(first['job']['software'])}",
+        title=f"GEMM on {first['gpu_name']}, {software_name(first['job']['software'])}",
         subtitle=f"{counted(len(results), 'shape')}, {first['job']['kernel']['pass']}",
         verdict=f"The largest gain over 16 bits is {times(gain)}, with {name} at {at}."
         if gain > 1
         else "No recipe is faster than 16 bits at any of these shapes.",
         figures=figures,
-        limit=f"Without a recipe: {', '.join(limits)}.",
+        trust=NO_RANGE,
+        limit=f"Without a recipe, it is {', '.join(limits)}.",
         tables=tables_of("Time, and speed-up by recipe", rows),
-        assumed=[*first["assumed"], NO_RANGE],
+        assumed=first["assumed"],
         warnings=[
             *first["warnings"],
             *(text for row in _running(first) if row["recipe"] in names for text in row["warnings"]),

@@ -7,6 +7,8 @@ from typing import Any
 from msgspec import structs
 
 from flopcast.report import rl, serving, training
+from flopcast.report.field_names import name_of
+from flopcast.report.figures import MEASURES, RANGES_KEY, ranged_figure
 from flopcast.report.forecasts import forecast_page, forecast_plots
 from flopcast.report.serving_page import fleet_name
 from flopcast.report.text import (
@@ -17,7 +19,6 @@ from flopcast.report.text import (
     figure,
     joined,
     keyed_table,
-    long_duration,
     paragraph,
     printable,
     short,
@@ -26,7 +27,7 @@ from flopcast.report.text import (
     table,
     with_warnings_of,
 )
-from flopcast.report.training import run_unit, scaled
+from flopcast.report.training import run_unit
 from flopcast.report.training_page import split_text
 from flopcast.report.visual.bars import Bar, bar_chart
 from flopcast.report.visual.chart import Chart, Plot
@@ -34,7 +35,7 @@ from flopcast.report.visual.page import (
     LIKELY_MEANS,
     Figure,
     Page,
-    dollars,
+    capitalized,
     likely,
     price_text,
     ranged,
@@ -50,25 +51,17 @@ from flopcast.workloads.serving.result import ServingPrediction
 from flopcast.workloads.training.result import Prediction
 
 NAME_WIDTH = 20
-_MEASURES = {
+_SPEEDUPS = {
     "step_time_s": "the step time",
     "tokens_per_s_per_gpu": "output tokens a second for each GPU",
     "latency_s": "a request's mean latency, since every fleet has as many GPUs",
 }
-_SHORT_MEASURES = {"step_time_s": "step time", "tokens_per_s_per_gpu": "tokens a second a GPU", "latency_s": "latency"}
 _LEAST_GAIN = 1.005
 _WINNERS = {"fastest": "Fastest", "cheapest": "Cheapest", "least_energy": "Least energy"}
-# What GPUs are compared by: the chart's title, how a figure is written, and whether more is better.
-_COMPARED: dict[str, tuple[str, Callable[[float], str], bool]] = {
-    "step_time_s": ("Step time", duration, False),
-    "cost_usd": ("Cost of the run", dollars, False),
-    "days": ("Time for the run", lambda days: long_duration(days * 86_400), False),
-    "energy_kwh": ("Energy of the run", lambda kwh: scaled(kwh, "kWh", "MWh"), False),
-    "tokens_per_s_per_gpu": ("Tokens a second a GPU", figure, True),
-    "usd_per_million_tokens": ("Cost of a million tokens", lambda usd: f"${figure(usd)}", False),
-    "latency_s": ("Latency", duration, False),
-    "energy_j_per_token": ("Energy a token", lambda joules: f"{figure(joules)} J", False),
-}
+_COMPARED = (
+    *("step_time_s", "cost_usd", "days", "energy_kwh"),
+    *("tokens_per_s_per_gpu", "usd_per_million_tokens", "latency_s", "energy_j_per_token"),
+)
 
 
 def whatif_text(found: WhatIf) -> str:
@@ -80,7 +73,7 @@ def whatif_text(found: WhatIf) -> str:
         {"change": change.change[:NAME_WIDTH], "": change.detail, **_gain_cells(change, found)} for change in changes
     ]
     title = f"Each resource {found.factor:g} times as good (searched in {found.seconds:.1f} s)"
-    key = f"The speed-up is in {_MEASURES[found.measure]}." if works else ""
+    key = f"The speed-up is in {_SPEEDUPS[found.measure]}." if works else ""
     if any("same plan" in row for row in rows):
         key += ' "Same plan" is without a new search.'
     moved = {each.change: each.result for each in changes if each.result and each.plan not in (None, base.job.plan)}
@@ -110,7 +103,7 @@ def comparison_text(found: GpuComparison) -> str:
         _heading(first, "each GPU", _counts(found)).replace(" x each GPU", " of each GPU"),
         "\n".join(paragraph(_leaders_text(best, key), label, 14) for label, key, best in _leaders(found)),
         f"Each with its best layout (searched in {found.seconds:.1f} s)\n{figures}",
-        paragraph(f"The speed-up is in {_MEASURES[found.measure]}." if fitting else ""),
+        paragraph(f"The speed-up is in {_SPEEDUPS[found.measure]}." if fitting else ""),
         _layouts("Layouts", {row.gpu: row.result for row in fitting if row.result}),
         "\n".join(paragraph(f"{row.gpu}: {row.outcome}. {row.reason}") for row in found.gpus if not row.plan),
         assumed_text(found.assumed),
@@ -132,14 +125,14 @@ def _counts(found: GpuComparison) -> str | None:
 
 def _leaders_text(leaders: list[GpuRow], key: str) -> str:
     best, *others = leaders
-    title, form, _ = _COMPARED[key]
-    text = f"{best.gpu}: {_uncapitalized(title)} {_amount(best, key)}"
+    name, form, _ = MEASURES[key]
+    text = f"{best.gpu}: {name} {_amount(best, key)}"
     rivals = ", ".join(f"{row.gpu} at {form(getattr(row, key))}" for row in others)
     return f"{text}; too close to call against {rivals}" if others else text
 
 
 def _amount(row: GpuRow, key: str) -> str:
-    return ranged(getattr(row, key), (row.ranges or {}).get(key), _COMPARED[key][1])
+    return ranged(getattr(row, key), (row.ranges or {}).get(key), MEASURES[key].text_of)
 
 
 def _heading(result: Forecast, gpu: str | None = None, count: str | None = None) -> str:
@@ -216,16 +209,16 @@ def _unseen_difference(name: str, base: Forecast, result: Forecast) -> str:
     return paragraph(_changed_fields(base, result), f"  {name}", NAME_WIDTH) if is_alike else ""
 
 
-def _changed_fields(base: Forecast, result: Forecast) -> str:
+def _changed_fields(base: Forecast, result: Forecast, named: Callable[[str], str] = str) -> str:
     fields = structs.asdict(result.job.plan).items()
-    return "; ".join(f"{field} {value}" for field, value in fields if value != getattr(base.job.plan, field))
+    return "; ".join(f"{named(field)} {value}" for field, value in fields if value != getattr(base.job.plan, field))
 
 
 def _new_layout(base: Forecast, result: Forecast | None) -> str:
     """Empty if it is the baseline's. Where the split is the same, the fields that differ."""
     if result is None or not result.fits or result.job.plan == base.job.plan:
         return ""
-    return _layout(result) if _layout(result) != _layout(base) else _changed_fields(base, result)
+    return _layout(result) if _layout(result) != _layout(base) else _changed_fields(base, result, name_of)
 
 
 def _layout(result: Forecast | None) -> str:
@@ -286,11 +279,10 @@ def _is_near(one: float | None, other: float | None) -> bool:
 
 
 def _outcome_cells(result: Forecast | None, measure: str) -> dict[str, str]:
-    if result is None or not result.fits or not (value := getattr(result, measure)):
+    if result is None or not result.fits:
         return {}
-    title, form, _ = _COMPARED[measure]
     gpus = {"GPUs": f"{result.job.system.gpus:,}"} if result.job.serve else {}
-    return gpus | {_uncapitalized(title): ranged(value, likely_range(result, measure), form)}
+    return gpus | {MEASURES[measure].name: ranged_figure(result, measure)}
 
 
 def whatif_page(found: WhatIf) -> Page:
@@ -302,7 +294,7 @@ def whatif_page(found: WhatIf) -> Page:
         | {"new layout": _new_layout(found.baseline, each.result), "why": each.reason or ""}
         for each in _ranked(found)
     ]
-    note = f"The speed-up is in {_MEASURES[found.measure]}. Likely ranges are in brackets."
+    note = f"The speed-up is in {_SPEEDUPS[found.measure]}. {RANGES_KEY}"
     skipped = [{"change": name, "why": why} for name, why in found.skipped.items()]
     now = [structs.replace(shown, label=f"{shown.label} now") for shown in base.figures[:1]]
     return structs.replace(
@@ -310,7 +302,7 @@ def whatif_page(found: WhatIf) -> Page:
         kind="Hardware changes",
         verdict=_whatif_verdict(found),
         is_bad=found.outcome != "fits",
-        figures=[*(Figure(_capitalized(each.change), _gain(each), each.detail) for each in _telling(found)[:3]), *now],
+        figures=[*(Figure(capitalized(each.change), _gain(each), each.detail) for each in _telling(found)[:3]), *now],
         tables=tables_of(f"Each resource {found.factor:g} times as good", rows, note) + tables_of("Not tried", skipped),
         assumed=found.assumed,
         warnings=with_warnings_of(found.warnings, {change.change: change.result for change in found.changes}),
@@ -329,7 +321,7 @@ def _changes(found: WhatIf) -> Chart | None:
             group = "with a new layout" if _new_layout(found.baseline, each.result) else "same layout"
             rows.append(Bar(each.change, each.speedup, f"{_gain(each)} · {each.detail}", group))
     change = f"one resource {found.factor:g} times as good"
-    note = f"Speed-up in {_SHORT_MEASURES[found.measure]} with {change}, and the layout searched anew."
+    note = f"Speed-up in {MEASURES[found.measure].name} with {change}, and the layout searched anew."
     colours = {"same layout": "blue", "with a new layout": "teal"}
     title = "Which change pays most" if found.factor >= 1 else "Which loss hurts most"
     return bar_chart(title, note, rows, colours, start=1, limit=(1, "as it is"), wide=True)
@@ -341,21 +333,19 @@ def comparison_page(found: GpuComparison) -> Page:
     title, subtitle = base.title, base.subtitle
     if isinstance(subject := _subject(found), Prediction):
         title, subtitle = training.heading_lines(subject, _counts(found))
-    leaders, figures = _leaders(found), []
+    leaders, figures, deciding = _leaders(found), [], (found.measure, deciding_keys(found)["cheapest"])
     for label, key, best in leaders:
         if ends := (best[0].ranges or {}).get(key):
-            what, form, _ = _COMPARED[key]
-            names, note = " or ".join(row.gpu for row in best), f"{_uncapitalized(what)}, {likely(*ends, form)}"
+            what, form, _ = MEASURES[key]
+            names, note = " or ".join(row.gpu for row in best), f"{what}, {likely(*ends, form)}"
             figures.append(Figure(f"{label}: {names}", form(getattr(best[0], key)), note))
     rows = [
         {"GPU": row.gpu, "GPUs": f"{row.gpus:,}" if row.gpus else "", "layout": _layout(row.result)}
         | {"$ a GPU-hour": "" if row.usd_per_gpu_hour is None else f"{row.usd_per_gpu_hour:,.2f}"}
         | {"speed-up": times(row.speedup) if row.speedup else row.outcome}
         | {
-            _uncapitalized(what): _amount(row, key)
-            if key in (found.measure, deciding_keys(found)["cheapest"])
-            else form(value)
-            for key, (what, form, _) in _COMPARED.items()
+            MEASURES[key].name: _amount(row, key) if key in deciding else MEASURES[key].text_of(value)
+            for key in _COMPARED
             if (value := getattr(row, key))
         }
         | {"why": row.reason or ""}
@@ -393,14 +383,6 @@ def _leaders(found: GpuComparison) -> list[tuple[str, str, list[GpuRow]]]:
     return leaders
 
 
-def _capitalized(name: str) -> str:
-    return name[0].upper() + name[1:]
-
-
-def _uncapitalized(title: str) -> str:
-    return title[0].lower() + title[1:]
-
-
 def _lead(quality: str, leaders: list[GpuRow]) -> str:
     *others, last = (row.gpu for row in leaders)
     if not others:
@@ -414,7 +396,7 @@ def comparison_plots(found: GpuComparison) -> list[Plot]:
 
 
 def _compared(found: GpuComparison, key: str) -> Chart | None:
-    title, form, is_more_better = _COMPARED[key]
+    name, form, is_more_better = MEASURES[key]
     known = sorted(
         (row for row in found.gpus if getattr(row, key)), key=lambda each: getattr(each, key), reverse=is_more_better
     )
@@ -425,4 +407,4 @@ def _compared(found: GpuComparison, key: str) -> Chart | None:
         rows.append(Bar(row.gpu, value, ranged(value, ends, form), group if rows else "best", ends))
     note = f"{'More' if is_more_better else 'Less'} is better."
     note += " The thin line is the likely range." if rows[0].range else ""
-    return bar_chart(title, note, rows, {"best": "blue", "too close to call": "teal", "others": "sky"})
+    return bar_chart(capitalized(name), note, rows, {"best": "blue", "too close to call": "teal", "others": "sky"})

@@ -14,6 +14,8 @@ import numpy as np
 from flopcast.base.errors import InputError
 from flopcast.base.extras import optional
 from flopcast.report.field_names import name_of, names_of, unitless_name_of
+from flopcast.report.figures import MEASURES, RANGES_KEY
+from flopcast.report.kernel import NO_RANGE
 from flopcast.report.text import (
     assumed_text,
     counted,
@@ -28,9 +30,9 @@ from flopcast.report.text import (
     table,
 )
 from flopcast.report.training import TIME_PARTS
-from flopcast.report.visual.bars import MOST_BARS, MOST_CELLS_ACROSS, Bands, Bar, Cell, bar_chart, heat_map, thinned
+from flopcast.report.visual.bars import MOST_BARS, MOST_CELLS_ACROSS, Bands, Bar, Cell, bar_chart, heat_maps, thinned
 from flopcast.report.visual.chart import Chart, Plot
-from flopcast.report.visual.page import LIKELY_MEANS, Figure, Page, dollars, likely, price_text, ranged, tables_of
+from flopcast.report.visual.page import LIKELY_MEANS, Figure, Page, capitalized, likely, price_text, ranged, tables_of
 from flopcast.report.visual.plane import ChartAxis, Dot, Plane, linear, logarithmic
 from flopcast.studies.sweeps.run import Sweep
 from flopcast.studies.sweeps.study import LIKELY
@@ -56,14 +58,10 @@ _OUTCOMES = {"fits": "fit"} | {name: name for name in ("tight", "out of memory",
 _BILL = {"days": "Whole run", "cost_usd": "Cost", "usd_per_million_tokens": "A million tokens"}
 _ON_THE_PAGE = ("mfu", *_BILL, "latency_s", "limited_by", "bound")
 _FORMS: dict[str, Callable[[Any], str]] = {
-    "mfu": "{:.1%}".format,
-    "days": lambda days: long_duration(days * 86_400),
-    "cost_usd": dollars,
-    "usd_per_million_tokens": dollars,
+    **{key: MEASURES[key].text_of for key in ("mfu", *_BILL)},
     "parameters": short,
     "limited_by": lambda cause: TIME_PARTS[cause][0] if cause in TIME_PARTS else cause,
 }
-_MEASURES = {"step_time_s": "Step time", "tokens_per_s_per_gpu": "Tokens a second a GPU", "time_s": "Time"}
 _HEADS = {
     "step_time_s": "step",
     "time_s": "time",
@@ -177,7 +175,7 @@ def sweep_page(found: Sweep) -> Page:
     outcomes = ", ".join(f"{count:,} {name}" for name, count in found.outcomes.items()).replace("fits", "fit")
     figures, verdict, limit = [Figure("Points", f"{found.points:,}", outcomes)], "No point has an answer.", ""
     if found.best:
-        best, measure = found.best[0], _MEASURES[found.measure]
+        best, measure = found.best[0], capitalized(MEASURES[found.measure].name)
         value = _amount_text(found.measure, best[found.measure])
         verdict = f"Of the best trade-offs, point {best['point']} is the fastest, with {_place(found, best)}."
         bill = [Figure(label, _amount_text(key, best[key])) for key, label in _BILL.items() if best.get(key)]
@@ -201,7 +199,7 @@ def sweep_page(found: Sweep) -> Page:
         for row in found.best
     ]
     note = "No other point beats one of these on every aim."
-    note += " Likely ranges are in brackets." if any(map(_ends, found.best)) else ""
+    note += f" {RANGES_KEY}" if any(map(_ends, found.best)) else ""
     return Page(
         kind="Sweep",
         title=_title(found),
@@ -238,11 +236,7 @@ def _price(found: Sweep) -> str:
 def _trust(found: Sweep) -> str:
     if not found.best:
         return ""
-    return f"{LIKELY_MEANS} {_close_call(found)}".strip() if _ends(found.best[0]) else "These are forecasts."
-
-
-def _is_more_better(found: Sweep) -> bool:
-    return not found.measure.endswith("time_s")
+    return f"{LIKELY_MEANS} {_close_call(found)}".strip() if _ends(found.best[0]) else NO_RANGE
 
 
 def sweep_plots(found: Sweep) -> list[Plot]:
@@ -285,7 +279,7 @@ def _rows(found: Sweep) -> Iterator[Row]:
 
 def _bests(found: Sweep, groups: list[tuple[str, ...]]) -> dict[tuple[str, ...], Best]:
     """One pass over the rows, however many there are."""
-    better = max if _is_more_better(found) else min
+    better = max if MEASURES[found.measure].is_more_better else min
     bests: dict[tuple[str, ...], Best] = {group: {} for group in groups}
     for row in _rows(found):
         value = float(row[found.measure]) if row.get(found.measure) else None
@@ -322,8 +316,8 @@ def _heat_map(found: Sweep, fields: tuple[str, ...], best: Best) -> Chart | None
     note += " Grey cells have no answer." if len(values) < len(cells) else ""
     note += " Some values are left out." if [columns, rows] != every else ""
     names = [names_of(found.fields)[field] for field in fields]
-    spec = heat_map(cells, columns, rows[::-1], _bands(found, min(values), max(values)), names)
-    return Chart(f"{_MEASURES[found.measure]} by {' and '.join(names)}", note, spec)
+    specs = heat_maps(cells, columns, rows[::-1], _bands(found, min(values), max(values)), names)
+    return Chart(f"{capitalized(MEASURES[found.measure].name)} by {' and '.join(names)}", note, *specs)
 
 
 def _bands(found: Sweep, low: float, high: float) -> Bands:
@@ -334,7 +328,7 @@ def _bands(found: Sweep, low: float, high: float) -> Bands:
         for (a, _), (b, _) in pairwise(ends)
     ]
     colours = thinned([f"cool{step}" for step in range(1, 7)], len(names)) if len(names) > 1 else ["cool3"]
-    shades = colours if _is_more_better(found) else colours[::-1]
+    shades = colours if MEASURES[found.measure].is_more_better else colours[::-1]
     return Bands([edge for _, edge in ends[1:-1]], dict(zip(names or [ends[0][0]], shades, strict=True)))
 
 
@@ -346,7 +340,7 @@ def _curve(found: Sweep, fields: tuple[str, ...], best: Best) -> Chart | None:
     points = [(name, value) for name in _values(best, 0) if (value := best[name,])] if fields else []
     if not points:
         return None
-    title = f"{_MEASURES[found.measure]} by {name_of(fields[0])}"
+    title = f"{capitalized(MEASURES[found.measure].name)} by {name_of(fields[0])}"
     note = "Points without an answer are left out." if len(points) < len(best) else ""
     if len(points) < 3 or not all(math.isfinite(_parsed(name)) for name, _ in points):
         rows = [Bar(name, value, _amount_text(found.measure, value)) for name, value in thinned(points, MOST_BARS)]
@@ -387,4 +381,4 @@ def _pareto(found: Sweep) -> Chart | None:
     note = "No other point beats one of the Pareto set on every aim. The table has each labelled point."
     note += f" Two of {len(aims)} aims are drawn." if len(aims) > 2 else ""
     note += " Some points are left out." if len(dots) < len(rows) else ""
-    return Chart("The best trade-offs", note, plane.spec())
+    return plane.chart("The best trade-offs", note)

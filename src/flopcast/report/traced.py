@@ -101,7 +101,7 @@ def trace_page(result: TracePrediction) -> Page:
         is_bad=not result.fits,
         figures=[
             Figure("Time", duration(result.time_s), likely(*result.time_range_s)),
-            Figure("TFLOP/s", figure(rate / 1e12), f"{figure(result.flops / 1e9)} GFLOP"),
+            Figure("TFLOP/s", figure(rate / 1e12), f"{_flops(result.flops)}FLOP in all"),
             Figure("Memory traffic", byte_size(result.hbm_bytes)),
             Figure("Peak memory", f"{figure(result.peak_memory_bytes / GIB)} GiB"),
             *links[:2],
@@ -136,9 +136,9 @@ def trace_plots(result: TracePrediction) -> list[Plot]:
     rows = max(result.by_scope, result.by_op, key=len)
     ops = [RoofOp(row.name, bound_group(row.bound), row.time_s, row.flops, row.hbm_bytes) for row in rows]
     return [
-        Plot("roofline", lambda: roofline(ops, Roofs({"": result.peak_flops_s}, result.memory_bytes_s), BOUNDS)),
-        Plot("ops", lambda: _longest("ops", result.by_op, result.time_s)),
         Plot("scopes", lambda: _longest("scopes", result.by_scope, result.time_s)),
+        Plot("ops", lambda: _longest("ops", result.by_op, result.time_s)),
+        Plot("roofline", lambda: roofline(ops, Roofs({"": result.peak_flops_s}, result.memory_bytes_s), BOUNDS)),
     ]
 
 

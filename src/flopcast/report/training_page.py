@@ -8,6 +8,7 @@ from msgspec import structs
 
 from flopcast.interop.timeline.events import events_of
 from flopcast.interop.timeline.spans import Events
+from flopcast.report.field_names import op_name
 from flopcast.report.figures import RANGES_KEY, ranged_figure
 from flopcast.report.plain_words import plain
 from flopcast.report.text import duration, figure, long_duration, short, with_warnings_of
@@ -256,10 +257,9 @@ def _memory_over_step(events: Events) -> Chart:
 def _ops(result: Prediction) -> tuple[list[RoofOp], Roofs]:
     costs, chip = op_costs(result)
     kinds = {"matmul": "GEMMs", "attention": "attention"}
-    ops = []
-    for op in costs:
-        name = op.name.replace("->", "→").replace(" head_dim", "").replace("_", " ")
-        ops.append(RoofOp(name, kinds.get(op.part, "other kernels"), op.time_s, op.flops, op.hbm_bytes))
+    ops = [
+        RoofOp(op_name(op.name), kinds.get(op.part, "other kernels"), op.time_s, op.flops, op.hbm_bytes) for op in costs
+    ]
     return ops, roofs_of(chip, result.job.train.precision if result.job.train else None)
 
 

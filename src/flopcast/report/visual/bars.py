@@ -146,11 +146,17 @@ class Bands(NamedTuple):
     colours: Mapping[str, str]  # by the name in the legend
 
 
-def heat_map(
+def heat_maps(
     cells: Sequence[Cell], columns: Sequence[str], rows: Sequence[str], bands: Bands, titles: Sequence[str]
+) -> list[Spec]:
+    """For a desk and, if it has few columns, for a phone. `titles` are those of the columns and the rows."""
+    widths = [WIDE_PX] if len(columns) > 9 else [HALF_PX, PHONE_PX]
+    return [_heat_map(cells, columns, rows, bands, titles, width) for width in widths]
+
+
+def _heat_map(
+    cells: Sequence[Cell], columns: Sequence[str], rows: Sequence[str], bands: Bands, titles: Sequence[str], width: int
 ) -> Spec:
-    """`titles` are those of the columns and the rows."""
-    width = WIDE_PX if len(columns) > 9 else HALF_PX
     names, values = list(bands.colours), []
     across, down = (dict(zip(names, _distinct(names), strict=True)) for names in (columns, rows))
     for cell in cells:
@@ -162,9 +168,8 @@ def heat_map(
     groups = {value["group"] for value in values}
     colours = {name: colour for name, colour in {**bands.colours, "none": "rule"}.items() if name in groups}
     cell_px = (width - 30 - _LETTER_PX * max(map(len, down.values()))) / len(columns)
-    # An expression, since the same spec is also drawn narrower.
-    angle = {"expr": f"bandwidth('x') < {_LETTER_PX * max(map(len, across.values()))} ? -40 : 0"}
-    x_axis = {"title": titles[0], "labelAngle": angle, "labelLimit": 0}
+    is_crowded = _LETTER_PX * max(map(len, across.values())) > cell_px
+    x_axis = {"title": titles[0], "labelAngle": -40 if is_crowded else 0, "labelLimit": 0}
     encoding = {
         "x": {"field": "column", "type": "ordinal", "scale": {"domain": [*across.values()]}, "axis": x_axis},
         "y": {"field": "row", "type": "ordinal", "scale": {"domain": [*down.values()]}},
@@ -173,7 +178,7 @@ def heat_map(
     fill = colour_by(colours, width, down.values())
     tile = {"type": "rect", "stroke": LIGHT["card"], "strokeWidth": 1.5, "cornerRadius": 3}
     layers: list[Spec] = [{"mark": tile, "encoding": {"fill": fill, **TIP}}]
-    if _LETTER_PX * max(len(cell.text) for cell in cells) + 4 <= cell_px:
+    if _LETTER_PX * max(len(cell.text) for cell in cells) + 2 <= cell_px:
         ink = {"condition": {"test": "datum.strong", "value": LIGHT["card"]}, "value": LIGHT["ink"]}
         layers.append({"mark": {"type": "text", "aria": False}, "encoding": {"text": {"field": "text"}, "color": ink}})
     if any(cell.is_marked for cell in cells):
