@@ -150,3 +150,12 @@ def test_the_command_saves_a_chip_that_gives_the_same_forecast(tmp_path):
     assert "75%" in text and "GPU-s/token" in text
     best_s = search(on(str(tmp_path / "best.yaml"), TRAIN), top=1).plans[0].step_time_s
     assert json.loads(printed)["workloads"][0]["best"] == pytest.approx(best_s)
+
+
+def test_a_chip_with_sram_alone_trades_its_cores_for_room_for_the_weights():
+    small = {"area": "250 mm2", "power": "150 W", "controller_area": "0.00003 mm2"}
+    chip = {"base": str(CHIPS / "h100.yaml"), "hbm": None, "l2": small}
+    asked = SERVE | {"model": "llama-3.2-1b", "plan": {"tp": 4, "pp": 1, "dp": 1}}
+    found = optimize_chip(chip, asked, hold=["power", "edge", "registers", "l1", "scale_up", "scale_out"], trials=8)
+    assert found.start.parts["l2"].size_bytes < 2 * 1.24e9 / 4 < found.best.parts["l2"].size_bytes
+    assert found.workloads[0].start is None and found.workloads[0].result.fits

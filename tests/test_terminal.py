@@ -31,6 +31,8 @@ FILES = {
     "gemms.csv": "m,k,n,time_ms\n4096,4096,4096,0.2\n",
     "requests.jsonl": '{"timestamp": 0, "input_length": 512, "output_length": 64}\n' * 2,
     "notes.txt": "Remember to book the cluster.\n",
+    "layers.py": "import torch\nif torch.cuda.is_available():\n    print('--fast')\n",
+    "tune.py": "from trl import SFTTrainer\n",
     "broken.yaml": "model: [llama\n",
     "broken.json": '{"model_type": "llama",}',
     "prompts.csv": "arrival_s,user\n0.5,a\n",
@@ -124,11 +126,14 @@ def test_a_long_search_shows_progress_only_on_a_terminal(monkeypatch):
         patch.setattr(sys, "stderr", terminal)
         flopcast(f"train {SMALL}".split(), standalone_mode=False)
         count_done("stray")
-        shown = os.read(reader, 10_000).decode()
+        print("end", file=terminal, flush=True)
+        shown = ""
+        while not shown.endswith("end\r\n"):  # a terminal hands on its text in pieces
+            shown += os.read(reader, 10_000).decode()
     os.close(reader)
     assert "Searching" in shown
     assert " layouts" in shown
-    assert shown.endswith("\x1b[K")
+    assert shown.endswith("\x1b[Kend\r\n")
 
 
 @pytest.mark.parametrize(
@@ -179,6 +184,8 @@ def test_a_file_gets_the_answer_of_the_command_that_is_named():
         (f"{STORED}/calibration.json", "JOB --calibration"),
         ("examples/tracing/torch_model.py", "flopcast trace"),
         ("examples/tracing/torch_model.py:Model", "flopcast trace"),
+        ("layers.py", "flopcast trace layers.py:NAME"),
+        ("tune.py", "is a training script"),
         ("notes.txt", "is not a job"),
         ("broken.yaml", "line 2"),
         ("broken.json", "JSON"),

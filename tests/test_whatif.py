@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from msgspec import structs
 import flopcast
 from flopcast import InputError
 from flopcast.cli.commands import flopcast as cli
+from flopcast.io.files import read_mapping
 from flopcast.job.edit import edited
 from flopcast.job.validate import checked_job
 from flopcast.report.studies import whatif_text
@@ -294,3 +296,18 @@ def test_megawatts_take_the_place_of_a_files_count_of_gpus():
 def test_a_datasheet_without_a_link_says_so_beside_its_answer():
     gpu = {"bf16_flops": 1e15, "memory_gb": 80, "memory_gb_s": 3000}
     assert "links in a node: 64 GB/s" in str(flopcast.predict(edited(SMALL, {"system.gpu": gpu, "system.gpus": 2})))
+
+
+def test_a_change_widens_its_range_without_a_warning():
+    found = flopcast.whatif(SMALL, changes=["compute"])
+    (low, high), (base_low, base_high) = (each.step_time_range_s for each in (found.changes[0].result, found.baseline))
+    assert high / low > base_high / base_low
+    assert found.changes[0].result.warnings == []
+
+
+def test_the_maps_of_the_worked_study_are_current():
+    root = Path(__file__).parents[1]
+    step_s = best_of(checked_job(read_mapping(str(root / "examples/studies/gpt-1t.yaml")))).result.step_time_s
+    for name in ("compute", "domain"):  # each has a cell for the B200 as it is
+        cells_s = re.findall(r">([\d.]+) s</text>", (root / f"docs/study/{name}.svg").read_text())
+        assert any(float(cell) == pytest.approx(step_s, rel=0.01) for cell in cells_s), "run scripts/study_maps.py"

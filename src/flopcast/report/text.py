@@ -75,8 +75,7 @@ def warnings_text(warnings: Iterable[str]) -> str:
     gaps = [match for text in texts if (match := re.fullmatch(_UNCOVERED, text))]
     if len(gaps) > 1:
         places = (", ".join(filter(None, gap.group(1, 3))) for gap in gaps)
-        causes = (gap[2].removeprefix(f"{gaps[0][2]}, or ") for gap in gaps)  # a variant repeats its baseline's
-        cases = (f"{cause} ({place})" if place else cause for cause, place in zip(causes, places, strict=True))
+        cases = (f"{gap[2]} ({place})" if place else gap[2] for gap, place in zip(gaps, places, strict=True))
         texts = [text for text in texts if not re.fullmatch(_UNCOVERED, text)]
         texts.append(f"The ranges are wider, since no measured run covers {'; '.join(cases)}.")
     return "\n".join(paragraph(text, "warning:", 9) for text in texts)

@@ -14,6 +14,7 @@ from flopcast.job.calibration import Calibration, Coverage
 UNTIMED_CHIP_ERROR = 0.35
 OTHER_GPU_ERROR = 0.07  # on a timed chip of a generation that the software was never measured on
 ERROR_PER_DOUBLING = 0.02  # of the GPUs, beyond the largest measured run
+OFF_ITS_BASE = "times off that of its base"  # marks the warning of a changed GPU
 BINNING = 1.2  # the factor by which the rates of one design differ, from clocks, power limits and memory grades
 NEW_CHIP = 3.0  # from this factor on, a changed chip counts as one without kernel timings
 
@@ -90,7 +91,7 @@ def _widened_for(chip: Chip, measured_on: Collection[str], error: float) -> tupl
     if not is_measured and is_timed(chip):
         added = max(added, OTHER_GPU_ERROR)
     if chip.departure > BINNING:
-        return math.hypot(error, added), [f" on a chip with a rate {chip.departure:,.1f} times off that of its base"]
+        return math.hypot(error, added), [f" on a chip with a rate {chip.departure:,.1f} {OFF_ITS_BASE}"]
     return math.hypot(error, added), [f" on {f'{chip.architecture.name} chips' if chip.is_listed else chip.name}"]
 
 

@@ -113,7 +113,8 @@ def trace_jax(
     `backward` adds the gradients of every floating-point argument. `weights` are the positions of the arguments that
     hold weights. `while_trips` is how often while loops run: one number, or one for each named scope. `mesh` is the
     one that bare `PartitionSpec`s refer to; with `in_specs` and `out_specs`, `fn` is the body of a `shard_map`. The
-    pins keep the left operand and the result, or the right operand, of every matmul on chip.
+    pins keep the left operand and the result, or the right operand, of every matmul on chip. `print_jaxpr` prints
+    the program that is counted.
     """
     optional("jax")
     from flopcast.trace.jax_tracer import on_mesh, record_jax
