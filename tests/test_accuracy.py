@@ -153,10 +153,13 @@ def test_five_runs_halve_the_error_on_the_worst_cluster_and_narrow_its_range(sha
         results = [predict(run["job"] | {"calibration": calibration}) for run in rest]
         ratios = [each.step_time_s / run["measured"]["step_time_s"] for each, run in zip(results, rest, strict=True)]
         widths = [high_s / low_s - 1 for low_s, high_s in (each.step_time_range_s for each in results)]
-        return median(abs(ratio - 1) for ratio in ratios), median(widths)
+        ranges = zip((each.step_time_range_s for each in results), rest, strict=True)
+        held = [low_s <= run["measured"]["step_time_s"] <= high_s for (low_s, high_s), run in ranges]
+        return median(abs(ratio - 1) for ratio in ratios), median(widths), sum(held) / len(held)
 
     before, after = error_and_width(None), error_and_width(calibrate(runs[4::9]).calibration)
     assert after[0] < before[0] / 2 and after[1] < before[1] / 2
+    assert 0.7 <= after[2] <= 0.9  # 80 % of 39 runs, give or take one and a half standard errors
 
 
 def test_kernels_and_collectives_hold_their_targets(shared):

@@ -1,10 +1,11 @@
 """How far to trust forecasts of runs like those in a calibration."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from flopcast.base.extras import optional
 from flopcast.base.num import Array
 from flopcast.calibration.solver import Problem
 from flopcast.job.calibration import Coverage
@@ -14,7 +15,8 @@ from flopcast.workloads.training.evaluation import TrainingEvaluation
 from flopcast.workloads.training.result import Prediction
 
 SPEEDS = ("step_time_s", "tokens_per_s", "mfu", "tpot_s", "output_tokens_per_s")
-LEAST_ERROR, FEWEST_TO_LEAVE_OUT = 0.05, 4
+LEAST_ERROR = 0.05
+PRIOR_JOBS = 2  # the error before a calibration weighs as much as this many of its jobs
 
 
 def coverage(problem: Problem, best: Array, runs: Mapping[int, Prediction | ServingPrediction]) -> list[Coverage]:
@@ -39,12 +41,21 @@ def coverage(problem: Problem, best: Array, runs: Mapping[int, Prediction | Serv
 
 
 def _error(problem: Problem, best: Array, jobs: list[list[int]], first_error: float) -> float:
-    """Each job is left out in turn, but a few prove little."""
+    """The share within which four in five further runs should lie. One job alone says nothing of their scatter."""
     masks = [np.isin(np.arange(len(problem.suites)), rows) for rows in jobs]
-    leaves_out = len(jobs) >= FEWEST_TO_LEAVE_OUT
-    errors = [problem.errors(problem.without(best, rows) if leaves_out else best, rows)[rows] for rows in masks]
     # The less that the forecasts agreed to begin with, the less sure it is that the right constants moved.
     surprise = float(np.abs(problem.errors(problem.prior, np.any(masks, axis=0))).max()) / 2
-    earlier = max(surprise, first_error)
-    left_out = float(np.expm1(np.quantile(np.abs(np.concatenate(errors)), 0.8)))
-    return round(min(1000, max(LEAST_ERROR, earlier / len(jobs) ** 0.5, left_out)), 3)
+    fitted = [problem.without(best, rows) if len(jobs) > 1 else best for rows in masks]
+    squares = [np.mean(problem.errors(logs, rows)[rows] ** 2) for logs, rows in zip(fitted, masks, strict=True)]
+    scatter = _prediction_error(squares, first_error) if len(jobs) > 1 else np.expm1(np.sqrt(squares[0]))
+    return round(float(min(1000, max(LEAST_ERROR, max(surprise, first_error) / len(jobs) ** 0.5, scatter))), 3)
+
+
+def _prediction_error(squares: Sequence[float], first_error: float) -> float:
+    """Student's 80 % prediction interval, from each left-out job's squared error in logarithms.
+
+    A few jobs may agree by luck, so the error before the calibration is pooled with theirs.
+    """
+    special, count = optional("scipy.special"), len(squares) + PRIOR_JOBS
+    first_square = (np.log1p(first_error) / special.ndtri(0.9)) ** 2
+    return float(np.expm1(special.stdtrit(count, 0.9) * np.sqrt((sum(squares) + PRIOR_JOBS * first_square) / count)))
