@@ -19,7 +19,7 @@ from flopcast.job.validate import checked_value
 from flopcast.report.machine import json_line
 from flopcast.report.text import listing, paragraph
 
-_CASE_FLAGS = ("gpu", "gpus", "instance", "software", "calibration")
+_CASE_FLAGS = ("gpu", "gpus", "instance", "examples", "lengths", "software", "calibration")
 _MOST_ERRORS_SHOWN = 20
 
 

@@ -11,7 +11,8 @@ _WEIGHTY = (
     *("rl.oversampling", "rl.longest_response", "rl.response_spread", "rl.steps", "serve.length_spread"),
     *("train.seq_len", "train.global_batch", "train.tokens", "train.examples", "train.epochs", "train.packing"),
     *("train.text_len", "train.target_len", "train.image_size", "serve.image_size", "train.audio_s", "serve.audio_s"),
-    *("train.lengths.spread", "lengths", "expert load", "serve.prefix_hit_rate", "likely range", "not set"),
+    *("train.lengths.spread", "lengths", "multi-token prediction", "expert load", "serve.prefix_hit_rate"),
+    *("likely range", "not set"),
 )
 _NETWORK = ("system.scale_out", "system.scale_out_gbps_per_gpu")
 

@@ -80,6 +80,8 @@ def _verdict(found: Any) -> str:
         return "No plan that this file can say beats the present one."
     if found.speedup is None:
         return "The present plan does not fit in memory; the best one does."
+    if found.present.job.serve and (found.present.overloaded or found.speedup < 1):
+        return "The present plan cannot carry this load within its limits; the best one can."
     what = "the tokens a second for each GPU" if found.present.job.serve else "the speed"
     is_close = any(plan.job == found.present.job and getattr(plan, "too_close_to_call", 0) for plan in found.plans)
     doubt = " That is within the forecast's error." if is_close else ""

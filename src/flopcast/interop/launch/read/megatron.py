@@ -134,8 +134,7 @@ def _read_train(options: Options, draft: Draft) -> None:
     is_unfused = options.word("--attention-backend") in ("unfused", "local") or is_local
     dropouts = [options.get(f"--{name}-dropout", Rate, 0.1) for name in ("hidden", "attention")]
     if keeps_fp32_logits(options):
-        more = "the loss keeps fp32 logits, so it needs more memory than forecast"
-        draft.notes.warn(f"Without --cross-entropy-fusion-impl te {more}.")
+        draft.notes.warn("Add --cross-entropy-fusion-impl te, or the loss keeps fp32 logits that are not forecast.")
     gathers_fp8 = options.switch("--fp8-param-gather")
     optimizers = {"adam": None, "sgd": "sgd", "muon": "muon", "dist_muon": "muon"}
     draft.put(

@@ -50,8 +50,7 @@ def _flavors() -> dict[tuple[str, str], Tower]:
 def obstacles(work: Workload) -> Iterator[Obstacle]:
     train, is_earlier = work.train, work.machine.stack.launch.release == EARLIER
     if (flavor := flavor_of(work.model.spec)) is None:
-        known = "; ".join(f"{name} {', '.join(bundled(_MODELS)['flavors'][name])}" for name in contexts())
-        yield Obstacle("model", f"it is none of its flavors that can be exported ({known}); write its definition")
+        yield Obstacle("model", f"it is none of its flavors of {', '.join(contexts())}, so write its definition")
     elif is_earlier and flavor[1] in ("1B", "3B"):
         yield Obstacle("model", f"release {EARLIER} has no {' '.join(flavor)}; use bf16, and leave loss_chunks out")
     elif not is_earlier and train.seq_len > (most := contexts()[flavor[0]]):
