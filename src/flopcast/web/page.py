@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 from msgspec import Meta, Struct
 
+from flopcast.base.errors import InputError
 from flopcast.calibration.diagnosis.verdict import diagnose
 from flopcast.interop.launch.exporting import SERVING_TARGETS, TRAINING_TARGETS, Exported, export_launch, is_for
 from flopcast.interop.launch.importing import Configuration
@@ -142,9 +143,12 @@ def _open(upload: Upload, context: Context) -> dict[str, Any]:
 
 def _export(asked: Export, _: Context) -> Exported:
     job = bounded(asked.job)
-    exported = export_launch(job, asked.to)
     if not job.software or is_for(job, asked.to):
-        return exported
+        return export_launch(job, asked.to)
+    try:
+        exported = export_launch(job, asked.to)
+    except InputError as error:
+        raise InputError(f"{error} To search what {asked.to} can run, choose it in the form.") from None
     other = f"The forecast is for {software_name(job.software)}. This is for {asked.to}, which runs at another speed."
     return amended(exported, warnings=[other, *exported.warnings])
 

@@ -2,6 +2,7 @@
 import { byId, fill, h } from "./dom.js";
 import { heldAs } from "./files.js";
 import * as models from "./models.js";
+import * as offers from "./offers.js";
 
 const LOADS = ["train", "finetune", "rl", "serve"];
 const form = byId("form");
@@ -13,9 +14,10 @@ let flags, fields, instances, changed;
 export const loadOf = ({ view, load }) => LOADS.find((each) => each === (view === "compare" ? load : view)) ?? "train";
 export const values = () => Object.fromEntries([...new FormData(form)].filter(([, text]) => text.trim()));
 const loadNow = () => loadOf({ view: form.elements.view.value, load: form.elements.load.value });
-const named = (name, load = loadNow()) => controls().find((each) => each.name === name && ["", load].includes(partOf(each)));
+export const named = (name, load = loadNow()) => controls().find((each) => each.name === name && ["", load].includes(partOf(each)));
 
 export const controlOf = (field, load = loadNow()) => named(flags[load][field], load) ?? named(field, load);
+export const givenIn = (section) => fields.filter((field) => field.startsWith(`${section}.`) && controlOf(field)?.value);
 
 /** A message may name a field by its last key alone. */
 const fieldOf = (key) => [loadNow(), "train", "plan", "system", ...LOADS].map((section) => `${section}.${key}`).find((each) => fields.includes(each)) ?? key;
@@ -29,30 +31,18 @@ export function setUp(start, onChanged) {
     fill(select, options(start.choices[`${partOf(select)} ${select.name}`] ?? start.choices[select.name]));
     put(select, select.dataset.start ?? "");
   }
-  fill(byId("add-offer"), option(["", "Add a GPU…"]), options(start.choices.gpu));
+  offers.setUp(options(start.choices.gpu), () => changed({}));
   models.setUp(start);
 
   document.addEventListener("input", ({ target }) => {
     if (target.form !== form || target.type === "file") return;
     follow(target);
     if (target.name === "view" && target.value !== "compare") form.elements.load.value = target.value;
-    if (target.id === "add-offer") setOffers([...offers(), [target.value, ""]]);
     showParts();
     changed({ isTyping: ["text", "textarea"].includes(target.type) && target.name !== "model", control: target });
   });
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("keydown", (event) => event.key === "Enter" && event.target.type === "text" && !event.defaultPrevented && changed({}));
-  byId("add-offer").addEventListener("keydown", (event) => { // on a closed list, each arrow key would add a GPU
-    if (!/^(Arrow\w+|\w)$/.test(event.key) || event.ctrlKey || event.metaKey || !event.target.showPicker) return;
-    event.preventDefault();
-    event.target.showPicker();
-  });
-  byId("offers").addEventListener("click", ({ target }) => {
-    if (!target.dataset.remove) return;
-    setOffers(offers().filter(([name]) => name !== target.dataset.remove));
-    byId("add-offer").focus();
-    changed({});
-  });
   refresh();
 }
 
@@ -149,7 +139,7 @@ export function goTo(key) {
 }
 
 function refresh() {
-  setOffers(offers());
+  offers.show();
   showFiles();
   showParts();
 }
@@ -186,56 +176,4 @@ function showParts() {
     if (count) details.firstElementChild.dataset.count = `${count} set`;
     else delete details.firstElementChild.dataset.count;
   }
-}
-
-const offers = () => form.elements.offers.value.split(",").filter(Boolean).map((each) => each.split("="));
-
-function setOffers(pairs) {
-  const prices = new Map(pairs.filter(([name]) => name).map(([name, price]) => [name, price ?? ""]));
-  const store = () => (form.elements.offers.value = [...prices].map((pair) => pair.filter(Boolean).join("=")).join(","));
-  const row = ([name, value]) => h("div", { class: "offer" },
-    h("b", {}, name),
-    h("span", { class: "hint" }, "$"),
-    h("input", {
-      value, inputmode: "decimal", "aria-label": `Dollars an hour for ${name}`,
-      oninput: ({ target }) => { prices.set(name, target.value.trim().replaceAll(",", "%2C")); store(); },
-    }),
-    h("span", { class: "hint" }, "/h"),
-    h("button", { type: "button", class: "plain", "data-remove": name, "aria-label": `Remove ${name}` }, "×"));
-  fill(byId("offers"), form.elements.offers, [...prices].map(row));
-  store();
-  byId("add-offer").value = "";
-  for (const each of byId("add-offer").options) each.disabled = prices.has(each.value);
-}
-
-/** Shows `text` beside the control that an error is about, and returns that control. With no error, clears the last. */
-export function showError({ error, field = "", words = [] }, text) {
-  byId("field-error")?.remove();
-  for (const each of form.querySelectorAll("[aria-invalid]")) {
-    each.removeAttribute("aria-invalid");
-    each.removeAttribute("aria-describedby");
-  }
-  const control = error && blamed(field, error);
-  if (!control || !control.matches(":enabled:not([type=hidden])")) return null;
-  control.closest("details")?.setAttribute("open", "");
-  control.ariaInvalid = "true";
-  control.setAttribute("aria-describedby", "field-error");
-  const shown = control.name === "set" ? error : text.replace(`${words[0]?.name}: `, "");
-  control.closest("label, .offer").after(h("p", { id: "field-error", class: "error" }, shown));
-  return control;
-}
-
-function blamed(field, error) {
-  const state = values(), own = flags[loadNow()], [root, index] = field.split(/[.[\]]/);
-  const settings = (state.set ?? "").split("\n").map((line) => line.split("=")[0].trim());
-  if (error.startsWith("--set") || (state.set && (settings.includes(field) || error.includes("unknown key")))) return named("set");
-  if (root === "model") return form.elements.model;
-  if (state.view === "compare" && /^(gpus|system\.gpu$|system\.usd)/.test(field)) {
-    return byId("offers").querySelectorAll(".offer input")[index] ?? byId("add-offer");
-  }
-  const control = (!state[field] && controlOf(`${field}.mean`)) || controlOf(field);
-  if (control) return state[control.dataset.insteadOf] ? named(control.dataset.insteadOf) : control;
-  // An error about a whole section, such as the plan, goes to the first of its fields that the user has given.
-  const given = Object.keys(own).filter((each) => each.startsWith(`${field}.`) && state[own[each]]);
-  return given.length ? named(own[given.find((each) => error.includes(own[each])) ?? given[0]]) : null;
 }

@@ -6,6 +6,7 @@ import * as form from "./form.js";
 import * as importing from "./importing.js";
 import * as models from "./models.js";
 import { hidePair, showPair } from "./pair.js";
+import { showProblem } from "./problem.js";
 import { showAnswer, showDiagnosis, showRanking } from "./results.js";
 import { ask, latestOnly } from "./server.js";
 import { recall, remember } from "./state.js";
@@ -53,6 +54,9 @@ async function update(cause) {
   const values = form.values(), view = await askView("page/view", { values });
   if (!view) return;
   showProblem(view);
+  byId("results").inert = Boolean(view.error); // they answer an earlier question
+  byId("first").hidden = true;
+  byId("glance").textContent = textOf(wordsOf(view)) || view.page.verdict; // on a narrow screen, the results are below the form
   if (!view.error) {
     shown = { values, view };
     if (followed) rank = view.choices.findIndex((choice) => identityOf(choice, values) === followed) + 1;
@@ -62,15 +66,6 @@ async function update(cause) {
     byId("status").textContent = view.page.verdict;
   }
   byId("main").ariaBusy = "false";
-}
-
-function showProblem(answer) {
-  const words = wordsOf(answer), text = textOf(words) || answer.page.verdict, control = form.showError(answer, text);
-  const mend = control && h("button", { class: "plain", onclick: () => control.focus() }, "Go to the field");
-  fill(byId("problem"), control?.name === "set" ? answer.error : linked(words), " ", mend).hidden = !answer.error;
-  byId("results").inert = Boolean(answer.error); // they answer an earlier question
-  byId("first").hidden = true;
-  byId("glance").textContent = text; // on a narrow screen, the results are below the form
 }
 
 function showRows() {
