@@ -164,7 +164,7 @@ def test_the_closest_fleet_is_the_one_whose_figure_is_given(load, day):
     found = search(serving(plan=ONE_GPU, max_ttft_s=0.005, **({"trace": day} if "trace" in load else load)))
     closest = found.closest
     assert found.unmet.best == max(closest.ttft_s, closest.peak.ttft_s if closest.peak else 0) < 0.3
-    assert f"{found.unmet.best:.3g} s" in found.warnings[0]
+    assert f"{1000 * found.unmet.best:.3g} ms" in found.warnings[0]
 
 
 def test_answers_that_fill_the_cache_take_few_steps_to_size(monkeypatch):

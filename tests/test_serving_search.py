@@ -14,8 +14,10 @@ from flopcast.report.fleet import fleet_text
 from flopcast.workloads.serving.forecast import Fleet
 from flopcast.workloads.serving.replica import Degrees
 from flopcast.workloads.serving.resolve import Service
+from flopcast.workloads.serving.search.cheapest import cheapest_fleet
 from flopcast.workloads.serving.search.guesses import Guesses
 from flopcast.workloads.serving.search.trials import Candidate, Trials
+from flopcast.workloads.serving.steps import StepTimer
 
 LIMITS = {"max_ttft_s": "300ms", "max_tpot_s": "12ms"}
 
@@ -183,3 +185,20 @@ def test_the_queueing_model_is_near_the_simulation_and_rules_out_nothing_that_ho
     share = 8 / result.max_requests_per_s
     assert (likely.tpot, likely.rate) == pytest.approx((1, share), rel=0.1)
     assert hopeful.ttft <= 1 and hopeful.tpot <= 1 and hopeful.rate <= share
+
+
+@pytest.mark.parametrize(
+    "degrees", [Degrees(8, 1, 4, 2), Degrees(8, 2, 8, 1, True), Degrees(32, 1, 32, 1, True, True)], ids=str
+)
+def test_prices_that_splits_share_are_those_of_each_alone(degrees):
+    service = Service(checked_job(serving("deepseek-v3", gpu="h200", rate=1)), Notes())
+    replica, alike = service.replica(degrees), service.replica(degrees.outside_experts)
+    assert StepTimer(replica, alike).prices == StepTimer(replica).prices
+
+
+def test_a_large_fleet_that_just_misses_is_not_tried_replica_by_replica():
+    """A lone prompt takes nearly all of the limit, so hundreds of replicas are needed, and one more gains little."""
+    load = {"input_len": 8192, "output_len": 1, "rate": 30}
+    lone_s = predict(serving(**load | {"rate": 0.001})).ttft_s
+    found = cheapest_fleet(checked_job(serving(plan={"tp": 1, "pp": 1}, max_ttft_s=1.02 * lone_s, **load)))
+    assert found.simulated < found.plans[0].gpus / 3

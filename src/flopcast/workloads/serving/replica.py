@@ -48,6 +48,12 @@ class Degrees(NamedTuple):
         """The batches in flight at once: one for each attention rank and pipeline stage."""
         return self.attention_ranks * self.pp
 
+    @property
+    def outside_experts(self) -> "Degrees":
+        """One split for all that run the same kernels outside the experts. Attention ranks each have whole weights."""
+        tp = min(2, self.tp) if self.attention_dp else self.tp
+        return Degrees(tp, self.pp, 1, tp if self.ep * self.expert_tp > 1 else 1, self.attention_dp)
+
 
 class Draft(NamedTuple):
     """Speculative decoding. The draft model is as wide as the model, and shares its head."""

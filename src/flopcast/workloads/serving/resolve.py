@@ -229,7 +229,8 @@ class Service:
     def server(self, degrees: Degrees, serve: Serve, role: Role = "both") -> Server:
         own, rules = self.pool(role), self.engine.scheduling
         replica, memory = own.replica(degrees), own.memory(degrees, serve)
-        timer = self._timers.get((degrees, role)) or self._timers.setdefault((degrees, role), StepTimer(replica))
+        if not (timer := self._timers.get((degrees, role))):
+            timer = self._timers[degrees, role] = StepTimer(replica, own.replica(degrees.outside_experts))
         tokens, static, width = serve.max_batch_tokens or 1, serve.batching == "static", 1 + replica.draft.tokens
         if self.load.lengths.prompt > MOST_CHUNKS * tokens:
             problem = f"{tokens} would cut a prompt into more than {MOST_CHUNKS:,} steps"

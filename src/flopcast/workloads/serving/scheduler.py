@@ -291,7 +291,8 @@ class Scheduler:
             left = ledger.prompts[i] + ledger.made[i] - done
             tokens = left if left < room else room
             taken, attention_s, count = batches[0]
-            heapreplace(batches, (taken + tokens, attention_s + prompt_s(done + tokens) - prompt_s(done), count + 1))
+            attention_s += prompt_s(done + tokens)
+            heapreplace(batches, (taken + tokens, attention_s - prompt_s(done) if done else attention_s, count + 1))
             self.chunks.append((i, done + tokens))
             all_taken, room = all_taken + tokens, budget - batches[0][0]
             repeats = 1 if taken or left < 2 * budget else min(repeats, left // budget)

@@ -53,8 +53,8 @@ def _host_s(costs: Costs, launches_s: Any, requests: Any) -> tuple[Any, Any]:
 
 
 class StepTimer:
-    def __init__(self, replica: Replica) -> None:
-        self._work = work = price_work(replica)
+    def __init__(self, replica: Replica, alike: Replica | None = None) -> None:
+        self._work = work = price_work(replica, alike)
         self.costs = replica.engine.costs_on(replica.traits, replica.draft.passes)
         self.weights = weights_of(self.costs)
         self._graph_requests, self._graph_tokens = replica.graph_sizes

@@ -1,8 +1,9 @@
 """The kernels of a step, priced once over a grid of sizes. The scheduler then only looks them up."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import groupby, islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,8 @@ COUNTS = np.array(sorted({1.0, *(each * 2.0**power for each in (2, 3) for power 
 CONTEXTS = 2.0 ** np.arange(5, 23)
 PROMPTS = np.concatenate(([0.0], 2.0 ** np.arange(4, 26.1, 0.25)))
 MANY_PROMPTS = 1024.0  # enough to fill any GPU
+Counted = list[tuple[Step, float]]  # steps, and how many times each runs
+S = TypeVar("S", bound=Step)
 
 
 class Work(NamedTuple):
@@ -35,37 +38,63 @@ class Work(NamedTuple):
     decode: Array  # [part, requests, context]
 
 
-def price_work(replica: Replica) -> Work:
-    degrees, layers = replica.degrees, len(replica.model.layers)
-    (embedding, *_, head), sizes = replica.programs, replica.sizes(COUNTS)
-    # Every batch moves at the pace of the longest stage.
-    uneven = -(-layers // degrees.pp) * degrees.pp / layers
-    steps = [
-        (step, count * uneven)
-        for program, count in replica.layers()
-        for step in _with_sums_joined(cast_before_dispatch(program.steps))
-    ]
-    cross = [(step, count) for step, count in steps if _projects_source(step)]
-    own = [(step, count) for step, count in steps if not (is_routed(step) or _mixes(step) or _projects_source(step))]
-    own += [(step, 1) for step in embedding.steps + (() if replica.model.generates else head.steps)]
-    stream = scratch("activations", unsplit(replica.model.blocks[0].output.dims))
-    own.append((Collective("send_recv", "pp", stream), degrees.pp - 1))
-    tokens = _parts(replica, sizes, own)
-    routed, exchanges_s = _routed_parts(replica, [(step, count) for step, count in steps if is_routed(step)])
-    requests = _parts(replica, sizes, [(step, 1) for step in head.steps if replica.model.generates])
-    scans = [(step, count) for step, count in steps if _mixes(step) and not isinstance(step, FlashAttention)]
-    prompts = _parts(replica, sizes, scans)
-    attention = [(step, count) for step, count in steps if isinstance(step, FlashAttention)]
-    prompt_s, prompts[ROW["prompt_attention"]] = _prefill_attention_s(replica, attention)
-    for encoding in _encoder_parts(replica, cross):
-        tokens[ROW["kernels"]] += encoding[ROW["kernels"]]  # the host's launches are read from that table
-        prompts[: len(TIMED_PARTS)] += encoding[: len(TIMED_PARTS)]
-    work = Work(tokens, routed, requests, prompts, prompt_s, _decode_parts(replica, uneven))
-    work = _with_exchanges(replica, work, exchanges_s)
+def price_work(replica: Replica, alike: Replica | None = None) -> Work:
+    """`alike` has `Degrees.outside_experts` of this one's split. Replicas that name the same one share its prices."""
+    work = Work(*(table.copy() for table in _outside_experts(alike or replica)))
+    for table, steps in zip((work.tokens, work.requests), _by_tokens_and_requests(replica), strict=True):
+        table += _parts(replica, replica.sizes(COUNTS), _only(Collective, steps))
+    routed, exchanges_s = _routed_parts(replica, [each for each in _layer_steps(replica) if is_routed(each[0])])
+    work = _with_exchanges(replica, work._replace(routed=routed), exchanges_s)
     return _with_draft(replica, work) if replica.draft.tokens else work
 
 
-def _routed_parts(replica: Replica, steps: list[tuple[Step, float]]) -> tuple[Array, Array]:
+@lru_cache(maxsize=16)
+def _outside_experts(replica: Replica) -> Work:
+    """The kernels that do not depend on how the experts are split."""
+    steps, sizes = _layer_steps(replica), replica.sizes(COUNTS)
+    tokens, requests = (_parts(replica, sizes, _only(Kernel, each)) for each in _by_tokens_and_requests(replica))
+    scans = [(step, count) for step, count in steps if _mixes(step) and not isinstance(step, FlashAttention)]
+    prompts = _parts(replica, sizes, scans)
+    prompt_s, prompts[ROW["prompt_attention"]] = _prefill_attention_s(replica, _only(FlashAttention, steps))
+    for encoding in _encoder_parts(replica, [(step, count) for step, count in steps if _projects_source(step)]):
+        tokens[ROW["kernels"]] += encoding[ROW["kernels"]]  # the host's launches are read from that table
+        prompts[: len(TIMED_PARTS)] += encoding[: len(TIMED_PARTS)]
+    return Work(tokens, np.zeros_like(tokens), requests, prompts, prompt_s, _decode_parts(replica))
+
+
+def _layer_steps(replica: Replica) -> Counted:
+    return [
+        (step, count * _unevenness(replica))
+        for program, count in replica.layers()
+        for step in _with_sums_joined(cast_before_dispatch(program.steps))
+    ]
+
+
+def _unevenness(replica: Replica) -> float:
+    """Every batch moves at the pace of the longest stage."""
+    layers, pp = len(replica.model.layers), replica.degrees.pp
+    return -(-layers // pp) * pp / layers
+
+
+def _by_tokens_and_requests(replica: Replica) -> tuple[Counted, Counted]:
+    """Outside attention and the experts: the steps whose work follows a step's tokens, and its requests."""
+    (embedding, *_, head), generates = replica.programs, replica.model.generates
+    own = [
+        (step, count)
+        for step, count in _layer_steps(replica)
+        if not (is_routed(step) or _mixes(step) or _projects_source(step))
+    ]
+    own += [(step, 1) for step in embedding.steps + (() if generates else head.steps)]
+    stream = scratch("activations", unsplit(replica.model.blocks[0].output.dims))
+    own.append((Collective("send_recv", "pp", stream), replica.degrees.pp - 1))
+    return own, [(step, 1) for step in head.steps if generates]
+
+
+def _only(kind: type[S], steps: Counted) -> list[tuple[S, float]]:
+    return [(step, count) for step, count in steps if isinstance(step, kind)]
+
+
+def _routed_parts(replica: Replica, steps: Counted) -> tuple[Array, Array]:
     """The experts' work, and apart from it the time of the dispatches and combines."""
     sizes, exchanges_s = expert_sizes(replica, COUNTS), np.zeros(len(COUNTS))
     parts = _parts(replica, sizes, [(step, count) for step, count in steps if not is_exchange(step)])
@@ -140,7 +169,7 @@ def _projects_source(step: Step) -> bool:
     return isinstance(step, Matmul) and any("source" in each.dims for each in step.moves)
 
 
-def _encoder_parts(replica: Replica, cross: list[tuple[Step, float]]) -> Iterator[Array]:
+def _encoder_parts(replica: Replica, cross: Counted) -> Iterator[Array]:
     """The towers' work, and the keys and values of cross-attention, over the prompt tokens of a step.
 
     Each prompt token bears an equal share of its request's. The first stage runs the towers, and so sets the pace.
@@ -178,7 +207,8 @@ def _prefill_attention_s(replica: Replica, kernels: list[tuple[FlashAttention, f
     return prompt_s, longer_s
 
 
-def _decode_parts(replica: Replica, uneven: float) -> Array:
+def _decode_parts(replica: Replica) -> Array:
+    uneven = _unevenness(replica)
     kernels = [(kernel, layers * uneven) for program, layers in replica.layers() for kernel in program.decode]
     pricer = replica.attention_pricer(COUNTS[:, None], CONTEXTS)
     pricer.price(kernel for kernel, _ in kernels)

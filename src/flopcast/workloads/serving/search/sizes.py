@@ -16,6 +16,7 @@ from flopcast.workloads.serving.search.trials import Candidate, Trial, Trials
 from flopcast.workloads.serving.search.tuning import MOST_SIZE, ROOMY, WORTH_A_FLAG, Tuner
 
 TRIES, HASTY_TRIES = 3, 2  # settings that are simulated for one number of replicas, at most
+FIRST_SKIP, MOST_SKIP = 0.01, 0.04  # the share by which a fleet grows after its full simulation has missed
 FLOW_SLACK = 1.2  # on the limit on TPOT and on the rate, for what that flow leaves out
 FAR_FROM_FULL = 0.9  # of the capacity: below it, a first look does not simulate that
 POLISHING_TRIES = 5  # in a row that gain nothing, for a closed loop that holds
@@ -88,11 +89,13 @@ class Sizes:
         passed: dict[int, Trial] = {}
         tried, tries = Counter[int](), HASTY_TRIES if in_haste else TRIES
         low = failed = 0  # below `low` the model sees no hope, and below `failed` the simulations found none
+        skip = FIRST_SKIP / 2
         while (high := min(passed, default=len(sizes))) > low or passed:
             if high <= low:
                 if (trial := self.tried(passed.pop(high).candidate, in_full=True)).passes:
                     return trial
-                low = failed = high
+                # A large fleet that just misses gains little from one more replica, so each miss skips further.
+                low = failed = min(len(sizes) - 1, high + int(high * (skip := min(2 * skip, MOST_SKIP))))
                 continue
             index = high - 1 if passed or not tried else min(high - 1, 2 * max(low, *tried) + 1)
             if self._is_likely(sizes[index]):

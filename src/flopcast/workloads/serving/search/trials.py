@@ -22,6 +22,7 @@ TOKENS, SIZE, POLL = "max_batch_tokens", "max_batch_size", "poll_steps"
 NEAR_MISS = 1.2  # a first look that exceeds a limit by less may be wrong about it
 SEED_DEVIATIONS = 3.5  # standard errors between what one seed reaches and what any other may
 DRAW_DEVIATIONS = 5.0  # the same from eight short runs, whose spread is itself unsure: Student's t at 99.9 %
+EARLY_DRAWS, EARLY_DEVIATIONS = 4, 10.2  # the same from four, which settles a fleet that is far within its limits
 GROUPS = 8  # slices of a long run, or seeds of a short one, from which the standard error is taken
 FEWEST_SLICED = 2400  # requests: in a shorter run, neighbouring slices share their queues
 MOST_WAITING = 0.2  # of a slice's requests: they also share a longer queue
@@ -175,7 +176,7 @@ class Trials:
             outcome, self.simulated = deployment.serve(load), self.simulated + 1
         reached = outcome.reached(self._statistic)
         if self.spare and self.limits:
-            reached = _under_any_seed(deployment, load, outcome, self._statistic)
+            reached = _under_any_seed(deployment, load, outcome, self._statistic, self.limits)
         share = load.peak_rate * self.surge / deployment.max_rate(load) if load.peak_rate else 0.0
         trial = self._trial(candidate, outcome, reached, share)
         return trial._replace(result=candidate.forecast(outcome)) if trial.passes else trial
@@ -200,7 +201,9 @@ def _is_random(load: Load) -> bool:
     return bool(load.rate or (load.lengths.spread and load.trace is None))
 
 
-def _under_any_seed(deployment: Deployment, load: Load, outcome: Outcome, statistic: str) -> dict[str, float]:
+def _under_any_seed(
+    deployment: Deployment, load: Load, outcome: Outcome, statistic: str, limits: Mapping[str, float]
+) -> dict[str, float]:
     """As `outcome.reached`, with an allowance for other draws of the arrivals and lengths."""
     reached = outcome.reached(statistic)
     if not _is_random(load):
@@ -210,10 +213,17 @@ def _under_any_seed(deployment: Deployment, load: Load, outcome: Outcome, statis
     if load.rate and count >= FEWEST_SLICED and waiting < MOST_WAITING * count / GROUPS:
         errors = {name: _standard_error(each, statistic) for name, each in outcome.samples.items()}
         return {name: reached[name] + SEED_DEVIATIONS * errors[name] for name in reached}
-    others = (deployment.serve(load._replace(seed=load.seed + each)) for each in range(1, GROUPS))
-    draws = [reached, *(each.reached(statistic) for each in others)]
-    columns = {name: np.array([each[name] for each in draws]) for name in reached}
-    return {name: float(each.mean() + DRAW_DEVIATIONS * each.std(ddof=1)) for name, each in columns.items()}
+    draws = [reached]
+
+    def bound(deviations: float) -> dict[str, float]:
+        columns = {name: np.array([each[name] for each in draws]) for name in reached}
+        return {name: float(each.mean() + deviations * each.std(ddof=1)) for name, each in columns.items()}
+
+    for seed in range(load.seed + 1, load.seed + GROUPS):
+        draws.append(deployment.serve(load._replace(seed=seed)).reached(statistic))
+        if len(draws) == EARLY_DRAWS and max(Excess.of(bound(EARLY_DEVIATIONS), limits, 0.0)) <= 1:
+            break
+    return bound(DRAW_DEVIATIONS)
 
 
 def _standard_error(sample: Sample, statistic: str) -> float:
