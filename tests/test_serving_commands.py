@@ -45,6 +45,7 @@ def test_a_command_is_not_changed_for_a_trifle(script):
         ("serve qwen3-8b --tpo 30ms", "nearest: --tpot"),
         ("serve qwen3-8b --tpot 50", "write 50ms"),
         ("serve qwen3-8b --gpu l4", "--input-len 2k --output-len 256"),
+        ("serve qwen3-8b " + LOAD + " --tp 1 --requests 2000001", "more than 2,000,000 for each replica"),
         ("train qwen3-8b --rate 3", "`flopcast serve`"),
         ("vllm serve Qwen/Qwen3-8B", "in a file"),
         ("serve {script} --weights bf16,fp8", "`flopcast serve MODEL`"),

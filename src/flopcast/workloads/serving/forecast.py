@@ -10,6 +10,7 @@ from msgspec import structs
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
 from flopcast.base.num import GIB
+from flopcast.io.limits import MAX_ROWS
 from flopcast.job.schema import MAX_GPUS, Job, Plan, PrefillSplit, Serve
 from flopcast.results.result import keeping, kept_by
 from flopcast.workloads.serving.deployment import Deployment, Outcome
@@ -23,7 +24,7 @@ from flopcast.workloads.serving.resolve import Service
 from flopcast.workloads.serving.result import DeploymentFigures, ServingPrediction
 from flopcast.workloads.serving.speed import simulated_prediction
 
-MOST_REQUESTS = 2**20  # of one replica: simulating them takes about half a minute
+MOST_REQUESTS = MAX_ROWS  # of one replica, so that any trace that can be read can be served; it takes about a minute
 HIGHEST_UTILIZATION = 0.95  # above it, an engine that does not measure its CUDA graphs tends to run out of memory
 _GROWTH_FACTORS = (2, 4, 8, 16, 32, 64)  # tried on tp and pp when a replica does not fit
 
