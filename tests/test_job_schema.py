@@ -9,7 +9,7 @@ from serving_jobs import serving
 
 from flopcast import InputError, job_schema, predict
 from flopcast.job.validate import checked_job
-from flopcast.studies.sweeps.study import Settings
+from flopcast.studies.sweeps.preparation import Settings
 
 jsonschema = pytest.importorskip("jsonschema")
 ROOT = Path(__file__).resolve().parents[1]

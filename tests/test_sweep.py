@@ -178,7 +178,7 @@ def test_when_every_point_fails_the_rows_are_kept_and_the_status_is_2():
 
 def test_parquet_has_the_same_rows_with_their_types(monkeypatch):
     polars = pytest.importorskip("polars")
-    monkeypatch.setattr("flopcast.studies.sweeps.run.ROWS_AT_ONCE", 2)
+    monkeypatch.setattr("flopcast.studies.sweeps.output.ROWS_AT_ONCE", 2)
     found = sweep(GEMM, {"kernel.m": [0, 1, 2], "system.gpu.memory_gb": [40, 80.5]}, output="rows.parquet")
     frame = polars.read_parquet("rows.parquet")
     assert frame.to_dicts() == found.rows

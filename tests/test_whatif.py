@@ -311,3 +311,14 @@ def test_the_maps_of_the_worked_study_are_current():
     for name in ("compute", "domain"):  # each has a cell for the B200 as it is
         cells_s = re.findall(r">([\d.]+) s</text>", (root / f"docs/study/{name}.svg").read_text())
         assert any(float(cell) == pytest.approx(step_s, rel=0.01) for cell in cells_s), "run scripts/study_maps.py"
+
+
+def test_a_training_scripts_layout_is_searched_anew(tmp_path):
+    (script := tmp_path / "train.sh").write_text(
+        "torchrun --nproc_per_node 4 pretrain_gpt.py --num-layers 4 --hidden-size 1024 --num-attention-heads 16 --bf16"
+        " --seq-length 1024 --micro-batch-size 1 --global-batch-size 16 --tensor-model-parallel-size 4"
+        " --vocab-size 32000"
+    )
+    flags = ["--gpu", "h100", "--changes", "compute", "--workers", "1", "--format", "json"]
+    found = json.loads(CliRunner().invoke(cli, ["whatif", str(script), *flags]).stdout)
+    assert found["baseline"]["job"]["plan"]["tp"] == 1

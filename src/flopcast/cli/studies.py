@@ -143,11 +143,8 @@ def whatif(
     """
     if compare is not None and (factor is not None or changes is not None):
         raise InputError("--compare: takes whole GPUs, so --factor and --changes have no use; leave them out.")
-    first_gpu = {"system.gpu": (compare or "").partition(",")[0].partition("=")[0]}
-    if is_model(file):
-        job = job_of_model(file, flags)
-    else:
-        job = job_from(file, flags) if compare is None else _open_job(file, flags, first_gpu)
+    first_gpu = {"system.gpu": compare.partition(",")[0].partition("=")[0]} if compare else {}
+    job = job_of_model(file, flags) if is_model(file) else _open_job(file, flags, first_gpu)
     with showing_progress():
         if compare is None:
             found = with_notes(api.whatif(job, factor=factor, changes=changes, workers=workers), job)

@@ -1,6 +1,5 @@
 """A sweep from end to end: the points, their rows, the Pareto set, and the CSV or Parquet file."""
 
-import csv
 import heapq
 import os
 import tempfile
@@ -8,8 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from importlib.util import find_spec
-from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,10 +14,8 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from flopcast.base.errors import InputError
-from flopcast.base.extras import optional
 from flopcast.base.notes import Notes
-from flopcast.io.files import cache_folder, check_writable, drafted
-from flopcast.io.tables import inert
+from flopcast.io.files import cache_folder
 from flopcast.job.edit import field_of
 from flopcast.job.schema import Job
 from flopcast.job.validate import checked_job
@@ -29,6 +24,14 @@ from flopcast.results.result import Result
 from flopcast.studies.sweeps.dispatch import Progress, dask_workers, fill
 from flopcast.studies.sweeps.journal import Journal, journal_at
 from flopcast.studies.sweeps.objectives import HIGH, LOW, Objectives, is_close_to, objectives_of, pareto_set
+from flopcast.studies.sweeps.output import check_output, write_rows
+from flopcast.studies.sweeps.preparation import (
+    fingerprint_of,
+    split_off,
+    study_of,
+    with_absolute_paths,
+    with_model_resolved,
+)
 from flopcast.studies.sweeps.space import Space
 from flopcast.studies.sweeps.study import (
     COLUMNS,
@@ -39,12 +42,7 @@ from flopcast.studies.sweeps.study import (
     Study,
     digests,
     files_read,
-    fingerprint_of,
     gist,
-    split_off,
-    study_of,
-    with_absolute_paths,
-    with_model_resolved,
 )
 from flopcast.studies.workers import local_workers, worker_count
 
@@ -52,8 +50,6 @@ MAX_WITHOUT_OUTPUT = 10_000
 ROWS_KEPT = 2_500  # the most that the result holds when rows also go to a file; enough for any heat map
 BEST_KEPT = 10
 WARNINGS_KEPT = 10
-ROWS_AT_ONCE = 1024
-Columns = Mapping[str, type]
 
 
 class Sweep(Result, frozen=True, kw_only=True):
@@ -110,7 +106,7 @@ def sweep(
     job = with_model_resolved(job, space, notes)
     with files_read() as files:
         study = study_of(job, space, settings.search is not False, Path(folder) if folder else None, notes)
-    path = None if output is None else _check_output(Path(output), map(str, files))
+    path = None if output is None else check_output(Path(output), map(str, files))
     objectives = objectives_of(study.kind, space, settings.minimize or [], settings.maximize or [])
     fingerprint = fingerprint_of(study, space)
 
@@ -156,7 +152,7 @@ def _finished(journal: Journal, space: Space, kind: str, aims: Objectives, path:
             yield {name: cells.get(name) for name in survey.columns}
 
     if path:
-        _write_rows(_check_output(path, journal.files), survey.columns, completed(journal.rows()))
+        write_rows(check_output(path, journal.files), survey.columns, completed(journal.rows()))
     return Sweep(
         fields=space.fields,
         measure=measure,
@@ -198,73 +194,44 @@ class _Survey(NamedTuple):
     warnings: list[str]
 
 
+class _Warnings:
+    """Each kind once, as at the first point that has it, with how many others do."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, tuple[int, str]] = {}
+        self._counts = Counter[str]()
+
+    def add(self, row: Row) -> None:
+        kinds = {gist(text): text for text in row.get("warnings", ())}
+        for kind, text in ({"failed": row["reason"]} if row["outcome"] == "failed" else kinds).items():
+            if kind in self._first or kind == "failed" or len(self._first) < WARNINGS_KEPT:
+                self._first.setdefault(kind, (row["point"], text))
+                self._counts[kind] += 1
+
+    def texts(self, points: int) -> Iterator[str]:
+        for kind, (point, text) in self._first.items():
+            count, is_failure = self._counts[kind], kind == "failed"
+            others = f", like {count - 1:,} more" if count > 1 else ""
+            place = f"point {point:,}{' failed' if is_failure else ''}{others}: "
+            yield place + text if is_failure or count < points else text
+
+
 def _survey(rows: Iterable[Row], fields: list[str], kind: str) -> _Survey:
     results = COLUMNS[kind]
     types: dict[str, set[type]] = {name: set() for name in ("point", *fields, "outcome")}
     types |= {"pareto": {bool}, results[0]: {float}}
-    leading, outcomes, counts, examples = list(types), Counter[str](), Counter[str](), dict[str, str]()
+    leading, outcomes, warnings = list(types), Counter[str](), _Warnings()
     for row in rows:
         outcomes[row["outcome"]] += 1
-        reasons = [row["reason"]] if row["outcome"] == "failed" else []
-        for text in (*reasons, *row.pop("warnings", ())):
-            key = "failed" if reasons else gist(text)
-            if key in examples or reasons or len(examples) < WARNINGS_KEPT:
-                examples.setdefault(key, f"point {row['point']:,}{' failed' if reasons else ''}{{}}: {text}")
-                counts[key] += 1
+        warnings.add(row)
         for name, cell in row.items():
-            if cell is not None and name != "reason":
+            if cell is not None and name not in ("reason", "warnings"):
                 types.setdefault(name, set()).add(type(cell))
     others = sorted((name for name in types if name not in leading), key=lambda name: results.index(name.split(".")[0]))
     columns = {name: _column_type(types[name]) for name in (*leading, *others)}
     columns |= ({} if kind == "kernel" else {"too_close_to_call": bool}) | {"reason": str, "warnings": str}
-    more = {key: f", like {count - 1:,} more" if count > 1 else "" for key, count in counts.items()}
-    texts = {key: text.replace("{}", more[key], 1) for key, text in examples.items()}
-    everywhere = (key for key in examples if key != "failed" and counts[key] == outcomes.total())
-    texts |= {key: examples[key].partition("{}: ")[2] for key in everywhere}
-    return _Survey(columns, dict(outcomes), list(texts.values()))
-
-
-def _check_output(path: Path, inputs: Iterable[str]) -> Path:
-    if _is_parquet(path) and not find_spec("polars"):  # its threads must not start before the workers are forked
-        optional("polars")
-    if str((path := check_writable(path)).resolve()) in inputs:
-        raise InputError(f"cannot write {path}: it is an input of this sweep; choose another path.")
-    return path
+    return _Survey(columns, dict(outcomes), list(warnings.texts(outcomes.total())))
 
 
 def _column_type(seen: set[type]) -> type:
     return float if seen == {int, float} else next(iter(seen)) if len(seen) == 1 else str
-
-
-def _write_rows(path: Path, columns: Columns, rows: Iterable[Row]) -> None:
-    with drafted(path) as draft:
-        if _is_parquet(path):
-            _write_parquet(draft, columns, iter(rows))
-            return
-        with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(map(inert, columns))
-            writer.writerows([inert(row.get(name)) for name in columns] for row in rows)
-
-
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() == ".parquet"
-
-
-def _write_parquet(path: Path, columns: Columns, rows: Iterator[Row]) -> None:
-    polars, plugins = optional("polars"), optional("polars.io.plugins")
-    types = {int: polars.Int64, float: polars.Float64, bool: polars.Boolean, str: polars.String}
-    schema = {name: types[kind] for name, kind in columns.items()}
-
-    def frames(*_: Any) -> Iterator[Any]:
-        while batch := list(islice(rows, ROWS_AT_ONCE)):
-            cells = {name: [_as(kind, row.get(name)) for row in batch] for name, kind in columns.items()}
-            yield polars.DataFrame(cells, schema)
-
-    plugins.register_io_source(frames, schema=schema).sink_parquet(path, row_group_size=4 * ROWS_AT_ONCE)
-
-
-def _as(kind: type, cell: Any) -> Any:
-    if cell is None:
-        return None
-    return str(cell).encode(errors="replace").decode() if kind is str else kind(cell)
