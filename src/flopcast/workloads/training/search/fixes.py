@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import islice
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from msgspec import structs
 
@@ -77,7 +77,7 @@ def fix_of(changes: Changes, result: Prediction, against: Prediction) -> Fix:
     )
 
 
-def costs_of(result: Prediction, against: Prediction) -> dict[str, float]:
+def costs_of(result: Prediction, against: Prediction) -> dict[str, Any]:
     gpu_s = _gpu_s_per_token(result)
     return {"gpu_s_per_token": gpu_s, "relative_cost": gpu_s / _gpu_s_per_token(against)}
 
