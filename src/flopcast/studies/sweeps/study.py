@@ -167,7 +167,7 @@ def _row_at(study: Study, point: Point) -> tuple[Row, list[str]]:
         return failed_row(point, str(reason)), []
     keys = [key for key in COLUMNS[study.kind] if outcome in WORKING or key in _TRUE_OF_A_MISFIT]
     job = result.job
-    of_job = {"gpus": job.system.gpus, "plan": job.plan, "generation_tp": job.rl and job.rl.generation_tp}
+    of_job: Row = {"gpus": job.system.gpus, "plan": job.plan, "generation_tp": job.rl and job.rl.generation_tp}
     of_job |= {name: getattr(job.serve, name, None) for name in ("concurrency", *_BATCH_LIMITS)}
     if study.kind != "kernel" and (ends := likely_range(result, COLUMNS[study.kind][0])):
         of_job |= zip(LIKELY, ends, strict=True)
