@@ -16,6 +16,7 @@ SAID = {
     "Give train.tokens (--tokens 15T), or train.seq_len=32k.": "Give tokens in all, or sequence length 32k.",
     "system.usd_per_gpu_hour has no effect.": "Price has no effect.",
     "train.seq_len: missing; add it to the job, or pass --seq-len 8k.": "Sequence length: missing; add it to the job.",
+    "gpus[1].usd_per_gpu_hour: 'x' is not a number.": "Price: 'x' is not a number.",
     "use b200 GPUs (system.gpu=b200)": "use b200 GPUs",
     "Try --set plan.virtual_stages=2 --set plan.schedule=null.": "Try virtual stages 2, schedule left open.",
     "A larger --kv-offload keeps them; --headroom 0 accepts it.": (

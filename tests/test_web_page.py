@@ -224,6 +224,8 @@ def test_serving_its_export_and_then_a_link_to_a_comparison(visit, tmp_path, mon
     visit(TRAINING | {"view": "compare", "offers": "a100-sxm-80gb=1"})
     page.select_option("#add-offer", "h200-sxm")
     assert "cheapest" not in settled(page).inner_text(".verdict")  # one price is no comparison
+    page.get_by_label("Dollars an hour for h200-sxm").fill("x")
+    assert settled(page).inner_text("#problem").startswith("Price: 'x'")
     page.get_by_label("Dollars an hour for h200-sxm").fill("4,50")
     rows = settled(page).locator("#ranking tr:has(input)").all_inner_texts()
     assert ["h200-sxm" in rows[0], "a100-sxm-80gb" in rows[1], len(rows)] == [True, True, 2]
@@ -263,7 +265,7 @@ def test_a_model_is_found_by_typing_and_dropped_configs_of_one_name_stay_apart(v
     for text in ("3B llama", "meta-llama/Llama-3.2-3B-Instruct"):
         control(page, "model").fill(text)
         assert page.locator("#models li").all_inner_texts() == ["llama-3.2-3b\n3.21B"]
-    page.keyboard.press("Enter")
+    page.keyboard.press("Tab")
     assert settled(page).inner_text("h1").startswith("llama-3.2-3b")
     for layers in (2, 4):
         drop(page, "config.json", json.dumps(GPT2 | {"n_layer": layers, "notes": ["x" * 100] * 1000}))

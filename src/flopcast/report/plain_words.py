@@ -24,7 +24,8 @@ _VALUE = r"""(?:\[[^\]]*\]|[^\s;()]*[^\s,;().])"""
 _SETTING = rf"[a-z]\w*(?:\.\w+)*={_VALUE}"
 _MENTION = re.compile(
     r"(?<!\w)'[^']*'(?!\w)|`(?P<command>[^`]+)`"  # the user's own text, and a command to run, stay as they are
-    rf"|(?<![\w./=$-])(?:(?P<set>--set )?(?P<key>[a-z]\w*(?:\.\w+)*)(?:=(?P<value>{_VALUE}))?(?![\w/-])"
+    rf"|(?<![\w./=$-])(?:(?P<set>--set )?(?:\w+\[\d+\]\.)?(?P<key>[a-z]\w*(?:\.\w+)*)"
+    rf"(?:=(?P<value>{_VALUE}))?(?![\w/-])"
     r"|--(?P<negated>no-)?(?P<flag>[a-z][a-z-]*)(?![\w:=-])(?: [A-Z]+\b(?!['-]))?)"
 )
 _PLAN = re.compile(rf"--dp \d+(?: --[\w-]+(?: (?!--){_VALUE})?)+")
@@ -92,7 +93,8 @@ def _words_for(match: re.Match[str]) -> list[str | Mention]:
         key, value = _KEY_OF_FLAG.get(match["flag"].replace("-", "_")), match["negated"] and "false"
     elif key and "." not in key and not (match["set"] or value):
         # A single word is English, and a key before a colon is that of the user's file.
-        key = key if (key in Job.__struct_fields__ if is_subject else "_" in key and after[:1] != ":") else None
+        is_ours = key in Job.__struct_fields__ or "]" in match[0] if is_subject else "_" in key and after[:1] != ":"
+        key = key if is_ours else None
     if not key or not _is_field(key, is_set=bool(match["set"]) or is_subject):
         return []
     name, value = name_of(key), "" if not value or value.isupper() else f" {_SWITCHES.get(value, value)}"

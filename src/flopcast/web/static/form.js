@@ -131,6 +131,7 @@ export function attach(kind, name) {
 /** To the field's control, or else to a line for it under More settings. */
 export function goTo(key) {
   const field = fieldOf(key), own = controlOf(field), control = own?.matches(":enabled:not([type=hidden])") ? own : named("set");
+  if (own?.closest("[data-view][hidden]")) return offers.controlAt(0).focus(); // a comparison has its own GPUs and prices
   const hasLine = control.value.split("\n").some((line) => line.split("=")[0].trim() === field);
   if (own?.dataset.file && !own.value) return (controlOf(`${field}.mean`) ?? byId("choose")).focus();
   if (control !== own && !hasLine) control.value = `${control.value.trim()}\n${field}=`.trim();

@@ -19,12 +19,13 @@ export function setUp(start) {
     event.stopPropagation();
     open(input.value);
   };
-  input.onblur = () => (sizes[input.value] ? choose(input.value) : close());
+  const chooseMarked = () => choose(list.children[at]?.dataset.name ?? input.value);
+  input.onblur = () => (input.value.trim() && input.value !== chosen ? chooseMarked() : close());
   input.onkeydown = (event) => {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     if (step) list.hidden ? open("") : mark(at + step);
     else if (event.key === "Escape") close();
-    else if (event.key === "Enter" && !list.hidden) choose(list.children[at]?.dataset.name ?? input.value);
+    else if (event.key === "Enter" && !list.hidden) chooseMarked();
     else return;
     event.preventDefault();
   };
