@@ -21,6 +21,8 @@ FEWEST = 20  # items in the file that only loads the reader's code
 TRACE = "arrival_s,input_len,output_len,session\n"
 VERL = "python -m verl.trainer.main_ppo actor_rollout_ref.model.path=Qwen/Qwen3-8B data.train_batch_size=256"
 NEMO_RL = "defaults: grpo_math_1B.yaml\npolicy: {model_name: Qwen/Qwen3-8B}\n"
+MOE = {"model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32}
+MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "vocab_size": 151_936}
 Writer = Callable[[Path, int], object]
 
 
@@ -62,7 +64,7 @@ def write_config(path: Path, count: int) -> None:
     """A checkpoint that names each module that it leaves in 16 bits."""
     skipped = [f"model.layers.{index % 48}.mlp.experts.{index // 48}.down_proj" for index in range(count)]
     quantization = {"quant_method": "fp8", "modules_to_not_convert": skipped}
-    path.write_text(json.dumps({"base": "qwen3-30b-a3b", "quantization_config": quantization}))
+    path.write_text(json.dumps(MOE | {"quantization_config": quantization}))
 
 
 FILES = {
