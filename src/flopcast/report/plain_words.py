@@ -12,7 +12,7 @@ from flopcast.report.field_names import name_of
 from flopcast.report.visual.page import capitalized
 
 SECTIONS: dict[str, type[Struct]] = {"system": System, "train": Train, "serve": Serve, "rl": Rl, "plan": Plan}
-_KEYS = {key for record in (Job, *SECTIONS.values()) for key in record.__struct_fields__}
+_KEYS = {*Job.__struct_fields__, *(key for record in SECTIONS.values() for key in record.__struct_fields__)}
 # A flag is its field's key, less a unit or a leading `max_`.
 _KEY_OF_FLAG = (
     {re.sub(r"^max_(?=\w+_s$)|_(s|gb|gib|g_per_kwh)$", "", key): key for key in sorted(_KEYS)}
