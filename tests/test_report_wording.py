@@ -163,5 +163,12 @@ def test_jobs_side_by_side_name_the_shortest_and_a_close_call():
     assert verdict(500, 3350).startswith("Job 2 has the shortest step time") and "close" not in verdict(500, 3350)
 
 
+def test_a_value_that_fits_tightly_has_its_dot_among_those_tried():
+    found = flopcast.fewest_gpus(TRAIN | {"system": {"gpu": "h100"}})
+    found = structs.replace(found, tried=[*found.tried, structs.replace(found.tried[0], value=2, outcome="tight")])
+    dots = flopcast.charts(found, only="tried")["tried"].spec["layer"][0]
+    assert dots["encoding"]["color"]["scale"]["domain"] == ["fits", "tight"]
+
+
 def test_dollars_have_two_decimals_or_none():
     assert [dollars(usd) for usd in (4.251, 36.24, 99.97, 196.2)] == ["$4.25", "$36.20", "$100", "$196"]

@@ -173,6 +173,14 @@ def test_a_chart_that_cannot_be_drawn_is_named_with_the_reason(tmp_path):
     assert re.search("“kv_use” is not drawn.*trace.csv", (tmp_path / "a.html").read_text())
 
 
+def test_a_search_from_a_launch_file_is_set_beside_the_files_own_plan():
+    given = {"system.gpu": "h100", "system.gpus": 8}
+    found = flopcast.improve_launch(
+        (ROOT / "examples/launch/qlora.yml").read_text(), given, folder=ROOT / "examples/launch"
+    )
+    assert f"The best plan has {found.speedup:.2f}x the speed" in found._repr_html_()
+
+
 def test_pictures_are_light_or_dark(tmp_path):
     named = flopcast.predict(GEMM | {"system": {"gpu": {"base": "h100", "name": "a<b"}}})
     chart = flopcast.charts([named, named], only="time_s")["time_s"]
@@ -227,6 +235,17 @@ def test_markup_in_a_name_stays_text(tab, marked_up):  # noqa: F811
         page = tab(folder / f"{name}.html")
         assert MARKUP in page.locator(place).first.text_content()
         assert page.locator("img, script, #z").count() == 0 and page.locator("svg").count() > 1
+
+
+def test_in_a_notebook_the_charts_keep_their_size_and_the_table_is_whole(tab, tmp_path):  # noqa: F811
+    found = flopcast.search(
+        {"model": "gpt2", "system": {"gpu": "h100", "gpus": 2}, "train": {"seq_len": 1024, "global_batch": 8}}
+    )
+    (tmp_path / "cell.html").write_text(
+        f'<meta charset="utf-8"><div style="width: 760px">{found._repr_html_()}', "utf-8"
+    )
+    seen = tab(tmp_path / "cell.html").evaluate(LAID_OUT)
+    assert (seen["scrolling"], seen["cut"]) == (0, []) and seen["least_px"] >= 10
 
 
 def test_the_ending_of_the_output_chooses_its_format_unless_one_is_given(tmp_path):

@@ -37,6 +37,6 @@ def _field_of(note: str) -> str:
 
 def _is_routine(note: str) -> bool:
     """Weights in 16 bits, the figures of a GPU's architecture, or the full form of its name, as in the heading."""
-    if note.startswith("train.weight_dtype: "):
-        return not note.startswith("train.weight_dtype: fp32 (")
-    return note.startswith("system.gpu: ") and (" as usual for " in note or " (for " in note)
+    if (field := _field_of(note)) == "train.weight_dtype":
+        return "train.weight_dtype: fp32 (" not in note
+    return field == "system.gpu" and (" as usual for " in note or " (for " in note)

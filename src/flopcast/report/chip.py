@@ -205,7 +205,7 @@ def design_page(design: ChipDesign) -> Page:
         subtitle=f"{dies} at {figure(design.power_w.available)} W",
         verdict=f"These budgets give {core} in 16 bits, and {hbm} of memory bandwidth.",
         figures=figures,
-        price=_price_text(design),
+        price=sentence(price) if (price := _price_text(design)) else "",
         trust=_TRUST,
         limit=" ".join(limits) or "Every rate is given.",
         tables=tables_of("Parts", rows),

@@ -53,12 +53,12 @@ def diagnosis_page(found: Diagnosis) -> Page:
         for cause in found.causes
     ]
     parts = [dict(zip(("part", "measured", "forecast"), _cells(part), strict=True)) for part in found.parts]
-    measured_s, forecast_s = found.measured_step_time_s, found.forecast_step_time_s
+    measured_s, forecast_s, most_s = found.measured_step_time_s, found.forecast_step_time_s, found.normal_step_time_s[1]
     figures = [
         Figure(
-            "Measured step", duration(measured_s), f"{times(measured_s / forecast_s)} the forecast", not found.is_normal
+            "Measured step", duration(measured_s), f"{times(measured_s / forecast_s)} the forecast", measured_s > most_s
         ),
-        Figure("Forecast step", duration(forecast_s), f"healthy up to {duration(found.normal_step_time_s[1])}"),
+        Figure("Forecast step", duration(forecast_s), f"a healthy mean is up to {duration(most_s)}"),
         *(Figure("Likeliest cause", capitalized(_name(cause)), _cost(found, cause)) for cause in found.causes[:1]),
     ]
     return Page(

@@ -17,7 +17,7 @@ from flopcast.report.text import counted, duration, figure, merged_warnings, sho
 from flopcast.report.training_page import prediction_page, prediction_plots
 from flopcast.report.visual.bars import MOST_BARS, Bar, bar_chart
 from flopcast.report.visual.chart import Chart, Plot
-from flopcast.report.visual.page import MOST_ROWS, NO_PRICE, Figure, Page, capitalized, tables_of
+from flopcast.report.visual.page import MOST_ROWS, NO_PRICE, Figure, Page, capitalized, ranged, tables_of
 from flopcast.results.likely import likely_range
 from flopcast.workloads.kernels.result import KernelPrediction
 from flopcast.workloads.rl.result import RlPrediction
@@ -87,18 +87,15 @@ def jobs_page(results: Sequence[Any]) -> Page:
 def _shortest(results: Sequence[Any]) -> str:
     """Where every job that fits has the same kind of time."""
     fitting = {number: result for number, result in enumerate(results, 1) if result.fits is not False}
-    keys = [key for key in _TIMES if all(getattr(result, key, None) for result in fitting.values())]
-    if len(fitting) < 2 or not keys:
+    key = next((key for key in _TIMES if all(getattr(result, key, None) for result in fitting.values())), None)
+    if len(fitting) < 2 or key is None:
         return ""
-    key = keys[0]
-    number, best = min(fitting.items(), key=lambda item: getattr(item[1], key))
-    text = f"Job {number} has the shortest {MEASURES[key].name}: {_time_text(best, key)}."
-    rivals = [str(other) for other, result in fitting.items() if key != "time_s" and is_rival(result, best, key)]
+    (number, best), *others = sorted(fitting.items(), key=lambda item: getattr(item[1], key))
+    if key == "time_s":  # operations may have nothing in common
+        return f"They take from {duration(best.time_s)} to {duration(others[-1][1].time_s)}."
+    text = f"Job {number} has the shortest {MEASURES[key].name}: {ranged_figure(best, key)}."
+    rivals = [str(other) for other, result in others if is_rival(result, best, key)]
     return f"{text} It is too close to call against job {', '.join(rivals[:_MOST_DETAILED])}." if rivals else text
-
-
-def _time_text(result: Any, key: str) -> str:
-    return duration(result.time_s) if key == "time_s" else ranged_figure(result, key)  # a kernel has no range
 
 
 def jobs_plots(results: Sequence[Any]) -> list[Plot]:
@@ -127,8 +124,8 @@ def _times(results: Sequence[Any], key: str) -> Chart | None:
                 f"{number}. {getattr(result, 'model_name', None) or name_of(result.job.kernel.op)} on {result.gpu_name}"
             )
             group = "does not fit" if result.fits is False else "forecast"
-            ends = None if key == "time_s" else likely_range(result, key)
-            rows.append(Bar(name, time_s, _time_text(result, key), group, ends))
+            ends = None if key == "time_s" else likely_range(result, key)  # a kernel has no range
+            rows.append(Bar(name, time_s, ranged(time_s, ends), group, ends))
     note = "" if key == "time_s" else "The thin line is the likely range."
     note += f" The first {MOST_BARS} jobs." if len(rows) > MOST_BARS else ""
     return bar_chart(

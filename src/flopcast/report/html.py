@@ -15,14 +15,16 @@ from flopcast.base.extras import optional
 from flopcast.io.files import check_writable, write_whole
 from flopcast.report.assumed import key_assumptions
 from flopcast.report.kinds import page_of, plots_of
+from flopcast.report.launch import improvement_verdict
 from flopcast.report.plain_words import plain
 from flopcast.report.text import printable
 from flopcast.report.visual.chart import HALF_PX, PHONE_PX, PICTURES, WIDE_PX, Chart, Spec, built, save_picture, svg_of
+from flopcast.report.visual.page import Page
 from flopcast.report.visual.theme import theme_css
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _OTHER_FORMATS = (".pdf", ".jpg", ".jpeg", ".json", ".csv", ".md", ".yaml", ".yml", ".toml", ".pftrace")
-_NOTEBOOK_CHARTS = 2
+_NOTEBOOK_CHARTS, _NOTEBOOK_PX = 2, 680
 _MOST_TWICE_CHARS = 100_000  # a larger chart is not drawn again for phones, which scroll it
 _UNUSED = re.compile(r' (?:role|aria-roledescription|class|pointer-events|xmlns(?::xlink)?)="[^"]*"')
 
@@ -50,7 +52,7 @@ def check_report_path(path: str | PathLike[str], field: str) -> Path:
 
 
 def report_html(result: object) -> str:
-    page = page_of(result)
+    page = _page(result)
     job = None if page.job is None else msgspec.json.format(msgspec.json.encode(page.job)).decode(errors="replace")
     drawn, refused = built(plots_of(result))
     return _rendered("report.html", drawn, refused=refused, page=page, job=job, version=flopcast.__version__)
@@ -61,21 +63,28 @@ def notebook_html(result: object) -> str | None:
     try:
         quick, _ = built(plot for plot in plots_of(result) if not plot.is_slow)
         first = dict(list(quick.items())[:_NOTEBOOK_CHARTS])
-        return _rendered("cell.html", first, page=page_of(result))
+        return _rendered("cell.html", first, page=_page(result))
     except InputError:
         return None
 
 
+def _page(result: object) -> Page:
+    """A search from a launch file also says how its winner compares with the file's own plan."""
+    page = page_of(result)
+    if not hasattr(result, "present"):
+        return page
+    return msgspec.structs.replace(page, verdict=f"{page.verdict} {improvement_verdict(result)}".strip())
+
+
 def _rendered(template: str, drawn: Mapping[str, Chart], **values: Any) -> str:
-    specs = {name: chart.spec for name, chart in drawn.items()}
-    if len(halves := [name for name, spec in specs.items() if spec["width"] == HALF_PX]) % 2:
-        specs[halves[-1]] = specs[halves[-1]] | {"width": WIDE_PX}  # it has no neighbour
+    is_report, widths = template == "report.html", {name: chart.spec["width"] for name, chart in drawn.items()}
+    if len(halves := [name for name, width in widths.items() if width == HALF_PX]) % 2:
+        widths[halves[-1]] = WIDE_PX  # it has no neighbour
     figures = []
-    for name, spec in specs.items():
-        svg = _inline_svg(spec)
-        phone_svg = _phone_svg(drawn[name], len(svg)) if template == "report.html" else ""
-        figures.append((name, drawn[name], spec["width"] > HALF_PX, svg, phone_svg))
-    scope = ":root" if template == "report.html" else ".flopcast"
+    for name, chart in drawn.items():
+        svg = _inline_svg(chart.spec | {"width": widths[name] if is_report else min(widths[name], _NOTEBOOK_PX)})
+        figures.append((name, chart, widths[name] > HALF_PX, svg, _phone_svg(chart, len(svg)) if is_report else ""))
+    scope = ":root" if is_report else ".flopcast"
     css = theme_css(scope) + (_TEMPLATES / "report.css").read_text("utf-8")
     html: str = _environment().get_template(template).render(charts=figures, css=css, **values)
     return html

@@ -48,7 +48,9 @@ def improvement_text(found: Any) -> str:
     present = f"{_TITLE}\n{table(rows, '<' + '>' * len(results))}"
     in_brief = keyed_table([{_TITLE: name} | each for name, each in zip(rows[0][1:], figures, strict=True)], _TITLE)
     return joined(
-        stacked(_verdict(found), detail(present, in_brief)), _changes(found.changes, "Settings to change"), *fixes
+        stacked(paragraph(improvement_verdict(found)), detail(present, in_brief)),
+        _changes(found.changes, "Settings to change"),
+        *fixes,
     )
 
 
@@ -73,7 +75,7 @@ def _figures(result: Any, present: Any) -> dict[str, str]:
     return {"GPUs": f"{result.gpus:,}", **speed, "tokens/s a GPU": figure(result.tokens_per_s_per_gpu or 0)} | fits
 
 
-def _verdict(found: Any) -> str:
+def improvement_verdict(found: Any) -> str:
     if not found.plans:
         return ""
     if not found.changes:
@@ -86,9 +88,9 @@ def _verdict(found: Any) -> str:
     is_close = any(plan.job == found.present.job and getattr(plan, "too_close_to_call", 0) for plan in found.plans)
     doubt = " That is within the forecast's error." if is_close else ""
     if found.speedup < 1 and found.present.job.train and not found.present.is_safe and found.plans[0].is_safe:
-        margin = "The present plan is tight in memory. The best that keeps the margin, which --headroom 0 drops,"
-        return paragraph(f"{margin} has {found.speedup:.2f}x {what} ({found.speedup - 1:+.0%}).")
-    return paragraph(f"The best plan has {found.speedup:.2f}x {what} ({found.speedup - 1:+.0%}).{doubt}")
+        margin = "The present plan is tight in memory. The best that keeps the margin (--headroom 0 drops it)"
+        return f"{margin} has {found.speedup:.2f}x {what} ({found.speedup - 1:+.0%})."
+    return f"The best plan has {found.speedup:.2f}x {what} ({found.speedup - 1:+.0%}).{doubt}"
 
 
 def _changes(changes: Sequence[Any], title: str) -> str:

@@ -79,10 +79,16 @@ def _refusals(result: Plain) -> list[tuple[str, str]]:
     return [(", ".join(names), reason) for reason, names in refused.items()]
 
 
+def _real(result: Plain) -> list[Plain]:
+    """The recipes that may be recommended, fastest first."""
+    rows = (row for row in _running(result) if not load_recipe(row["recipe"]).description.startswith("hypothetical"))
+    return sorted(rows, key=lambda row: row["time_s"])
+
+
 def _fastest(result: Plain) -> str:
     """The best recipe of each format."""
     best: dict[str, str] = {}
-    for row in sorted(_running(result), key=lambda row: row["time_s"]):
+    for row in _real(result):
         recipe = load_recipe(row["recipe"])
         kind = "weight-only" if recipe.gemm == "weight-only" or _is_weight_only(row) else recipe.unit
         best.setdefault(kind, f"{kind} {row['speedup_over_bf16']:.2f}x ({row['recipe']})")
@@ -203,8 +209,8 @@ def _recipe_row(row: Plain) -> dict[str, str]:
 
 def recipes_page(result: Plain) -> Page:
     page = kernel_page(result)
-    ranked = sorted(_running(result), key=lambda row: row["time_s"])
-    rows, best = [_recipe_row(row) for row in ranked], next(iter(ranked), None)
+    rows, ranked = [_recipe_row(row) for row in sorted(_running(result), key=lambda row: row["time_s"])], _real(result)
+    best = next(iter(ranked), None)
     refused = [{"recipes": names, "why not": reason} for names, reason in _refusals(result)]
     verdict, figures = f"{page.verdict} No recipe is faster than 16 bits.", page.figures
     if best and best["speedup_over_bf16"] > 1:
@@ -284,7 +290,7 @@ def shapes_page(results: Sequence[Plain]) -> Page:
         | {name: times(gain) for name in names if (gain := _gain(result, name))}
         for result in results
     ]
-    tried = [(row["speedup_over_bf16"], row["recipe"], r["job"]["kernel"]) for r in results for row in _running(r)]
+    tried = [(row["speedup_over_bf16"], row["recipe"], r["job"]["kernel"]) for r in results for row in _real(r)]
     gain, name, shape = max(tried, key=lambda entry: entry[0], default=(0.0, "", {}))
     at = "M {m:,}, K {k:,}, N {n:,}".format(**shape) if shape else ""
     limits = [f"{bound} for {counted(n, 'shape')}" for bound, n in Counter(r["bound"] for r in results).items()]

@@ -154,6 +154,8 @@ def _result(name: str, row: dict[str, Any], measure: str) -> str:
 
 
 def _given_text(value: Any) -> str:
+    if isinstance(value, float) and value >= 1e12:
+        return _given(value)
     return "default" if value in (None, "") else f"{value:,.6g}" if isinstance(value, float) else str(value)
 
 

@@ -172,10 +172,10 @@ def _figures(result: Prediction) -> Iterator[Figure]:
         yield Figure(
             "Whole run", long_duration(result.days * 86_400), goodput or f"{short(result.gpu_hours or 0)} GPU-hours"
         )
-    if result.padding_share is not None:
-        yield Figure("Padding", f"{result.padding_share:.1%}", f"of the tokens; {cut_text(result)}")
     if result.cost_usd is not None:
         yield Figure("Cost", dollars(result.cost_usd), f"{short(result.gpu_hours or 0)} GPU-hours")
+    if result.padding_share is not None:
+        yield Figure("Padding", f"{result.padding_share:.1%}", f"of the tokens; {cut_text(result)}")
     if result.energy_kwh is not None:
         carbon = "" if result.carbon_kg is None else f"{scaled(result.carbon_kg, 'kg', 't')} of CO2"
         yield Figure(
@@ -347,6 +347,8 @@ def _trade_off(curve: Sequence[Prediction]) -> Chart | None:
     if len(curve) < 2:
         return None
     own, *leaner = curve
+    # A search prefers simple and measured plans, so one in still less memory can turn out faster.
+    leaner = [each for at, each in enumerate(leaner) if each.step_time_s <= min(r.step_time_s for r in leaner[at:])]
     dots = [Dot(own.needed_gib, own.step_time_s, _tip(own), "this layout", split_text(own), 150)]
     for result in leaner:
         tip = f"{_tip(result)}. A search that keeps {result.job.system.headroom_gib:g} GiB free finds it."
