@@ -1,7 +1,7 @@
 """Identical replicas that share a load.
 
-A replica's load as a steady flow sets a simulation's length. What several jobs have
-in common is simulated once: a faster NIC changes nothing for a replica inside one node.
+A replica's load as a steady flow sets a simulation's length. What several jobs have in common is simulated once: a
+faster NIC changes nothing for a replica inside one node.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -28,16 +28,16 @@ CHUNKS_TRIED = (128, 256, 512, 2048)  # tokens: a small chunk may fit in the tim
 MOST_STEPS_KEPT = 2_000_000  # rows of the runs' logs, of about 120 bytes each
 _RUNS: ContextVar[dict[Hashable, Run] | None] = ContextVar("runs", default=None)
 FEWEST_STEADY = 3600  # requests in a simulation of a steady state
-FEWEST_SAMPLED = 720  # requests in a search's short simulation of one
+FEWEST_SAMPLED = 720  # requests in a search's short simulation of a steady state
 SETTLED_ROOM = 0.2  # with less of the capacity free, queues settle slowly, and a simulation takes more requests
-MOST_RUNS = 5  # the largest factor on the requests for that reason
+MOST_RUNS = 5  # the largest factor on the requests of a simulation near the capacity
 TAIL_RUNS = 4  # the factor on the requests for a limit on p95 or p99, since tails converge slowly
 OPTIMISM = 1.1  # a steady flow's rate times this is above what a simulation shows
-FAR_BELOW = 0.6  # under this share of that optimistic rate, a search does not simulate the highest rate
+FAR_BELOW = 0.6  # under this share of `Server.optimistic_rate`, a search does not simulate the highest rate
 MOST_ADMITTED = 4  # times the requests that can finish: more are preempted early, and move the rate by under 1 %
 WAVES = 8  # full batches in the simulation that finds the highest rate
-FEWEST_ALIKE, FEWEST_VARIED = 400, 4000  # requests in that simulation, if their lengths are equal, and if they vary
-FEWEST_SHARING = 1000  # and if they share prefixes, since each number of replicas then has a rate of its own
+FEWEST_ALIKE, FEWEST_VARIED = 400, 4000  # requests that find the highest rate, of equal and of varied lengths
+FEWEST_SHARING = 1000  # requests that find it with shared prefixes, where each size of fleet needs its own run
 NARROW_SPREAD = 0.2  # of lengths: up to it, a steady flow gives a decode pool's highest rate within about 1 %
 OVERLOAD, FILLING_WAVES = 1.05, 2  # arrivals at 1.05 times the highest rate fill the batch within two turnovers
 SETTLED_RATE, MOST_TRIES = 0.98, 4  # the highest rate is estimated again until it falls by less than 2 %
@@ -180,14 +180,8 @@ class Server(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     def max_rate(self) -> float:
         """Requests a second with a queue that never empties, if they find all that they could in the cache."""
         load = self.load
-        if (
-            self.role == "decode"
-            and load.lengths.spread <= NARROW_SPREAD
-            and not load.trace
-            and load.sessions.turns == 1
-        ):
-            return self._flows[-1].rate
-        return self._highest_rate(1, 1.0)
+        is_uniform = load.lengths.spread <= NARROW_SPREAD and not load.trace and load.sessions.turns == 1
+        return self._flows[-1].rate if self.role == "decode" and is_uniform else self._highest_rate(1, 1.0)
 
     def max_rate_among(self, replicas: int) -> float:
         """The same for one of so many, with the prefixes that the router sends it and the hits that it then has."""

@@ -137,12 +137,8 @@ class CacheAware:
     """Routes to the replica with the fewest requests, after a credit for the share of the prompt that it holds."""
 
     def __init__(self, ledger: Ledger, caches: list[PrefixCache], least_loaded: Router) -> None:
-        self.loads, self.prompts, self.least_loaded, self.tree = (
-            ledger.in_flight,
-            ledger.prompts,
-            least_loaded,
-            caches[0].tree,
-        )
+        self.loads, self.prompts = ledger.in_flight, ledger.prompts
+        self.least_loaded, self.tree = least_loaded, caches[0].tree
         self.held, self.routed = [(cache.hosts or cache.gpus)[0].held for cache in caches], 0
         # For each node, the requests that looked for it, and the replica of the last. It may still be in a queue there.
         self.asked, self.last_sent = [0] * len(self.tree.ends), [-1] * len(self.tree.ends)
@@ -169,11 +165,10 @@ class CacheAware:
         return chosen
 
     def _holders(self, node: int) -> list[tuple[int, int]]:
-        """With the tokens that each has. None count while they get more than their share of all requests for it."""
+        """The replicas that hold the node, with their tokens. None, if it is too popular for so few replicas."""
         holders = [(replica, held[node]) for replica, held in enumerate(self.held) if node in held]
         if not holders and self.asked[node]:
             holders = [(self.last_sent[node], self.tree.ends[node])]
-        is_hot = (
-            self.asked[node] >= MANY_BRANCHES and self.asked[node] / self.routed * len(self.held) > len(holders) + 0.5
-        )
+        asked = self.asked[node]
+        is_hot = asked >= MANY_BRANCHES and asked / self.routed * len(self.held) > len(holders) + 0.5
         return [] if is_hot else holders

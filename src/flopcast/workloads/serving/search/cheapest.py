@@ -12,13 +12,7 @@ from flopcast.job.schema import Job, Plan, PrefillSplit, Top
 from flopcast.job.validate import checked_job, checked_value
 from flopcast.results.effects import with_input_warnings
 from flopcast.results.result import Result, amended
-from flopcast.workloads.serving.forecast import (
-    Fleet,
-    fleets_of,
-    forecast,
-    leaner_settings,
-    predict_serving,
-)
+from flopcast.workloads.serving.forecast import Fleet, fleets_of, forecast, leaner_settings, predict_serving
 from flopcast.workloads.serving.replica import Degrees
 from flopcast.workloads.serving.resolve import Service
 from flopcast.workloads.serving.result import ServingPrediction

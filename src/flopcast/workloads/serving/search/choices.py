@@ -11,9 +11,7 @@ from flopcast.job.facility import given_gpus, with_count_and_price
 from flopcast.job.schema import Job, Offer, PrefillSplit, Serve
 from flopcast.precision.stored import stored_recipe
 from flopcast.results.result import amended
-from flopcast.workloads.serving.forecast import (
-    ServingEvaluation,
-)
+from flopcast.workloads.serving.forecast import ServingEvaluation
 from flopcast.workloads.serving.loads import REQUESTS_PER_CLIENT
 from flopcast.workloads.serving.replica import Degrees, family_of
 from flopcast.workloads.serving.resolve import Service

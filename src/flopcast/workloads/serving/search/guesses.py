@@ -13,7 +13,7 @@ from flopcast.workloads.serving.search.trials import POLL, SIZE, TOKENS, Candida
 
 # By these factors, the model may be too pessimistic. It knows less of the waves in which a closed loop's prompts come.
 OPEN_DOUBT, CLOSED_DOUBT = Excess(ttft=1.4, tpot=1.07, rate=1.05), Excess(ttft=2.5, tpot=1.08, rate=1.03)
-MOST_QUEUE_DOUBT = 2.0  # the further factor on TTFT near the capacity
+MOST_QUEUE_DOUBT = 2.0  # near the capacity, the doubt about TTFT grows by up to this factor
 EXACT = Excess(1.0, 1.0, 1.0)
 POLLS = (8, 32)  # the steps between two looks at the queue that a search tries, beside the engine's own
 SET_BY_PREFILL = 0.5  # the model of a decode pool has this TTFT, over its limit, whatever its load

@@ -13,10 +13,10 @@ from flopcast.workloads.serving.search.trials import Excess, Trial, Trials
 from flopcast.workloads.serving.speed import reached_by
 
 FULL_RUNS, FACTORS = 4, 200  # in search of the highest rate: simulations at most, and the loads to choose from
-WORTH_A_RUN = 1.06  # times the load of the first look
+WORTH_A_RUN = 1.06  # a full simulation is tried if the model expects this many times the first look's load to hold
 CALM = 0.85  # of the capacity and of the limit on TTFT: beyond it, a first look may understate the queue
-AIM = 0.98  # of the limits, so that the first of them is likely to pass
-SHORT_OF_THE_LIMIT = 0.9  # of the way from the job's own rate, so that the next one is
+AIM = 0.98  # of the limits, so that the first full simulation is likely to pass
+SHORT_OF_THE_LIMIT = 0.9  # after a miss, the next rate goes this share of the way to the estimated highest
 UNDER_CAPACITY = 0.98  # any closer, and a queue takes longer to settle than a simulation lasts
 
 

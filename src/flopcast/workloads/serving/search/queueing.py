@@ -117,9 +117,8 @@ class QueueModel:
         deviation = sqrt(max(1e-9, batch * max(0.1, burstiness)) / damping)
         room = max(0.0, (limits.requests - batch) / deviation)
         is_full = 1 / (1 + room * NORMAL.cdf(room) / NORMAL.pdf(room)) if room < 6 else 0.0
-        is_full = max(
-            is_full, min(1.0, batch / limits.requests) ** (limits.requests / max(0.1, burstiness))
-        )  # few places
+        # That approximation is too low for a batch with few places, which are all taken about this often.
+        is_full = max(is_full, min(1.0, batch / limits.requests) ** (limits.requests / max(0.1, burstiness)))
         ranks = self._policy.degrees.micro_batches
         busy = min(BUSIEST, rate * flow.service_s / ranks)
         is_busy = busy ** (sqrt(2 * (ranks + 1)) - 1)  # Sakasegawa 1977

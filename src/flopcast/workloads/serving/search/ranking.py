@@ -18,7 +18,7 @@ from flopcast.workloads.serving.search.trials import Candidate, Trial, Trials
 AMPLE = 4  # times the fewest replicas: requests then seldom wait
 PIPELINE_GAIN = 1.1  # beside its larger cache, a pipeline's one queue may save this factor over its stages' many
 LEAST_BALANCED_EP, REDUNDANT_EXPERTS = 16, 32  # as many copies as DeepSeek's own service has, or one for each GPU
-BALANCING_GAIN = 1.3  # the most that they may save
+BALANCING_GAIN = 1.3  # the largest factor that redundant experts may save
 WORTH_POLISHING = 1.04  # times the best cost so far: other settings may make up for that much in a closed loop
 TIE = 1e-9
 

@@ -17,9 +17,9 @@ from flopcast.workloads.serving.search.tuning import MOST_SIZE, ROOMY, WORTH_A_F
 
 TRIES, HASTY_TRIES = 3, 2  # settings that are simulated for one number of replicas, at most
 FIRST_SKIP, MOST_SKIP = 0.01, 0.04  # the share by which a fleet grows after its full simulation has missed
-FLOW_SLACK = 1.2  # on the limit on TPOT and on the rate, for what that flow leaves out
-FAR_FROM_FULL = 0.9  # of the capacity: below it, a first look does not simulate that
-POLISHING_TRIES = 5  # in a row that gain nothing, for a closed loop that holds
+FLOW_SLACK = 1.2  # the factor by which a simulation may beat a flow without queues, in TPOT and in rate
+FAR_FROM_FULL = 0.9  # of the likely capacity: under it, a first look does not simulate the highest rate
+POLISHING_TRIES = 5  # the tuning of a closed loop ends after so many settings in a row gain nothing
 MOST_SPARE = 1000  # times the fewest replicas: with more, each would be idle almost always
 MOST_QUEUED = 2  # full batches of clients for each replica: more would only wait, and make no token cheaper
 CLIENTS_STEP = 1.02  # from one closed loop that may be tried to the next

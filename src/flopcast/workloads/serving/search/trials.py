@@ -21,11 +21,11 @@ LIMITS = ("max_ttft_s", "max_tpot_s")
 TOKENS, SIZE, POLL = "max_batch_tokens", "max_batch_size", "poll_steps"
 NEAR_MISS = 1.2  # a first look that exceeds a limit by less may be wrong about it
 SEED_DEVIATIONS = 3.5  # standard errors between what one seed reaches and what any other may
-DRAW_DEVIATIONS = 5.0  # the same from eight short runs, whose spread is itself unsure: Student's t at 99.9 %
-EARLY_DRAWS, EARLY_DEVIATIONS = 4, 10.2  # the same from four, which settles a fleet that is far within its limits
+DRAW_DEVIATIONS = 5.0  # standard deviations of eight short runs, whose spread is unsure: Student's t at 99.9 %
+EARLY_DRAWS, EARLY_DEVIATIONS = 4, 10.2  # Student's t for four runs, which settle a fleet far within its limits
 GROUPS = 8  # slices of a long run, or seeds of a short one, from which the standard error is taken
 FEWEST_SLICED = 2400  # requests: in a shorter run, neighbouring slices share their queues
-MOST_WAITING = 0.2  # of a slice's requests: they also share a longer queue
+MOST_WAITING = 0.2  # of a slice's requests: neighbouring slices also share a queue that is longer than this
 
 
 class Candidate(NamedTuple):

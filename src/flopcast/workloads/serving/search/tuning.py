@@ -18,7 +18,7 @@ WAVE_BREAKING = (0.94, 0.88, 0.7)  # shares of a closed loop's clients: in a sma
 CACHE_FILLS = (0.85, 1.0, 1.3)  # batch sizes, over the requests that the cache holds
 COMFORTABLE = 0.98  # of a limit: with this much room, plainer settings are better than more room
 ROOMY = 0.9  # of the limits and the capacity that the closest deployment does meet
-WORTH_A_FLAG = 0.003  # of the cost, or of the room
+WORTH_A_FLAG = 0.003  # the least gain, in cost or in room under the limits, for which a setting leaves its default
 _TUNED = {"both": (TOKENS, SIZE, POLL), "prefill": (TOKENS,), "decode": (SIZE,)}
 
 
@@ -140,11 +140,8 @@ class Tuner:
 
     def _sizes(self, point: Point) -> Iterator[float]:
         """Batch sizes of one attention rank that are worth a look, beside the point's other settings."""
-        guesses, ranks, has_limits = (
-            self.guesses,
-            self.guesses.degrees.attention_ranks,
-            bool(self.guesses.trials.limits),
-        )
+        guesses = self.guesses
+        ranks, has_limits = guesses.degrees.attention_ranks, bool(guesses.trials.limits)
         limits, usual = guesses.limits(point.batch), guesses.usual.max_batch_size or 1
         running = (guesses.model.batch(point.load, limits) if guesses.is_open else point.load) / ranks
         held = guesses.held(limits.tokens, usual)
