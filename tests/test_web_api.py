@@ -207,6 +207,12 @@ def test_a_file_finds_another_by_the_last_part_of_its_path_but_never_itself(serv
     assert "out of reach" in together({"grpo.yaml": child("grpo.yaml")})["error"]
 
 
+def test_the_page_is_told_what_to_do_when_another_tool_cannot_run_its_plan(server):
+    job = TRAIN | {"software": "megatron", "plan": {"tp": 2, "sequence_parallel": True}}
+    *_, words = server.ask("/page/export", {"job": job, "to": "deepspeed"})[1]["words"]
+    assert words.endswith("choose it in the form.") and "--" not in words
+
+
 def test_a_stored_search_opens_as_its_winner(server):
     found = flopcast.search(TRAIN)
     fields = opened(server, "search.json", json.dumps(found.to_dict()).encode())["fields"]
