@@ -212,3 +212,15 @@ def test_at_most_one_in_twenty_measured_plans_with_the_margin_ran_out_of_memory(
         for column, verdict in columns.items():
             failures = [failed for result, failed in runs[suite] if (result.fits, result.is_safe) == verdict]
             assert row[column] == f"{sum(failures)} of {len(failures)}", (suite, column)
+
+
+def test_scaling_starts_where_the_margin_is_kept():
+    raw = job("llama-3.1-8b", system={"gpus": 4}, train={"seq_len": "8k", "global_batch": 8})
+    assert strong_scaling(raw, [2]).points[0].outcome == "tight"
+    assert [point.gpus for point in strong_scaling(raw).points] == [4]
+
+
+def test_days_and_dollars_have_the_range_of_the_step():
+    result = predict(job(dp=32, zero=1, system={"usd_per_gpu_hour": 2}, train={"tokens": "100B"}))
+    latest_days = result.days * result.step_time_range_s[1] / result.step_time_s
+    assert f"to {latest_days:#.3g} days)" in str(result) and "(likely $" in str(result)

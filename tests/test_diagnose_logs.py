@@ -274,3 +274,10 @@ def test_a_damaged_file_gets_an_answer_or_a_message(tmp_path):
             assert diagnose(JOB, saved(tmp_path, bytes(data))).measured_step_time_s > 0
         except InputError as error:
             assert "train.log" in str(error)
+
+
+def test_memory_is_the_first_suspect_of_a_slow_run_that_should_not_fit(tmp_path):
+    raw = job(gpu={"base": "h100", "memory_gb": 72}, dp=32, zero=1, dp_overlap=True)
+    forecast = predict(raw)
+    found = diagnose(raw, saved(tmp_path, megatron([1.6 * forecast.step_time_s] * 50)))
+    assert not forecast.fits and names(found)[0] == "memory_pressure"

@@ -108,7 +108,7 @@ def _own_tool(source: Any, job: Job, *, best: bool) -> str:
     if job.rl or job.kernel:
         for_tool(job, TOOLS[0])  # it says why these have no launch file
     if job.software is None:
-        job = best_for(job, None) if best else api.predict(job).job
+        job = best_for(job, None) if best else checked_job(api.predict(job).job)
     if tool := next((tool for tool in TOOLS if is_for(job, tool)), None):
         return tool
     raise InputError(f"--to: missing, and no file is written for {software_name(job.software)}; name another tool.")
