@@ -7,10 +7,11 @@ import pytest
 from msgspec import structs
 
 import flopcast
+from flopcast.report.comparison import comparison_text
 from flopcast.report.field_names import name_of, names_of
 from flopcast.report.kinds import page_of
-from flopcast.report.studies import comparison_text, whatif_text
 from flopcast.report.visual.page import dollars
+from flopcast.report.whatif import whatif_text
 
 TRAIN = {
     "model": "llama-3.2-1b",

@@ -18,7 +18,7 @@ from flopcast.cli.commands import flopcast as cli
 from flopcast.io.files import read_mapping
 from flopcast.job.edit import edited
 from flopcast.job.validate import checked_job
-from flopcast.report.studies import whatif_text
+from flopcast.report.whatif import whatif_text
 from flopcast.studies.best import best_of, measure_of, speedup_of
 from flopcast.studies.whatif import UPGRADES, _changed_jobs
 

@@ -7,12 +7,25 @@ from flopcast.calibration.diagnosis.verdict import Diagnosis
 from flopcast.calibration.fit import Calibrated
 from flopcast.calibration.score import Validation
 from flopcast.hardware.silicon.records import ChipDesign
-from flopcast.report import budget, calibration, chip, forecasts, phases, recipes, sizing, studies, traced, validation
+from flopcast.report import (
+    budget,
+    calibration,
+    chip,
+    comparison,
+    forecasts,
+    phases,
+    recipes,
+    sizing,
+    traced,
+    validation,
+    whatif,
+)
 from flopcast.report.diagnosis import diagnosis_page, diagnosis_plots
 from flopcast.report.fleet_page import fleet_page, fleet_plots
 from flopcast.report.forecasts import FORECASTS, View
 from flopcast.report.rl_page import rl_search_page, rl_search_plots
-from flopcast.report.sweeps import sweep_page, sweep_plots
+from flopcast.report.sweep_charts import sweep_plots
+from flopcast.report.sweeps import sweep_page
 from flopcast.report.training_page import search_page, search_plots
 from flopcast.report.visual.chart import Plot
 from flopcast.report.visual.page import Page
@@ -39,8 +52,8 @@ _VIEWS = FORECASTS | {
     Validation: View(validation.validation_page, validation.validation_plots),
     Calibrated: View(calibration.calibration_page, calibration.calibration_plots),
     Diagnosis: View(diagnosis_page, diagnosis_plots),
-    WhatIf: View(studies.whatif_page, studies.whatif_plots),
-    GpuComparison: View(studies.comparison_page, studies.comparison_plots),
+    WhatIf: View(whatif.whatif_page, whatif.whatif_plots),
+    GpuComparison: View(comparison.comparison_page, comparison.comparison_plots),
     Sweep: View(sweep_page, sweep_plots),
     ChipDesign: View(chip.design_page, chip.design_plots),
     ChipOptimum: View(chip.optimum_page, chip.optimum_plots),
