@@ -53,10 +53,8 @@ if __name__ == "__main__":
             executable_path=shutil.which("chromium"),
             args=["--disable-gpu", "--disable-background-networking", "--disable-component-update"],
         )
+        report_picture(chromium, "report-training.png", ["train", *train], "header", ".table", dark=False)
         report_picture(
-            chromium, "report-training.png", ["train", *train], "header", "[data-chart=schedule]", dark=False
-        )
-        report_picture(
-            chromium, "report-serving.png", ["serve", *serve], ".charts", "[data-chart=tpot_against_load]", dark=True
+            chromium, "report-serving.png", ["serve", *serve], ".cards", "[data-chart=tpot_against_load]", dark=True
         )
         web_picture(chromium)
