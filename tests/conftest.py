@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# As in the command line: frequent collections would only walk the caches of lowered programs again and again.
+gc.set_threshold(200_000)
 
 
 @pytest.fixture

@@ -83,12 +83,14 @@ def missed(*values, reason):
     return pytest.param(*values, marks=pytest.mark.xfail(strict=True, reason=f"{reason}; see {PAGE}"))
 
 
+@pytest.mark.slow
 def test_training_runs_hold_their_targets(shared):
     done = scored(shared, "train")
     assert done.returncode == 0, done.stdout + done.stderr
     assert float(re.search(r"step_time_s: ([\d.]+) %, the median", done.stdout)[1]) <= 3, done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "suite",
     [
@@ -100,15 +102,18 @@ def test_other_clusters_hold_their_targets(shared, suite):
     assert_holds(scored(shared, "clusters"), suite)
 
 
+@pytest.mark.slow
 def test_fine_tuning_runs_hold_their_targets(shared):
     assert_holds(scored(shared, "finetune"), r"(?!all )\S+")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", ["[!l]*", missed("*", reason="lambda-bert states autocast but ran without")])
 def test_fine_tuning_runs_that_finished_are_said_to_fit(shared, names):
     assert_holds(scored(shared, "finetune", names), "all", "false_oom")
 
 
+@pytest.mark.slow
 def test_each_suite_has_the_stated_errors(shared):
     folders = {path.stem: path.parent.name for name in TRAINING for path in shared.glob(f"measured/{name}/*.jsonl")}
     for row in (*table_under(PAGE, "Each suite"), *table_under(PAGE, "Memory")):
@@ -116,6 +121,7 @@ def test_each_suite_has_the_stated_errors(shared):
         assert_states(row, scored(shared, folders[suite]), suite, row.get("Figure", "step_time_s"))
 
 
+@pytest.mark.slow
 def test_left_out_sources_hold_their_targets_and_have_the_stated_errors(shared):
     pytest.importorskip("scipy")
     pytest.importorskip("tomlkit")
@@ -143,6 +149,7 @@ def test_the_readme_leads_with_the_error_on_left_out_sources():
     assert max(float(row["Error"]) for row in sources) == stated(worst)
 
 
+@pytest.mark.slow
 def test_five_runs_halve_the_error_on_the_worst_cluster_and_narrow_its_range(shared):
     pytest.importorskip("scipy")
     runs = [*map(json.loads, (shared / "measured/clusters/internevo.jsonl").read_text().splitlines())]
@@ -162,6 +169,7 @@ def test_five_runs_halve_the_error_on_the_worst_cluster_and_narrow_its_range(sha
     assert 0.7 <= after[2] <= 0.9  # 80 % of 39 runs, give or take one and a half standard errors
 
 
+@pytest.mark.slow
 def test_kernels_and_collectives_hold_their_targets(shared):
     done = scored(shared, "kernel")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -22,6 +22,7 @@ def _empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_report_has_the_same_marks_and_a_picture_is_drawn(tmp_path):
     for command, name in ((LIMITED, "limited.html"), (LIMITED, "limited.png"), (FLOPCAST, "free.html")):
         done = subprocess.run([*command, "run", EXAMPLE, "--report", tmp_path / name], capture_output=True, text=True)

@@ -75,6 +75,7 @@ def faults_of(jobs, share=slice(None), forecast=predict):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("draw", "name"), KINDS, ids=[name for _, name in KINDS])
 def test_each_field_acts_or_says_that_it_does_not(draw, name):
     jobs = list(draw(random.Random(name), name))

@@ -56,6 +56,7 @@ def test_it_trains_with_every_axis_and_with_lora(flagship):
     assert trait is None or any(trait in warning and "wider range" in warning for warning in full.warnings)
 
 
+@pytest.mark.slow
 def test_both_searches_find_a_plan(flagship):
     model, _ = flagship
     training = search(job(model, "b200", system={"gpus": 8}, pp=1, cp=1), top=1).plans[0]

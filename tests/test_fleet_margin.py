@@ -40,6 +40,7 @@ def tight():
     return search(TIGHT, top=1)
 
 
+@pytest.mark.slow
 def test_a_fixed_flag_never_beats_the_free_search(drawn):
     random, job, free = drawn
     for kind in ("plan", "max_batch_tokens", "max_batch_size"):

@@ -92,6 +92,7 @@ def elements_in(kept):
     return sum(map(elements_in, inner.values()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_parameters_flops_and_cache_are_those_of_the_running_model(case):
     config = config_from({"model_type": case.partition(",")[0], **SMALL, **CASES[case], "tie_word_embeddings": False})

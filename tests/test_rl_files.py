@@ -251,7 +251,7 @@ def test_what_is_not_modelled_is_refused_with_its_cause(text, cause):
 
 
 def test_no_file_is_written_for_an_rl_job():
-    with pytest.raises(InputError, match="on your own file .* the settings to change"):
+    with pytest.raises(InputError, match=r"on your own file .* the settings to change"):
         export_launch(import_launch(VERL, H100).job, "trl")
 
 

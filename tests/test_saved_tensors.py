@@ -70,6 +70,7 @@ def forecast_saved_bytes(model_type, layers, train):
     return result.memory_breakdown_gib["activations"] * 2**30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "train"),
     [
@@ -130,6 +131,7 @@ class Allocations(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("vocab", "seq_len", "micro_batches", "recompute", "kernel"),
     [

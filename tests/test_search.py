@@ -58,6 +58,7 @@ def every_plan(gpus, layers):
             yield plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("software", "memory_gib"), [("megatron", 8), ("torchtitan", 12), ("nanotron", 16)])
 def test_search_finds_what_nested_loops_find(software, memory_gib):
     gpu = {"base": "h100", "usable_gib": memory_gib}
@@ -66,6 +67,7 @@ def test_search_finds_what_nested_loops_find(software, memory_gib):
     assert ranked_s(search(raw).plans[0]) == pytest.approx(min(times_s), rel=1e-9)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     software=st.sampled_from(stack_names()),

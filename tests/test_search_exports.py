@@ -69,6 +69,7 @@ def assert_rows_export(job):
     return len(found.plans)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("software", "jobs"),
     [("megatron", 10), ("torchtitan", 8), ("deepspeed", 8), ("nanotron", 6), ("transformers", 4), (None, 4)],

@@ -41,6 +41,7 @@ def page_rows():
         yield (suite := row["Suite"] or suite), row
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["serve", "fleets"])
 def test_measured_runs_hold_their_targets(shared, folder):
     found, done = verdicts(shared, folder), scored(shared, folder)
@@ -48,17 +49,20 @@ def test_measured_runs_hold_their_targets(shared, folder):
     assert {name for name, verdict in found.items() if verdict == "MISSED"} <= MISSED.keys(), done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [missed(name, reason=why) for name, why in MISSED.items()])
 def test_a_target_that_is_still_missed(shared, name):
     assert verdicts(shared, "fleets")[name] == "holds"
 
 
+@pytest.mark.slow
 def test_the_page_states_the_errors_of_the_forecasts(shared):
     for suite, row in page_rows():
         folder = "serve" if (shared / f"measured/serve/{suite}.jsonl").exists() else "fleets"
         assert_states(row, scored(shared, folder), suite, KEYS[row["Figure"]])
 
 
+@pytest.mark.slow
 def test_the_page_states_the_errors_of_sources_that_are_left_out(shared):
     pytest.importorskip("scipy")
     files = sorted([*shared.glob("measured/serve/*.jsonl"), *shared.glob("measured/fleets/*.jsonl")])

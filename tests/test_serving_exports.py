@@ -48,6 +48,7 @@ def assert_reads_back(row, job):
     assert not any(words in warnings for words in REGRETS), exported.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_each_row_of_a_random_search_exports_and_reads_back(engine, seed):

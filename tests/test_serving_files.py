@@ -99,6 +99,7 @@ def test_a_benchmark_becomes_a_run():
         vllm_bench_run(BENCH | {"completed": 150})
 
 
+@pytest.mark.slow
 def test_calibrating_on_benchmarks_carries_over_to_another_load(tmp_path):
     """The server that is measured has a slower host than the profile."""
     pytest.importorskip("scipy")

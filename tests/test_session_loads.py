@@ -15,6 +15,7 @@ def results():
     return [predict(serving(seed=seed, **CHATS)) for seed in range(4)]
 
 
+@pytest.mark.slow
 def test_the_requests_that_count_arrive_at_the_jobs_rate(results):
     runs = [ServingEvaluation(each).outcome.decodes[0] for each in results]
     rates = [each.counted.sum() / np.ptp(each.run.sent_s[each.counted]) for each in runs]
