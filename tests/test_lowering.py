@@ -128,17 +128,17 @@ def test_the_backward_pass_has_twice_the_products():
 
 def test_full_recompute_repeats_the_forward_pass_with_its_collectives():
     program, sizes = lowered(sequence_parallel=True)
-    redone = program.checkpointing["full"].redone
-    assert matmul_flops(redone, sizes) == 24 * SBH * H / T
-    assert kinds(redone, "tp") == {"all_gather": 2, "reduce_scatter": 2}
+    recomputed = program.checkpointing["full"].recomputed
+    assert matmul_flops(recomputed, sizes) == 24 * SBH * H / T
+    assert kinds(recomputed, "tp") == {"all_gather": 2, "reduce_scatter": 2}
 
 
 def test_torchtitans_selective_policy_repeats_the_key_output_and_up_projections():
     policy = "layer but attention and every second matmul"
     program, sizes = lowered("llama-3.1-8b", tp=1, merges_projections=False, selective=policy)
-    redone = program.checkpointing["selective"].redone
-    assert matmul_flops(redone, sizes) == 2 * S * B * 4096 * (1024 + 4096 + 14336)
-    assert not [step for step in redone if getattr(step, "part", "") == "attention"]
+    recomputed = program.checkpointing["selective"].recomputed
+    assert matmul_flops(recomputed, sizes) == 2 * S * B * 4096 * (1024 + 4096 + 14336)
+    assert not [step for step in recomputed if getattr(step, "part", "") == "attention"]
 
 
 def test_kv_heads_are_copied_when_ranks_outnumber_them():

@@ -22,7 +22,7 @@ class BlockCost(Struct, Generic[N], frozen=True, kw_only=True):
     backward_s: N
     deferrable_s: N  # the part of the backward pass that computes the weights' gradients
     recompute_s: N  # what recomputing adds to the backward pass
-    forward_hideable_s: N  # what each pass would lose if its all-to-alls ran beside another micro-batch
+    forward_hideable_s: N  # the time that each pass saves if its all-to-alls run beside another micro-batch
     backward_hideable_s: N
     once_a_step_s: N  # casts of the weights, where the stack keeps their results
     # How long each pass's own collectives occupy the links. A "node" here is an NVLink domain.
@@ -57,9 +57,8 @@ class PricedBlock(NamedTuple):
         """Where the time of both passes goes, in the order of PARTS."""
         passes = (self.forward, self.backward)
         parts_s = {part: sum((one_pass.parts_s[part] for one_pass in passes), 0.0) for part in PARTS}
-        return [
-            *(parts_s | {"host_launch": sum((one_pass.time_s - one_pass.gpu_s for one_pass in passes), 0.0)}).values()
-        ]
+        parts_s["host_launch"] = sum((one_pass.time_s - one_pass.gpu_s for one_pass in passes), 0.0)
+        return list(parts_s.values())
 
 
 class Pricer:
@@ -78,7 +77,9 @@ class Pricer:
         forward = Pass(passes.price(program.forward, "forward") + passes.extra_rows(program, "forward"))
         backward = Pass(passes.price(program.backward, "backward") + passes.extra_rows(program, "backward"))
         deferrable = Pass(passes.price(program.deferrable, "weight_gradient"))
-        recomputed = {mode: Pass(passes.price(program.checkpointing[mode].redone, "recompute")) for mode in recompute}
+        recomputed = {
+            mode: Pass(passes.price(program.checkpointing[mode].recomputed, "recompute")) for mode in recompute
+        }
 
         saved_bytes = sizes.buffer_bytes(program.checkpointing["none"].saved)
         recompute_s: Num = 0.0
@@ -91,18 +92,16 @@ class Pricer:
         trained = [weight for weight in weights if not weight.value.frozen]
         forward_intra_node_s, forward_inter_node_s = passes.links_s(forward)
         backward_intra_node_s, backward_inter_node_s = passes.links_s(backward)
-        cached = (
-            step for step in program.forward + program.backward if isinstance(step, Cast) and passes.is_cached(step)
-        )
+        casts = (step for step in program.forward + program.backward if isinstance(step, Cast))
+        without_deferrable_s = smooth_max(backward.gpu_s - deferrable.gpu_s, backward.host_s - deferrable.host_s)
         cost: BlockCost[Num] = BlockCost(
             forward_s=forward.time_s,
             backward_s=backward.time_s,
-            deferrable_s=backward.time_s
-            - smooth_max(backward.gpu_s - deferrable.gpu_s, backward.host_s - deferrable.host_s),
+            deferrable_s=backward.time_s - without_deferrable_s,
             recompute_s=recompute_s,
             forward_hideable_s=passes.hideable_s(forward),
             backward_hideable_s=passes.hideable_s(backward),
-            once_a_step_s=sum((self._kernels.rows[cast].time_s for cast in cached), 0.0),
+            once_a_step_s=sum((self._kernels.rows[cast].time_s for cast in casts if passes.is_cached(cast)), 0.0),
             forward_intra_node_s=forward_intra_node_s,
             forward_inter_node_s=forward_inter_node_s,
             backward_intra_node_s=backward_intra_node_s,

@@ -38,7 +38,9 @@ class Dataflow:
         home = self.home(tensor.value)
         kept = home if self.is_gathered(tensor) and tensor in node.inputs and not self._keeps_gathered(node) else tensor
         if node.op.stated and tensor.value.role == "activation" and tensor.value.dtype != "mask":
-            kept = _in_every_trip(tensor, trips) if (trips := node.op.stated.repeats) > 1 else home  # views count once
+            # A traced loop keeps a copy for each trip. Outside one, all the views of a value count once.
+            trips = node.op.stated.repeats
+            kept = replace(tensor, shape=(*tensor.shape, (f"trips:{trips}", ()))) if trips > 1 else home
         if (recipe := node.recipe(self.layout)) and recipe.low_weight_gradient:
             return replace(kept, format=recipe.activation)
         # NeMo's recipes for frozen fp8 weights also keep the inputs of the MLP's activation in fp8.
@@ -62,10 +64,17 @@ class Dataflow:
         independent: bool = False,
     ) -> list[Collective]:
         """The reshard from one placement to another, with the kernel of `node` that it may hide behind."""
-        if node and (recipe := node.recipe(self.layout)) and self.layout.gathers_low and not source.value.is_routed:
+        if (
+            node
+            and (recipe := node.recipe(self.layout))
+            and self.layout.gathers_quantised
+            and not source.value.is_routed
+        ):
             target = replace(target, format=recipe.activation)
-        moves = reshard(source, target)
-        return [Collective(*move, self._timing(node, *move[:2], independent), beside) for move in moves]
+        return [
+            Collective(kind, axis, buffer, self._timing(node, kind, axis, independent), beside)
+            for kind, axis, buffer in reshard(source, target)
+        ]
 
     def _timing(self, node: Node | None, kind: str, axis: str, independent: bool) -> Timing:
         if node is None or kind == "all_to_all" or axis in EXPERT_AXES:
@@ -77,7 +86,3 @@ class Dataflow:
         if node.op.kind == "einsum" and independent:
             return "independent"
         return "chunked" if node.op.kind == "einsum" and kind != "all_reduce" else "blocking"
-
-
-def _in_every_trip(tensor: Tensor, trips: int) -> Tensor:
-    return replace(tensor, shape=(*tensor.shape, (f"trips:{trips}", ())))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from flopcast.graph.core import TOKEN_DIMS, Value
+from flopcast.job.kernels import CollectiveKind
 from flopcast.lower.attention_kernels import attention_kernels, scan_kernels
 from flopcast.lower.casts import casts, in_format, input_casts, reads_input_once
 from flopcast.lower.eager import eager_extra, eager_kernels
@@ -42,54 +43,72 @@ def summing(tensor: Tensor) -> Kernel:
 
 def main_kernel(steps: tuple[Step, ...], last: bool = False) -> Kernel | None:
     """The kernel that a collective can overlap: the first or the last that is not a cast or a copy."""
-    in_order = steps[:: -1 if last else 1]
+    in_order = reversed(steps) if last else steps
     return next((kernel for kernel in in_order if not isinstance(kernel, Cast | LayoutCopy | Collective)), None)
 
 
 def _einsum(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
-    x, ys, name, recipe = node.inputs[0], node.outputs, node.op.name, node.recipe(layout)
-    ws = tuple(weight for weight in node.weights if set(x.dims) - set(ys[0].dims) <= set(weight.dims))
-    is_narrowed = layout.casts_weights and ws[0].value.dtype == "fp32" and x.value.dtype != "fp32"
-    copies = _autocast(ws) if is_narrowed else Kernels(())
-    ws = copies.keeps or ws
-    kept, per_weight = ys[0].dims, ws[0].dims
-    batch = tuple(dim for dim in x.shape if dim[0] in kept and dim[0] in per_weight)
-    tokens = (tuple(dim for dim in x.shape if dim[0] not in per_weight),)
-    inner = (tuple(dim for dim in x.shape if dim[0] not in kept),)
-    outer = tuple(tuple(dim for dim in y.shape if dim[0] not in x.dims) for y in ys)
-    rows = () if "window" in x.dims else (inner, outer)  # cuDNN pads a convolution's channels
-
-    def gemm(what: str, operands: tuple[tuple[Tensor, ...], ...], *mkn: Extent, low: bool = True) -> Kernel:
-        used = recipe if low else None
-        if used:
-            forms = (used.weight if operand[0].value.role == "weight" else used.activation for operand in operands[:2])
-            operands = (*map(in_format, operands, forms), operands[2])
-        m, k, n = mkn
-        return Matmul(name + what, "matmul", sum(operands, ()), operands, m, k, n, batch, used, x.value.is_routed, rows)
-
-    low_gradient = bool(recipe and recipe.low_weight_gradient)
-    forward = (gemm("", ((x,), ws, ys), tokens, inner, outer),)
-    input_gradient = (gemm(", input gradient", (ys, ws, (x,)), tokens, outer, inner),)
-    weight_gradient = (gemm(", weight gradient", (ys, (x,), ws), outer, tokens, inner, low=low_gradient),)
+    """A linear layer: its three GEMMs, each with the casts before it and SUMMA's collectives beside it."""
+    x, ys = node.inputs[0], node.outputs
+    matrices = tuple(weight for weight in node.weights if set(x.dims) - set(ys[0].dims) <= set(weight.dims))
+    has_bias = len(node.weights) > len(matrices)
+    is_autocast = layout.casts_weights and matrices[0].value.dtype == "fp32" and x.value.dtype != "fp32"
+    copies = _autocast(matrices) if is_autocast else Kernels(())
+    matrices = copies.keeps or matrices
+    forward, input_gradient, weight_gradient = _linear_gemms(node, matrices, layout)
+    before = _casts_around(node, matrices, layout, consumers)
+    after = _after_biased_experts(ys, layout) if has_bias and x.value.is_routed else Kernels(())
     # The forward GEMM adds the bias in its epilogue. The bias's gradient takes a pass over the output's gradient.
-    bias = (Pointwise("bias gradient", "pointwise", ys, ys[0].shape, 1),) if len(node.weights) > len(ws) else ()
-    before = _casts_around(node, ws, layout, consumers)
-    after = _after_biased_experts(ys, layout) if bias and x.value.is_routed else Kernels(())
-    weight_steps = before.weight_gradient + weight_gradient + bias + _on_grid(ws, layout, weight_gradient[0], sums=True)
-    return Kernels(
-        copies.forward
-        + before.forward
-        + _dequantise(node, ws, layout)
-        + forward
-        + _on_grid(ws, layout, forward[0])
-        + after.forward,
-        after.input_gradient
-        + before.input_gradient
-        + _dequantise(node, ws, layout)
-        + input_gradient
-        + _on_grid(ws, layout, input_gradient[0]),
-        () if ws[0].value.frozen else weight_steps + copies.weight_gradient,
-        copies.keeps,
+    bias_gradient = (Pointwise("bias gradient", "pointwise", ys, ys[0].shape, 1),) if has_bias else ()
+    forward_steps = (
+        *copies.forward,
+        *before.forward,
+        *_dequantise(node, matrices, layout),
+        forward,
+        *_summa_collectives(matrices, layout, forward),
+        *after.forward,
+    )
+    input_steps = (
+        *after.input_gradient,
+        *before.input_gradient,
+        *_dequantise(node, matrices, layout),
+        input_gradient,
+        *_summa_collectives(matrices, layout, input_gradient),
+    )
+    weight_steps = (
+        *before.weight_gradient,
+        weight_gradient,
+        *bias_gradient,
+        *_summa_collectives(matrices, layout, weight_gradient, sums=True),
+        *copies.weight_gradient,
+    )
+    return Kernels(forward_steps, input_steps, () if matrices[0].value.frozen else weight_steps, copies.keeps)
+
+
+def _linear_gemms(node: Node, ws: tuple[Tensor, ...], layout: Layout) -> tuple[Matmul, Matmul, Matmul]:
+    """Y = X W, dX = dY W^T and dW = dY^T X. Merged projections have several `ws` and `ys`, side by side."""
+    x, ys, recipe = node.inputs[0], node.outputs, node.recipe(layout)
+    output_dims, weight_dims = ys[0].dims, ws[0].dims
+    batch = tuple(dim for dim in x.shape if dim[0] in output_dims and dim[0] in weight_dims)
+    tokens = (tuple(dim for dim in x.shape if dim[0] not in weight_dims),)
+    inner = (tuple(dim for dim in x.shape if dim[0] not in output_dims),)
+    outer = tuple(tuple(dim for dim in y.shape if dim[0] not in x.dims) for y in ys)
+    row_lengths = () if "window" in x.dims else (inner, outer)  # cuDNN pads a convolution's channels
+
+    def gemm(suffix: str, recipe: Recipe | None, operands: tuple[tuple[Tensor, ...], ...], *mkn: Extent) -> Matmul:
+        if recipe:
+            formats = (recipe.weight if each[0].value.role == "weight" else recipe.activation for each in operands[:2])
+            operands = (*map(in_format, operands, formats), operands[2])
+        name, (m, k, n) = node.op.name + suffix, mkn
+        return Matmul(
+            name, "matmul", sum(operands, ()), operands, m, k, n, batch, recipe, x.value.is_routed, row_lengths
+        )
+
+    gradient_recipe = recipe if recipe and recipe.low_weight_gradient else None
+    return (
+        gemm("", recipe, ((x,), ws, ys), tokens, inner, outer),
+        gemm(", input gradient", recipe, (ys, ws, (x,)), tokens, outer, inner),
+        gemm(", weight gradient", gradient_recipe, (ys, (x,), ws), outer, tokens, inner),
     )
 
 
@@ -132,17 +151,21 @@ def _dequantise(node: Node, weights: tuple[Tensor, ...], layout: Layout) -> tupl
     return (Pointwise(WIDENING, "casts", moves, weights[0].shape, layout.dequantise_flops),)
 
 
-def _on_grid(weights: tuple[Tensor, ...], layout: Layout, beside: Kernel, *, sums: bool = False) -> tuple[Step, ...]:
+def _summa_collectives(
+    weights: tuple[Tensor, ...], layout: Layout, beside: Kernel, *, sums: bool = False
+) -> tuple[Step, ...]:
     """SUMMA fetches a weight's rows from the ranks that hold them, and sends their gradients back."""
-    moved = weights if layout.is_summa else ()
-    return tuple(Collective("reduce_scatter" if sums else "all_gather", "cp", each, "panels", beside) for each in moved)
+    if not layout.is_summa:
+        return ()
+    kind: CollectiveKind = "reduce_scatter" if sums else "all_gather"
+    return tuple(Collective(kind, "cp", weight, "panels", beside) for weight in weights)
 
 
 def _casts_around(node: Node, weights: tuple[Tensor, ...], layout: Layout, consumers: Consumers) -> Kernels:
     if (recipe := node.recipe(layout)) is None:
         return Kernels(())
     x, ys = node.inputs[:1], node.outputs
-    if layout.gathers_low:  # each rank casts only its own shard
+    if layout.gathers_quantised:  # each rank casts only its own shard
         x, ys = (tuple(at_rest(tensor.value, layout) for tensor in tensors) for tensors in (x, ys))
     made_by, read_by = x[0].value.op, [consumer.op for y in ys for consumer in consumers.get(y.value, ())]
     hosts_cast = {"pointwise": layout.fuses_casts, "dispatch": layout.casts_in_dispatch}
@@ -170,26 +193,27 @@ def _pointwise(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
         trains_weight = any(not weight.value.frozen for weight in node.weights)
         x, autocast = node.inputs[0], layout.casts_weights
         return eager_kernels(module, eager, "pointwise", x, output, trains_weight=trains_weight, autocast=autocast)
-    masks = tuple(each for each in node.saves if each.value.dtype == "mask")
-    recipes = [each.recipe(layout) for each in consumers.get(output.value, ())]
-    fed = recipes[0] if layout.fuses_casts and recipes and all(recipes) else None  # its cast is fused into this op
-    follows_product = any(each.value.op and each.value.op.kind == "einsum" for each in node.inputs)
-    written = () if fed and reads_input_once(layout, fed) else (output,)
-    forward = (Pointwise(name, "pointwise", (*node.inputs, *written, *masks), output.shape, flops, _cast_for(fed)),)
-    gemm = _cast_for(layout.recipe) if layout.fuses_casts else None
+    masks = tuple(tensor for tensor in node.saves if tensor.value.dtype == "mask")
+    # A stack that fuses casts makes this kernel cast its output, or its gradient, for the GEMM that reads it.
+    recipes = [consumer.recipe(layout) for consumer in consumers.get(output.value, ())]
+    next_recipe = recipes[0] if layout.fuses_casts and recipes and all(recipes) else None
+    follows_gemm = any(tensor.value.op and tensor.value.op.kind == "einsum" for tensor in node.inputs)
+    gradient_cast = _cast_for(layout.recipe) if layout.fuses_casts and follows_gemm else None
+
+    written = () if next_recipe and reads_input_once(layout, next_recipe) else (output,)
+    moves = (*node.inputs, *written, *masks)
+    forward = Pointwise(name, "pointwise", moves, output.shape, flops, _cast_for(next_recipe))
     gradients = tuple(each for each in node.inputs if each.value not in node.passes_on and not each.value.frozen)
     moves = (output, *node.saves, *gradients)
-    backward = (
-        Pointwise(f"{name}, gradient", "pointwise", moves, output.shape, 2 * flops, gemm if follows_product else None),
-    )
-    rows = tuple(dim for dim in output.shape if dim[0] in TOKEN_DIMS)
+    backward = Pointwise(f"{name}, gradient", "pointwise", moves, output.shape, 2 * flops, gradient_cast)
+
+    # A norm over a split dimension all-reduces each token's statistics.
+    tokens = tuple(dim for dim in output.shape if dim[0] in TOKEN_DIMS)
     split = output.shape[-1][1] if node.op.reduces else ()
-    statistics = tuple(Collective("all_reduce", axis, scratch("statistics", rows, "fp32")) for axis in split)
-    is_rms_norm = module == "rms_norm"
-    copies = (
-        (Tensor(replace(output.value, dtype="fp32"), output.shape),) if is_rms_norm and layout.unfused_rms_norm else ()
-    )
-    return Kernels(forward + statistics, backward + statistics if gradients else (), keeps=copies)
+    statistics = tuple(Collective("all_reduce", axis, scratch("statistics", tokens, "fp32")) for axis in split)
+    keeps_fp32_copy = module == "rms_norm" and layout.unfused_rms_norm
+    keeps = (Tensor(replace(output.value, dtype="fp32"), output.shape),) if keeps_fp32_copy else ()
+    return Kernels((forward, *statistics), (backward, *statistics) if gradients else (), keeps=keeps)
 
 
 def _cast_for(recipe: Recipe | None) -> GemmKind | None:
@@ -201,8 +225,8 @@ def _lookup(node: Node, layout: Layout, consumers: Consumers) -> Kernels:
     forward = Pointwise(node.op.name, "pointwise", (rows, rows), rows.shape, 0)
     backward = Pointwise(f"{node.op.name}, gradient", "pointwise", (rows, rows, table), rows.shape, 1)
     return Kernels(
-        (forward, *_on_grid((table,), layout, forward)),
-        () if table.value.frozen else (backward, *_on_grid((table,), layout, backward, sums=True)),
+        (forward, *_summa_collectives((table,), layout, forward)),
+        () if table.value.frozen else (backward, *_summa_collectives((table,), layout, backward, sums=True)),
     )
 
 

@@ -38,6 +38,7 @@ def _as_served(step: Step) -> tuple[Step, ...]:
 @lru_cache(maxsize=1024)
 def lower(graph: Graph, layout: Layout) -> Program:
     flow = Dataflow(graph, layout)
+    weight_gradients = (node.local_gradient(weight, layout) for node in flow.nodes for weight in node.weights)
     return Program(
         forward=tuple(forward_steps(flow, flow.nodes)),
         backward=tuple(backward_steps(flow)),
@@ -49,6 +50,6 @@ def lower(graph: Graph, layout: Layout) -> Program:
             "selective": checkpointing(flow, layout.selective),
             "full": checkpointing(flow, layout.full, layout.checkpoint_keeps),
         },
-        weight_gradients=tuple(dict.fromkeys(node.held(each, layout) for node in flow.nodes for each in node.weights)),
+        weight_gradients=tuple(dict.fromkeys(weight_gradients)),
         output=flow.output,
     )

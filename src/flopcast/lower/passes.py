@@ -22,11 +22,11 @@ def forward_steps(flow: Dataflow, running: Collection[Node]) -> list[Step]:
 
     def fetch(tensor: Tensor, consumer: Node | None) -> None:
         home, producer = flow.home(tensor.value), flow.producers.get(tensor.value)
-        leaves = producer is not None and (home.partial or producer.op.kind in ("attend", "scan"))
-        owner = producer if leaves else consumer
+        is_producers = producer is not None and (bool(home.partial) or producer.op.kind in ("attend", "scan"))
+        owner = producer if is_producers else consumer
         if owner in running and owner is not None and tensor not in done:
             done.add(tensor)
-            beside = main_kernel(flow.kernels[owner].forward, last=bool(leaves))
+            beside = main_kernel(flow.kernels[owner].forward, last=is_producers)
             steps.extend(flow.collectives(home, tensor, owner, beside))
 
     for node in flow.nodes:
@@ -53,11 +53,12 @@ def backward_steps(flow: Dataflow) -> list[Step]:
             steps.extend(summing(gradient) for _ in senders[1:])
             owner = senders[-1] if gradient.partial else producer
             kernels = flow.kernels[owner] if owner else None
-            free = kernels.weight_gradient if kernels and gradient.partial else ()
+            # The weight's gradient does not wait for the reduction of the input's, and so can overlap it.
+            independent = kernels.weight_gradient if kernels and gradient.partial else ()
             input_gradient = kernels.input_gradient if kernels else ()
             # A panel of the input's gradient is reduced while the following panel is computed.
-            beside = main_kernel(input_gradient if flow.layout.is_summa else free or input_gradient)
-            steps.extend(flow.collectives(gradient, wanted, owner, beside, independent=bool(free)))
+            beside = main_kernel(input_gradient if flow.layout.is_summa else independent or input_gradient)
+            steps.extend(flow.collectives(gradient, wanted, owner, beside, independent=bool(independent)))
         steps.extend(summing(wanted) for _ in list(gradients)[1:])
 
     for node in reversed(flow.nodes):
@@ -67,9 +68,10 @@ def backward_steps(flow: Dataflow) -> list[Step]:
         for tensor in node.saves:
             if tensor not in regathered:
                 regathered.add(tensor)
-                needs_it = flow.layout.is_summa and kernels.weight_gradient
-                shard, beside = flow.stored(node, tensor), main_kernel(needs_it or kernels.input_gradient)
-                steps += flow.collectives(shard, tensor, node, beside, independent=True)
+                # SUMMA gathers the input again panel by panel, beside the GEMM that reads it.
+                in_panels = flow.layout.is_summa and kernels.weight_gradient
+                beside = main_kernel(kernels.weight_gradient if in_panels else kernels.input_gradient)
+                steps += flow.collectives(flow.stored(node, tensor), tensor, node, beside, independent=True)
         steps += kernels.input_gradient + kernels.weight_gradient
         for tensor in node.activations:
             arrived[tensor.value][node.gradient_of(tensor)].append(node)

@@ -56,7 +56,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     fp8_attention: bool = False
     fuses_casts: bool = False
     casts_in_dispatch: bool = False  # a fused MoE kernel casts the tokens as it copies them to their experts
-    gathers_low: bool = False  # sequence parallelism gathers inputs after their cast, not before
+    gathers_quantised: bool = False  # sequence parallelism gathers inputs after their cast, not before
 
     @property
     def stream_axes(self) -> dict[str, Axes]:

@@ -18,8 +18,9 @@ Extent = tuple[Shape, ...]  # the summed sizes of these shapes
 # "independent": the kernel does not need it. "ring": attention works through the blocks as they arrive.
 # "panels": SUMMA broadcasts or reduces one panel while the kernel works on another.
 Timing = Literal["blocking", "chunked", "independent", "ring", "panels"]
-WIDENING = "widening of the weight"  # and of the one that dequantises a frozen weight
-SOFTMAX = "softmax"  # and the start of the names of unfused attention's softmax kernels
+
+WIDENING = "widening of the weight"  # the name of the kernel that dequantises a frozen weight
+SOFTMAX = "softmax"  # the names of unfused attention's softmax kernels start with this
 
 
 class Kernel(Struct, frozen=True, eq=False):
@@ -114,10 +115,12 @@ class Checkpointing(Struct, frozen=True):
     """One recompute setting: what stays from the forward pass, and what runs again before the backward pass."""
 
     saved: tuple[Tensor, ...]
-    redone: tuple[Step, ...]
+    recomputed: tuple[Step, ...]
 
 
 class Program(Struct, frozen=True, eq=False):
+    """A block lowered for training."""
+
     forward: tuple[Step, ...]
     backward: tuple[Step, ...]
     deferrable: tuple[Kernel, ...]  # the backward kernels that no earlier block waits for
@@ -127,6 +130,8 @@ class Program(Struct, frozen=True, eq=False):
 
 
 class Forward(Struct, frozen=True, eq=False):
+    """A block lowered for serving."""
+
     steps: tuple[Step, ...]
     weights: tuple[Tensor, ...]  # in the formats in which they are stored
     mixers: tuple[Node, ...]  # attention and scans, which keep something of each request between steps

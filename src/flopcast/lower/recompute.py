@@ -96,14 +96,19 @@ def checkpointing(flow: Dataflow, name: RecomputePolicy | None, keeps: Iterable[
         saved += flow.kernels[node].keeps
     replayed = [node for node in region if node not in kept]
     replayed = _needed_by_gradients(replayed, flow) if policy.prunes else replayed
-    redone = forward_steps(flow, _until_last_save(replayed) if policy.stops_early else replayed)
-    return Checkpointing(tuple(each for each in dict.fromkeys(saved) if not each.value.tied), tuple(redone))
+    recomputed = forward_steps(flow, _until_last_save(replayed) if policy.stops_early else replayed)
+    return Checkpointing(tuple(each for each in dict.fromkeys(saved) if not each.value.tied), tuple(recomputed))
 
 
 def _until_last_save(nodes: Nodes) -> Nodes:
     """A GEMM saves its operands before it runs."""
-    ends = (at + (node.op.kind != "einsum") for at, node in enumerate(nodes) if node.saves or node.op.kind == "einsum")
-    return nodes[: max(ends, default=0)]
+    end = 0
+    for position, node in enumerate(nodes):
+        if node.op.kind == "einsum":
+            end = position
+        elif node.saves:
+            end = position + 1
+    return nodes[:end]
 
 
 def _needed_by_gradients(nodes: Nodes, flow: Dataflow) -> Nodes:

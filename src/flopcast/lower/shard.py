@@ -31,7 +31,7 @@ class Node(Struct, frozen=True, eq=False):
             return None
         return dict(layout.recipes).get(self.op.inputs[1].group) or (None if self.op.precise else layout.recipe)
 
-    def held(self, weight: Tensor, layout: Layout) -> Tensor:
+    def local_gradient(self, weight: Tensor, layout: Layout) -> Tensor:
         """A weight's gradient, in the shape in which a GPU keeps it. SUMMA splits a matrix's rows as well."""
         gradient = self.gradient_of(weight)
         if self.op.stated:  # the op may see only a part of it
@@ -49,8 +49,8 @@ class Node(Struct, frozen=True, eq=False):
         return Tensor(tensor.value, tensor.shape, tuple(axis for axis in split if axis not in tensor.axes))
 
 
-Placed = tuple[tuple[Tensor, ...], Tensor]
-Homes = dict[Value, Tensor]
+Placed = tuple[tuple[Tensor, ...], Tensor]  # an op's inputs and its output
+Homes = dict[Value, Tensor]  # each value, placed as its op leaves it
 
 
 def shard(graph: Graph, layout: Layout) -> list[Node]:
@@ -85,6 +85,7 @@ def _contraction(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
 
 
 def _stated(op: Op, value: Value, homes: Homes, layout: Layout) -> Placed:
+    """A traced op states its own shapes, which only data parallelism splits."""
     values = (*op.inputs, value)
     views = (op.stated and op.stated.views) or tuple(operand.dims for operand in values)
     *inputs, output = (Tensor(operand, unsplit(dims)) for operand, dims in zip(values, views, strict=True))

@@ -214,5 +214,5 @@ def layout_of(work: Workload, plan: Mapping[str, Any]) -> Layout:
         frozen_as_recipe=is_stored_low,
         fp8_attention=work.train.attention_dtype == "fp8" and work.attention == "flash",
         fuses_casts=work.compiled and work.machine.runtime.library.fuses_casts,
-        gathers_low=work.gathers_low,
+        gathers_quantised=work.gathers_quantised,
     )

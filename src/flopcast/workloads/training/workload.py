@@ -138,7 +138,7 @@ class Workload(Struct, frozen=True, kw_only=True, eq=False, dict=True):
         return (self.model.has_experts and kernels.selective_with_experts) or kernels.selective
 
     @property
-    def gathers_low(self) -> bool:
+    def gathers_quantised(self) -> bool:
         return self.recipe.name in self.machine.stack.traffic.gathered_recipes
 
     @property
@@ -171,4 +171,4 @@ class Workload(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     def gathered_weight_bytes(self) -> float:
         """Stacks that keep fp32 weights cast them before they are gathered, and may as well cast them to fp8."""
         casts_first = self.state_bytes["weights"] > WEIGHT_BYTES
-        return 1.0 if casts_first and self.gathers_low else min(WEIGHT_BYTES, self.state_bytes["weights"])
+        return 1.0 if casts_first and self.gathers_quantised else min(WEIGHT_BYTES, self.state_bytes["weights"])
