@@ -21,9 +21,9 @@ CUSTOM_START_S = 2.5e-6  # a custom all-reduce is one plain kernel, which starts
 
 
 class Route(NamedTuple):
-    protocol: str
+    protocol: str  # NCCL's for "small" or "large" messages, or a custom all-reduce's "one-shot" or "two-shot"
     delay_s: Num
-    byte_s: Num  # for each byte of the whole buffer
+    s_per_byte: Num  # of the whole buffer
     relayed: bool = False  # each hop passes on the whole buffer, and not one rank's piece
     steps: Num | None = None  # of a ring, each of which may wait in a queue
 
@@ -71,7 +71,7 @@ class _Choices(NamedTuple):
     group: Group
 
     def time_s(self, route: Route, size_bytes: Num) -> Num:
-        delay_s, transfer_s = route.delay_s, size_bytes * route.byte_s
+        delay_s, transfer_s = route.delay_s, size_bytes * route.s_per_byte
         if route.protocol in ("one-shot", "two-shot"):
             return cast(Num, CUSTOM_START_S + delay_s + transfer_s + (self.ramp_s * transfer_s) ** 0.5)
         if route.relayed:  # in slices of the best size (Sanders, Speck and Traeff 2009)
@@ -82,7 +82,7 @@ class _Choices(NamedTuple):
             time_s = (delay_s * delay_s + transfer_s * transfer_s) ** 0.5 + (self.ramp_s * transfer_s) ** 0.5
         if route.steps is not None:  # a queue holds the ring's own data, so never more than one rank's piece
             group = self.group
-            time_s = time_s + route.steps * minimum(size_bytes / group.size, group.queued_bytes) * group.nic_byte_s
+            time_s = time_s + route.steps * minimum(size_bytes / group.size, group.queued_bytes) * group.nic_s_per_byte
         return cast(Num, time_s + (self.floor_s + (self.start_s if route.protocol == "large" else 0.0)))
 
 
@@ -107,16 +107,14 @@ def _ring(kind: CollectiveKind, group: Group) -> Iterator[Route]:
     path_s = sum(n / span.below * (1 - 1 / span.units) * span.small_step_s for span in group.spans)
     yield Route("small", passes * path_s, _most(group, lambda span: load / _small_bytes_s(span)), steps=steps)
     step_s = _most(group, lambda span: span.large_step_s)
-    byte_s = _most(group, lambda span: (load + span.fabric.own_copy_share / n) / _bytes_s(span))
-    yield Route("large", steps * step_s, byte_s, steps=steps)
+    s_per_byte = _most(group, lambda span: (load + span.fabric.own_copy_share / n) / _bytes_s(span))
+    yield Route("large", steps * step_s, s_per_byte, steps=steps)
 
 
 def _tree(kind: CollectiveKind, group: Group) -> Iterator[Route]:
     """A chain inside each domain, and two binary trees between them, so that no link rests."""
     if kind in ("all_reduce", "broadcast", "reduce") and len(group.spans) > 1:
-        yield from _staged(
-            kind, group, [_chain(kind, group.spans[0]), *(_trees(kind, span) for span in group.spans[1:])]
-        )
+        yield from _staged(group, [_chain(kind, group.spans[0]), *(_trees(kind, span) for span in group.spans[1:])])
 
 
 def _in_switch(kind: CollectiveKind, group: Group) -> Iterator[Route]:
@@ -130,7 +128,7 @@ def _in_switch(kind: CollectiveKind, group: Group) -> Iterator[Route]:
                 stages.append((_passes(kind) * span.used, load * span.fabric.efficiency / efficiency))
             else:
                 stages.append(_trees(kind, span) if index else _chain(kind, span))
-        _, large = _staged(kind, group, stages)
+        _, large = _staged(group, stages)
         summing = sum(span.units > 2 for span in spans if span.fabric.in_switch_efficiency)
         yield large._replace(delay_s=large.delay_s + where(summing == 0, NEVER, 0.0))
 
@@ -143,7 +141,7 @@ def _hierarchical(kind: CollectiveKind, group: Group) -> Iterator[Route]:
         (passes * span.ring_hops, load + span.fabric.own_copy_share / span.units)
         for span, load in zip(group.spans, loads, strict=True)
     ]
-    yield from _staged(kind, group, stages, in_turn=True)
+    yield from _staged(group, stages, in_turn=True)
 
 
 def _direct(kind: CollectiveKind, group: Group) -> Iterator[Route]:
@@ -153,7 +151,7 @@ def _direct(kind: CollectiveKind, group: Group) -> Iterator[Route]:
         return
     n, passes = group.size, _passes(kind)
 
-    def byte_s(span: TierSpan) -> Num:
+    def s_per_byte(span: TierSpan) -> Num:
         if kind == "send_recv":
             return 1 / (span.link_bytes_s * span.fabric.efficiency)
         if kind in ("broadcast", "reduce"):
@@ -164,16 +162,16 @@ def _direct(kind: CollectiveKind, group: Group) -> Iterator[Route]:
             share = (span.units - 1 + span.fabric.own_copy_share) / (span.units if group.rails else n)
         return passes * share * span.crowding / (span.gpu_bytes_s * span.fabric.all_to_all_efficiency)
 
-    def byte_s_between_ends(span: TierSpan) -> Num:
+    def s_per_byte_between_ends(span: TierSpan) -> Num:
         """A lone message crosses only the outermost tier that lies between its two ends."""
-        return where(span.below * span.units >= n, byte_s(span), 0.0)
+        return where(span.below * span.units >= n, s_per_byte(span), 0.0)
 
     hop_s = _most(
         group, lambda span: span.small_step_s if kind == "send_recv" else span.fabric.small_hop_s * span.distance
     )
-    large_s = _most(group, byte_s_between_ends if kind == "send_recv" else byte_s)
-    yield Route("small", passes * hop_s, large_s / group.spans[-1].fabric.small_efficiency)
-    yield Route("large", passes * hop_s, large_s)
+    large_s_per_byte = _most(group, s_per_byte_between_ends if kind == "send_recv" else s_per_byte)
+    yield Route("small", passes * hop_s, large_s_per_byte / group.spans[-1].fabric.small_efficiency)
+    yield Route("large", passes * hop_s, large_s_per_byte)
 
 
 def _custom_all_reduce(group: Group) -> Iterator[Route]:
@@ -192,21 +190,25 @@ TierCost = tuple[Num, Num]  # hops on the longest path, and the share of the buf
 
 
 def _chain(kind: CollectiveKind, span: TierSpan) -> TierCost:
-    return _passes(kind) * span.step_hops * (span.units - 1), 2 * (1 - 1 / span.units) if kind == "all_reduce" else 1.0
+    load = 2 * (1 - 1 / span.units) if kind == "all_reduce" else 1.0
+    return _passes(kind) * span.step_hops * (span.units - 1), load
 
 
 def _trees(kind: CollectiveKind, span: TierSpan) -> TierCost:
     """Between two units each half of the buffer has only one link to cross."""
-    levels, load = np.log2(span.units), where(span.units > 2, 2.0, 1.0) if kind == "all_reduce" else 1.0
+    levels = np.log2(span.units)
+    load = where(span.units > 2, 2.0, 1.0) if kind == "all_reduce" else 1.0
     return _passes(kind) * levels, load * (1 + span.fabric.tree_crowding * levels)
 
 
-def _staged(kind: CollectiveKind, group: Group, stages: list[TierCost], in_turn: bool = False) -> Iterator[Route]:
-    for protocol, rate in (("small", _small_bytes_s), ("large", _bytes_s)):
-        pairs = list(zip(group.spans, stages, strict=True))
+def _staged(group: Group, stages: list[TierCost], *, in_turn: bool = False) -> Iterator[Route]:
+    """A stage for each tier. They run `in_turn`, or else as a pipeline whose slowest stage sets the pace."""
+    pairs = list(zip(group.spans, stages, strict=True))
+    for protocol, bytes_s in (("small", _small_bytes_s), ("large", _bytes_s)):
         delay_s = sum(hops * getattr(span.fabric, f"{protocol}_hop_s") for span, (hops, _) in pairs)
-        bytes_s = [span.used * load / rate(span) for span, (_, load) in pairs]
-        yield Route(protocol, delay_s, sum(bytes_s, 0.0) if in_turn else reduce(maximum, bytes_s), not in_turn)
+        of_tiers = [span.used * load / bytes_s(span) for span, (_, load) in pairs]
+        s_per_byte = sum(of_tiers, 0.0) if in_turn else reduce(maximum, of_tiers)
+        yield Route(protocol, delay_s, s_per_byte, relayed=not in_turn)
 
 
 def _passes(kind: CollectiveKind) -> int:

@@ -129,7 +129,8 @@ def tiled(device: Device, cores: TensorCores, gemm: GemmShape, rows: Num, column
     waves = maximum(1.0, filled + architecture.last_wave_share * (np.ceil(filled) - filled))
     depth = k / splits
 
-    # What one SM moves for each step along k. In a large tile, two groups of warps both read the longer side.
+    # The bytes that one SM moves for each step along k: loaded from L2, staged in shared memory and held in registers.
+    # In a large tile, two groups of warps both read the longer side.
     loaded = minimum(rows, m) * activation_width + minimum(columns, n) * weight_width
     sides = rows * activation_width, columns * weight_width
     staged = sides[0] + sides[1] + where(rows * columns > ONE_GROUP_TILE, maximum(*sides), 0.0)

@@ -46,7 +46,7 @@ class Group(Struct, frozen=True, eq=False, dict=True):
     spans: tuple[TierSpan, ...]
     rails: bool
     queued_bytes: Num = 0.0  # what each step of a ring waits for at a NIC
-    nic_byte_s: Num = 0.0  # how long that NIC takes for a byte
+    nic_s_per_byte: Num = 0.0
 
     @cached_property
     def routes(self) -> dict[Any, Any]:
@@ -86,7 +86,7 @@ def _group(
     spans: list[TierSpan] = []
     below: Num = 1.0
     queued_bytes: Num = 0.0
-    nic_byte_s: Num = 0.0
+    nic_s_per_byte: Num = 0.0
     units_below = 1.0
     for index, tier in enumerate(tiers):
         members = maximum(below, 1.0 * _together(tier, gpus, size, stride))
@@ -99,11 +99,13 @@ def _group(
         if in_training and tier.fabric.queued_bytes:
             used = spans[-1].used
             queued_bytes = maximum(queued_bytes, used * tier.fabric.queued_bytes)
-            nic_byte_s = maximum(nic_byte_s, used / min(tier.bytes_s * tier.gpus_per_nic, tier.fabric.nic_bytes_s))
+            nic_s_per_byte = maximum(
+                nic_s_per_byte, used / min(tier.bytes_s * tier.gpus_per_nic, tier.fabric.nic_bytes_s)
+            )
         below, units_below = members, tier.gpus
         if gpus <= tier.gpus:
             break
-    return Group(size * 1.0, tuple(spans), rails, queued_bytes, nic_byte_s)
+    return Group(size * 1.0, tuple(spans), rails, queued_bytes, nic_s_per_byte)
 
 
 _one_group: Callable[..., Group] = lru_cache(maxsize=1024)(_group)

@@ -36,9 +36,9 @@ class BlockMesh(NamedTuple):
     """The groups of GPUs that a block's collectives join, and the plan's settings for those collectives."""
 
     groups: Mapping[str, Group]  # for each mesh axis
-    tp_overlap: Num
-    panels: Num
-    graphed: Num = 0.0  # CUDA graphs replay its kernels
+    tp_overlap: Num  # 1 or 0
+    panels: Num  # into which SUMMA cuts each GEMM
+    graphed: Num = 0.0  # 1 if CUDA graphs replay the block's kernels
     graphs_experts: bool = False  # those of routed experts too, whose shapes the host must otherwise wait for
 
 
@@ -47,7 +47,8 @@ class PassPricer:
         self._machine, self._sizes, self._mesh = machine, sizes, mesh
         overlap = machine.stack.overlap
         chunked = mesh.tp_overlap * overlap.tp_chunked
-        self._hideable: dict[str, Num] = {
+        # By its `timing`, the share of a collective that may run beside its kernel.
+        self._overlap_shares: dict[str, Num] = {
             "blocking": 0.0,
             "chunked": chunked,
             "independent": maximum(chunked, overlap.tp_backward),
@@ -74,8 +75,9 @@ class PassPricer:
                 if step.beside and step.timing != "blocking":
                     beside = kernels.get(step.beside) or self._kernels.rows[step.beside]
                     room_s = free_s.get((step.beside, row.part), beside.time_s)
-                    row = structs.replace(row, overlapped_s=minimum(row.time_s * self._hideable[step.timing], room_s))
-                    free_s[step.beside, row.part] = room_s - row.overlapped_s
+                    overlapped_s = minimum(row.time_s * self._overlap_shares[step.timing], room_s)
+                    row = structs.replace(row, overlapped_s=overlapped_s)
+                    free_s[step.beside, row.part] = room_s - overlapped_s
             elif self.is_cached(step):
                 continue
             else:  # a kernel that comes again is in a loop, which cuDNN and XLA run without the host
@@ -175,6 +177,7 @@ class PassPricer:
         )
 
     def is_cached(self, step: Step) -> bool:
+        """Whether it is a cast of weights that runs once a step, and not for each micro-batch."""
         return isinstance(step, Cast) and step.of_weights and self._machine.stack.kernels.caches_weight_casts
 
 

@@ -14,6 +14,7 @@ from flopcast.cost.experts import permutation, routing
 from flopcast.cost.gemm import GemmShape, TensorCores, alignment, best_tile, gemm_s, tiled
 from flopcast.cost.rows import Row
 from flopcast.cost.sizes import Sizes
+from flopcast.hardware.architecture import GemmKernels
 from flopcast.lower.placement import Tensor
 from flopcast.lower.program import (
     SOFTMAX,
@@ -107,6 +108,7 @@ class KernelPricer:
                 )
 
     def _split_ratio(self, kernel: Kernel) -> Num:
+        """How much slower attention runs when its queries' sequence is split over GPUs."""
         if not isinstance(kernel, FlashAttention):
             return 1.0
         return 1 + self._runtime.split_attention_share * (1 - 1 / self._sizes.degree(kernel.query.shape[1][1]))
@@ -132,31 +134,38 @@ class KernelPricer:
             case DecodeAttention():
                 return decode(device, self.attention(kernel))
             case Pointwise():
-                ratios = {"pointwise": runtime.pointwise_traffic_ratio, "attention": runtime.scores_traffic_ratio}
-                usual = runtime.widening_traffic_ratio if kernel.name == WIDENING else ratios.get(kernel.part, 1.0)
-                ratio = where(self._lacks_fused_softmax(kernel), PLAIN_SOFTMAX_TRAFFIC_RATIO, usual)
-                flops = kernel.flops_per_element * sizes.elements(kernel.over)
-                if runtime.pointwise_flops and kernel.part in ratios:
-                    touched = sizes.extent(tuple(tensor.shape for tensor in kernel.moves))
-                    flops = maximum(flops, runtime.pointwise_flops * touched)
-                efficiency = self._cast_efficiency(kernel.hosts_cast) if kernel.hosts_cast else 1.0
-                efficiency *= 1.0 if kernel.is_vectorised else SCALAR_LOAD_SHARE
-                return streaming(device, ratio * sizes.buffer_bytes(kernel.moves), flops, efficiency=efficiency)
+                return self._pointwise(kernel)
             case Cast():
-                floors = max(0.0, self._cast_ratio(kernel.gemm) - (1 if kernel.fused else 0))
-                floor_s = device.chip.architecture.gemm[kernel.gemm].cast_floor_s * floors
-                moved_bytes = runtime.cast_traffic_ratio * sizes.bytes(kernel.moves)
-                return streaming(device, moved_bytes, efficiency=self._cast_efficiency(kernel.gemm), floor_s=floor_s)
+                return self._cast(kernel)
             case Loss():
                 return streaming(device, sizes.elements(kernel.logits.shape) * runtime.loss_traffic_bytes / 2)
             case Routing():
                 tokens, experts = sizes.elements(kernel.scores.shape[:-1]), sizes.dims["route"]
                 return routing(device, self._moe_kernels, tokens, experts, sizes.dims["top_k"])
             case Permutation():
-                return permutation(
-                    device, self._moe_kernels, sizes.bytes(kernel.moves) + self._second_sort_bytes(kernel)
-                )
+                moved_bytes = sizes.bytes(kernel.moves) + self._second_sort_bytes(kernel)
+                return permutation(device, self._moe_kernels, moved_bytes)
         raise NotImplementedError(f"no cost rule for {type(kernel).__name__}")
+
+    def _pointwise(self, kernel: Pointwise) -> Cost:
+        runtime, sizes = self._runtime, self._sizes
+        ratios = {"pointwise": runtime.pointwise_traffic_ratio, "attention": runtime.scores_traffic_ratio}
+        usual = runtime.widening_traffic_ratio if kernel.name == WIDENING else ratios.get(kernel.part, 1.0)
+        traffic_ratio = where(self._lacks_fused_softmax(kernel), PLAIN_SOFTMAX_TRAFFIC_RATIO, usual)
+        flops = kernel.flops_per_element * sizes.elements(kernel.over)
+        if runtime.pointwise_flops and kernel.part in ratios:
+            touched = sizes.extent(tuple(tensor.shape for tensor in kernel.moves))
+            flops = maximum(flops, runtime.pointwise_flops * touched)
+        efficiency = self._cast_efficiency(kernel.hosts_cast) if kernel.hosts_cast else 1.0
+        efficiency *= 1.0 if kernel.is_vectorised else SCALAR_LOAD_SHARE
+        return streaming(runtime.device, traffic_ratio * sizes.buffer_bytes(kernel.moves), flops, efficiency=efficiency)
+
+    def _cast(self, kernel: Cast) -> Cost:
+        device = self._runtime.device
+        floors = max(0.0, self._cast_ratio(kernel.gemm) - (1 if kernel.fused else 0))  # a fused cast saves one kernel
+        floor_s = device.chip.architecture.gemm[kernel.gemm].cast_floor_s * floors
+        moved_bytes = self._runtime.cast_traffic_ratio * self._sizes.bytes(kernel.moves)
+        return streaming(device, moved_bytes, efficiency=self._cast_efficiency(kernel.gemm), floor_s=floor_s)
 
     def _second_sort_bytes(self, kernel: Permutation) -> Num:
         """Tokens arrive in the order of their senders. Under static shapes, their whole buffer is sorted by expert."""
@@ -167,18 +176,7 @@ class KernelPricer:
 
     def gemm_shape(self, kernel: Matmul) -> tuple[TensorCores, GemmShape]:
         sizes, chip, recipe = self._sizes, self._runtime.device.chip, kernel.recipe
-        kernels = chip.architecture.gemm[recipe.gemm if recipe else "half"]
-        if kernel.grouped and self._runtime.grouped_kernels:
-            grouped = {
-                "efficiency": kernels.grouped_efficiency,
-                "fill_depth": kernels.grouped_fill_depth,
-                "most_splits": 1,
-            }
-            kernels = structs.replace(kernels, **grouped)
-        if recipe and recipe.gemm == "weight-only":
-            kernels = structs.replace(kernels, efficiency=kernels.efficiency * chip.architecture.weight_only_share)
-        if recipe and recipe.gemm == "fp4":
-            kernels = structs.replace(kernels, efficiency=kernels.efficiency / self._runtime.fp4_time_ratio)
+        kernels = self._gemm_kernels(kernel)
         left, right, result = kernel.operands
         shape = GemmShape(
             m=sizes.extent(kernel.m),
@@ -196,6 +194,21 @@ class KernelPricer:
         unit = recipe.unit if recipe else self._runtime.half_unit
         falls_back = unit == "bf16" and self._runtime.misaligned_bf16_on_vector_units
         return TensorCores(chip.peak_flops_s[unit], kernels, chip.vector_flops_s if falls_back else None), shape
+
+    def _gemm_kernels(self, kernel: Matmul) -> GemmKernels:
+        """The constants of the kernels that run this GEMM, which depend on its format and on whether it is grouped."""
+        architecture = self._runtime.device.chip.architecture
+        kind = kernel.recipe.gemm if kernel.recipe else "half"
+        kernels = architecture.gemm[kind]
+        if kernel.grouped and self._runtime.grouped_kernels:
+            kernels = structs.replace(
+                kernels, efficiency=kernels.grouped_efficiency, fill_depth=kernels.grouped_fill_depth, most_splits=1
+            )
+        if kind == "weight-only":
+            return structs.replace(kernels, efficiency=kernels.efficiency * architecture.weight_only_share)
+        if kind == "fp4":
+            return structs.replace(kernels, efficiency=kernels.efficiency / self._runtime.fp4_time_ratio)
+        return kernels
 
     def _unpadded_rows(self, kernel: Matmul) -> Iterable[Extent]:
         """Kernels for narrow formats, and the fused ones of MoE layers, take only aligned rows."""

@@ -30,7 +30,7 @@ class _Option(NamedTuple):
 def timed_collective(name: str, part: str, call: Exchange, group: Group, library: Library) -> CollectiveRow:
     """For one size of buffer."""
     algorithm, route, time_s = min(_options(call, group, library), key=lambda option: float(option.time_s))
-    transfer_s = call.bytes * route.byte_s * (call.concurrent or 1)
+    transfer_s = call.bytes * route.s_per_byte * (call.concurrent or 1)
     cost = Cost(time_s, 0.0, {}, {"latency": time_s - transfer_s, "network": transfer_s})
     return CollectiveRow(
         name=name, part=part, time_s=time_s, cost=lambda: cost, call=call, algorithm=algorithm, protocol=route.protocol
