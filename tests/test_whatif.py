@@ -161,6 +161,7 @@ def test_a_launch_configuration_keeps_its_plan(tmp_path):
     assert change["plan"]["tp"] == 2 and change["speedup"] > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(15))
 def test_more_of_any_resource_never_makes_the_best_layout_slower(seed):
     pick = random.Random(seed).choice
