@@ -192,3 +192,9 @@ def test_a_point_beside_semicolons_is_read_as_its_column_shows(folder, first, ex
 def test_a_slip_in_a_column_of_runs_is_sent_to_a_figure_of_the_forecast(folder):
     with pytest.raises(InputError, match=r"unknown column 'step_time'; nearest: (\w+, )?step_time_s\b"):
         runs(saved(folder, "runs.csv", GOOD["runs.csv"][1].replace("step_time_s", "step_time")))
+
+
+def test_modelopts_file_stands_for_its_checkpoint(tmp_path):
+    saved(tmp_path, "config.json", GOOD["config.json"][1])
+    path = saved(tmp_path, "hf_quant_config.json", '{"quantization": {"quant_algo": "NVFP4"}}')
+    assert command_for([path]) == ["model", str(tmp_path)]

@@ -19,6 +19,7 @@ from flopcast.interop.launch.formats import UnknownFormatError, source_of
 from flopcast.io.files import existing_path, name_of, parse_documents
 from flopcast.job.edit import field_of, has_phases, has_section, phase_jobs
 from flopcast.job.values import plain_key
+from flopcast.models.hub import QUANT_CONFIG
 from flopcast.workloads.serving.request_traces import is_request_trace
 from flopcast.workloads.training.lengths_file import MOST_TOKENS, read_lengths
 
@@ -38,6 +39,8 @@ def command_for(arguments: list[str]) -> list[str]:
     file, *rest = arguments
     if (path := existing_path(file)) and path.is_dir():
         return _on_model(file, rest)
+    if path and path.name == QUANT_CONFIG:  # it is read with the config beside it
+        return _on_model(str(path.parent), rest)
     second = rest[0] if rest and (path := existing_path(rest[0])) and path.is_file() else None
     if existing_path(file) and is_run_file(file):
         if second and not is_run_file(second):

@@ -2,7 +2,7 @@
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_STREAM_BYTES = 4 * 2**30  # a log or a trace, unzipped, which is read piece by piece
-MAX_GZIP_RATIO = 200  # beyond the first few MiB; logs and traces shrink 10 to 50 times
+MAX_GZIP_RATIO = 200  # beyond the first few MiB; real logs and traces shrink about 20 times
 MAX_TRACE_EVENTS = 20_000_000
 MAX_HANDWRITTEN_BYTES = 2**20  # YAML and TOML, which are read at about a megabyte a second
 MAX_NESTING = 64
