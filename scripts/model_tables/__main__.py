@@ -28,10 +28,10 @@ from writing import pruned, write
 
 from flopcast.base.bundled import Table
 from flopcast.io.files import cache_folder
-from flopcast.models.tables.catalog import dotted, sections, table_of
+from flopcast.models.tables.catalog import dotted, table_of, tables_in
 
 RULES = tomllib.loads(Path(__file__).with_name("rules.toml").read_text(encoding="utf-8"))
-LEFT_OUT = {name for names in RULES.pop("left_out").values() for name in names.split()} | {*sections("written")}
+LEFT_OUT = {name for names in RULES.pop("left_out").values() for name in names.split()} | {*tables_in("written")}
 
 
 def rules_of(model_type: str) -> Table:
@@ -82,7 +82,7 @@ def main() -> int:
     folder.mkdir(parents=True, exist_ok=True)
 
     made: dict[str, Table] = {}
-    for name in options.types or (sections("types") if options.check else all_types()):
+    for name in options.types or (tables_in("types") if options.check else all_types()):
         gc.freeze()  # or else each collection walks all of torch and transformers
         with shelve.open(folder / name, "n" if options.fresh else "c") as store:
             try:
@@ -93,7 +93,7 @@ def main() -> int:
     failed = sum(table == {} for table in made.values())
     print(f"{len(made) - failed} of {len(made)} types are right.")
     if not options.check:
-        kept = {name: pruned(table_of(name, "types")) for name in sections("types").keys() - LEFT_OUT}
+        kept = {name: pruned(table_of(name, "types")) for name in tables_in("types").keys() - LEFT_OUT}
         tables = kept | made if options.types else dict(made)
         tables |= {name: tables.get(rules["like"], {}) for name, rules in RULES.items() if "like" in rules}
         header = Path(__file__).with_name("header.txt").read_text(encoding="utf-8")

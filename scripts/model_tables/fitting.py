@@ -9,14 +9,14 @@ from flattening import DEFAULTS, layer_fields, part_names, tower_fields
 from probing import ABSENT
 from sampling import Sample, Sampler
 from synthesis import Evidence, Row
-from writing import used_names
+from writing import ABOUT_KEYS, used_names
 
 from flopcast.base.bundled import Table
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
 from flopcast.models.keys import Keys
 from flopcast.models.spec import Tower
-from flopcast.models.tables.catalog import ABOUT_KEYS, section
+from flopcast.models.tables.catalog import section
 from flopcast.models.tables.expressions import names_in
 from flopcast.models.tables.reader import plain_tower
 from flopcast.models.tables.values import Values

@@ -23,7 +23,7 @@ from writing import used_names, write
 
 from flopcast.base.bundled import Table
 from flopcast.models.importer.towers import MULTIMODAL_CLASSES, tower_weights, whole_model
-from flopcast.models.tables.catalog import section, sections, table_of
+from flopcast.models.tables.catalog import section, table_of, tables_in
 from flopcast.models.tables.expressions import evaluate
 
 _IDLE = re.compile(
@@ -276,9 +276,9 @@ def _kind(value: Any) -> str | None:
 
 def write_towers(model_types: list[str]) -> int:
     """Writes the file, and returns how many types failed."""
-    tables = {name: table_of(name, FILE) for name in sections(FILE)} if model_types else {}
+    tables = {name: table_of(name, FILE) for name in tables_in(FILE)} if model_types else {}
     failed = 0
-    for model_type in model_types or sorted((MULTIMODAL_CLASSES.keys() & sections("types").keys()) - LEFT_OUT):
+    for model_type in model_types or sorted((MULTIMODAL_CLASSES.keys() & tables_in("types").keys()) - LEFT_OUT):
         gc.freeze()  # or else each collection walks all of torch and transformers
         for changes in PROBES.get(model_type, [{}]):
             try:

@@ -4,11 +4,12 @@ import json
 import re
 from typing import Any
 
-from flopcast.base.bundled import Table
-from flopcast.models.tables.catalog import ABOUT_KEYS, is_under, path_of, section
+from flopcast.base.bundled import ROOT, Table
+from flopcast.models.tables.catalog import is_under, section
 from flopcast.models.tables.expressions import names_in
 
 ROOT_TYPE, LONGEST_CHAIN, LINE = "llama", 4, 120
+ABOUT_KEYS = ("defaults.", "derived.", "let.", "kinds.", "aliases.", "only.")  # the other paths are the model's fields
 _FIRST = ("like", "without", "width", "layers", "parts")
 
 
@@ -59,7 +60,7 @@ def write(tables: dict[str, Table], file: str, header: str) -> None:
         f"\n[{_key(name, '.')}]\n{_lines(written[name])}"
         for name in sorted(written, key=lambda each: (each != ROOT_TYPE, each))
     )
-    path_of(file).write_text(header + text, encoding="utf-8")
+    (ROOT / f"models/tables/{file}.toml").write_text(header + text, encoding="utf-8")
 
 
 def _difference(table: Table, names: set[str], like: str, base: Table) -> Table:
