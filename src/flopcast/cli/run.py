@@ -66,16 +66,11 @@ def run(files: tuple[str, ...], form: str, output: Path | None, **flags: Any) ->
         _check_graph_path(flags["layer_graph"], output, len(jobs))
     outcomes = [(place, _outcome(job, fields, simulate)) for place, job in jobs]
     answers = [(place, outcome) for place, outcome in outcomes if not isinstance(outcome, InputError)]
-    if form == "table":
-        titles = [paragraph(f"== {place} ==") if len(outcomes) > 1 else "" for place, _ in answers]
-        text = joined(*(stacked(title, each.text) for title, (_, each) in zip(titles, answers, strict=True)))
-    else:
-        records = [{"error": str(each)} if isinstance(each, InputError) else each.record for _, each in outcomes]
-        text = csv_text(records) if form == "csv" else "\n".join(map(json_line, records))
+    text = _text(outcomes, form)
     write_views([answer.result for _, answer in answers])
     if answers and flags["layer_graph"] is not None:
         write_whole(flags["layer_graph"], api.layer_graph(answers[0][1].result, flags["layer"]))
-    if answers or output is None:  # errors alone are not worth an earlier result
+    if answers or output is None:  # if every job failed, an earlier output file stays as it is
         emit(text, output)
     warn(warning for _, answer in answers for warning in answer.warnings)
     for place, outcome in outcomes:
@@ -83,6 +78,19 @@ def run(files: tuple[str, ...], form: str, output: Path | None, **flags: Any) ->
             complain(f"{place}: {outcome}" if place else outcome)
     if len(answers) < len(outcomes):
         raise SystemExit(BAD_INPUT)
+
+
+def _text(outcomes: list[tuple[str, _Answer | InputError]], form: str) -> str:
+    """JSON and CSV keep a row for each job that failed. A table leaves those to standard error."""
+    if form != "table":
+        records = [{"error": str(each)} if isinstance(each, InputError) else each.record for _, each in outcomes]
+        return csv_text(records) if form == "csv" else "\n".join(map(json_line, records))
+    sections = []
+    for place, outcome in outcomes:
+        if isinstance(outcome, _Answer):
+            title = paragraph(f"== {place} ==") if len(outcomes) > 1 else ""
+            sections.append(stacked(title, outcome.text))
+    return joined(*sections)
 
 
 def _check_graph_path(path: Path, output: Path | None, jobs: int) -> None:

@@ -46,16 +46,18 @@ def serve(top: Any, form: str, output: Path | None, **flags: Any) -> None:
 def _offers(gpus: str | None, prices: str | None) -> dict[str, Any]:
     """Several GPUs, as --gpu h100,h200 --price 2.5,3.5 or as --price h100=2.5,h200=3.5."""
     dollars = prices.split(",") if prices else []
-    if "=" in (prices or ""):
-        if gpus or not all("=" in each for each in dollars):
+    if any("=" in price for price in dollars):
+        if gpus or not all("=" in price for price in dollars):
             raise InputError("--price: write GPU=USD for each GPU, as h100=2.5,h200=3.5, and leave --gpu out.")
-        names, dollars = ([each.split("=", 1)[side].strip() for each in dollars] for side in (0, 1))
-    elif gpus is None or "," not in gpus:
+        pairs = [price.split("=", 1) for price in dollars]
+        names, dollars = [name.strip() for name, _ in pairs], [price.strip() for _, price in pairs]
+    elif gpus and "," in gpus:
+        names = gpus.split(",")
+    else:
         return {}
-    elif len(dollars) != len(names := gpus.split(",")):
-        raise InputError(
-            f"--price: the {len(names)} GPUs are compared by price; give one for each, as --price 2.5,3.5."
-        )
+    if len(dollars) != len(names):
+        way_out = "give one for each, as --price 2.5,3.5"
+        raise InputError(f"--price: the {len(names)} GPUs are compared by price; {way_out}.")
     first, *others = ({"gpu": name, "usd_per_gpu_hour": price} for name, price in zip(names, dollars, strict=True))
     return {f"system.{key}": value for key, value in first.items()} | {"serve.other_gpus": others or None}
 
@@ -103,7 +105,8 @@ def search_file(file: str, fields: dict[str, Any], top: Any, form: str, output: 
 
 def show_search(job: Any, top: Any, form: str, output: Path | None) -> None:
     is_training = not any(has_section(job, section) for section in ("phases", "rl", "serve"))
-    warn(said := _launch_warnings(job) if is_training else [])
+    said = _launch_warnings(job) if is_training else []
+    warn(said)
     with showing_progress():
         found: Any = api.search(job, top)
     if has_section(job, "phases"):
@@ -125,18 +128,24 @@ def _launch_warnings(job: Any) -> list[str]:
 
 
 def _show(found: Any, form: str, output: Path | None, said: Sequence[str] = ()) -> None:
+    """`said` are the warnings that were shown before the search."""
     fixes = found.fixes or []
     results = [found.closest, *fixes] if found.closest else found.plans
     if hasattr(found, "frontier") and not hasattr(found, "present"):
         show(found, found.frontier or results, form, output)
-        is_shown = form == "table" and output is None  # a fleet's text has the search's own warnings
-        reasons = {warning.partition(": ")[2] for warning in found.warnings} - {""}
-        further = [warning for warning in results[0].warnings if warning.partition(": ")[2] not in reasons]
-        if unmet := found.unmet:  # the verdict has said it
-            further = [each for each in further if unmet.field not in each and not each.startswith("Overloaded")]
-        warn([*([] if is_shown else found.warnings), *further])
+        is_in_text = form == "table" and output is None  # a fleet's text has the search's own warnings
+        warn([*([] if is_in_text else found.warnings), *_further_warnings(found, results[0])])
         return
     show(found, results, form, output)
     others = {f"fix {rank}": fix for rank, fix in enumerate(fixes, 1)} | {"present": getattr(found, "present", None)}
     warnings = [*found.warnings, *with_warnings_of(results[0].warnings, others)]
     warn(warning for warning in warnings if warning not in said)
+
+
+def _further_warnings(fleets: Any, best: Any) -> list[str]:
+    """Those of the best fleet that neither the search's warnings nor its verdict have given."""
+    reasons = {warning.partition(": ")[2] for warning in fleets.warnings} - {""}
+    further = [warning for warning in best.warnings if warning.partition(": ")[2] not in reasons]
+    if fleets.unmet:
+        return [each for each in further if fleets.unmet.field not in each and not each.startswith("Overloaded")]
+    return further

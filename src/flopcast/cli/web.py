@@ -38,8 +38,9 @@ def web(host: str, port: int, names: tuple[str, ...], time_limit: int, workers: 
         if not address.is_loopback:
             warn([f"Anyone who can reach {bound} can use this server: it has no login, and no encryption."])
         pool = Pool(workers, time_limit, flags)
-        shown = "localhost" if address.is_unspecified else f"[{bound}]" if address.version == 6 else bound
-        click.echo(url := f"http://{shown}:{port}/")
+        in_url = f"[{bound}]" if address.version == 6 else bound
+        url = f"http://{'localhost' if address.is_unspecified else in_url}:{port}/"
+        click.echo(url)
         click.echo("flopcast is at this address until you press Ctrl-C.", err=True)
         if sys.stdout.isatty() if opens is None else opens:
             _open_browser(url)
