@@ -11,8 +11,11 @@ class Notes:
         self.warnings: list[str] = []
 
     def assume(self, field: str, value: object, why: str = "") -> None:
-        text = str(value).lower() if isinstance(value, bool) else f"{value:.12g}" if isinstance(value, float) else value
-        self.assumed.append(f"{field}: {text}" + (f" ({why})" if why else ""))
+        if isinstance(value, bool):
+            value = str(value).lower()
+        elif isinstance(value, float):
+            value = f"{value:.12g}"
+        self.assumed.append(f"{field}: {value}" + (f" ({why})" if why else ""))
 
     def default(self, field: str, given: T | None, fallback: T, why: str = "") -> T:
         """The given value, or else the fallback, on the record."""

@@ -13,6 +13,8 @@ Num: TypeAlias = float | Array
 
 GIB = 2.0**30
 KWH_J = 3.6e6
+HOUR_S = 3600
+DAY_S = 24 * HOUR_S
 
 
 # On plain floats these are five times faster than NumPy, and so is the arithmetic on what they return.

@@ -19,7 +19,9 @@ def likely_range(result: Any, key: str) -> Range | None:
     if key == "output_tokens_per_s":
         ends: Range | None = result.output_tokens_per_s_range
         return ends
-    time = "step_time" if not serve else "ttft" if key.startswith("ttft") or not result.tpot_s else "tpot"
+    time = "step_time"
+    if serve:
+        time = "ttft" if key.startswith("ttft") or not result.tpot_s else "tpot"
     low, high = (end_s / getattr(result, f"{time}_s") for end_s in getattr(result, f"{time}_range_s"))
     return (value / high, value / low) if key in _RATES else (value * low, value * high)
 

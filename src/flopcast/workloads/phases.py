@@ -58,8 +58,9 @@ def _phase(job: dict[str, Any], index: int, forecast: Callable[[Mapping[str, Any
     place = f"phases[{index}]"
     name = checked_value(job.pop("name", None), str | None, f"{place}.name") or f"phase {index + 1}"
     try:
-        for section in (section for section in ("serve", "kernel", "phases") if has_section(job, section)):
-            raise InputError(f"{section}: a phase is training or RL; make that a job of its own.")
+        for section in ("serve", "kernel", "phases"):
+            if has_section(job, section):
+                raise InputError(f"{section}: a phase is training or RL; make that a job of its own.")
         result = forecast(job)
         if result.fits and result.days is None:
             raise InputError("train.tokens: missing, or the run never finishes; a phase needs its length, as 15T.")

@@ -8,13 +8,13 @@ from msgspec import Meta
 
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
+from flopcast.base.num import DAY_S
 from flopcast.hardware.catalogue import load_chip
 from flopcast.job.edit import edited, field_of, plain, with_fields
 from flopcast.job.schema import Count, Degree, Job, Length, Serve
 from flopcast.job.validate import checked, checked_value, with_plain_keys
 from flopcast.studies.budgets.shapes import Shape
 from flopcast.workloads.training.search.variants import rungs
-from flopcast.workloads.training.whole_run import DAY_S
 
 Days = Annotated[float, Meta(ge=1e-3, le=1e4)]
 USUAL_DAYS, USUAL_SEQ_LEN, USUAL_VOCAB = 30.0, 4096, 32768
@@ -60,7 +60,9 @@ def budget_of(raw: Job | Mapping[str, Any], days: object, dollars: object, notes
 
 
 def _vocab(model: object, notes: Notes) -> int:
-    keys = with_plain_keys(model, "model", levels=0) if isinstance(model, Mapping) else {"name": model} if model else {}
+    if not isinstance(model, Mapping):
+        model = {"name": model} if model else {}
+    keys = with_plain_keys(model, "model", levels=0)
     given = checked_value(keys.pop("vocab_size", None), Length | None, "model.vocab_size")
     if keys:
         raise InputError("model: `plan` chooses it, and takes only model.vocab_size; use `train` for your own model.")

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from flopcast.base.notes import Notes
-from flopcast.base.num import GIB
+from flopcast.base.num import GIB, HOUR_S
 from flopcast.job.schema import Job, Rl, System
 from flopcast.results.circumstances import Circumstances
 from flopcast.results.effects import idle_fields
@@ -57,14 +57,12 @@ def _times(arrangement: Arrangement, rollouts: Rollouts, notes: Notes) -> dict[s
     waiting_s = (1 - rollouts.busy_share) * rollouts.time_s
     generating_s = max(0.0, float(rollouts.replicas_s.mean()) - waiting_s) * arrangement.generation_gpus
     training_s = training.passes_total_s * training.trainer.gpus
-    hours, price = step_s * (loop.rl.steps or 1) / 3600, loop.job.system.usd_per_gpu_hour
+    hours, price = step_s * (loop.rl.steps or 1) / HOUR_S, loop.job.system.usd_per_gpu_hour
     error = _error(arrangement, notes)
+    slow_error = math.hypot(error, general_error("other_cluster_error"))
     return {
         "step_time_s": step_s,
-        "step_time_range_s": (
-            step_s / (1 + error),
-            step_s * (1 + math.hypot(error, general_error("other_cluster_error"))),
-        ),
+        "step_time_range_s": (step_s / (1 + error), step_s * (1 + slow_error)),
         "phases_s": arrangement.phases_s,
         "switching_s": sum(arrangement.switching_s.values()),
         "tail_s": rollouts.tail_s,
@@ -90,14 +88,15 @@ def _limit(arrangement: Arrangement, rollouts: Rollouts) -> str:
     parts_s["switching"] = sum(switching_s.values())
     if (limit := max(parts_s, key=parts_s.__getitem__)) != "generation":
         return limit
-    if 2 * rollouts.busy_share < 1:
+    if rollouts.busy_share < 0.5:
         return "tool_calls"
-    if 2 * rollouts.tail_s > rollouts.time_s:
+    if rollouts.tail_s > rollouts.time_s / 2:
         return "generation_tail"
     return "kv_cache" if rollouts.preemptions else limit
 
 
 def _error(arrangement: Arrangement, notes: Notes) -> float:
+    """The likely relative error of the step time. It grows with each feature that no measured run has."""
     loop = arrangement.training.trainer.loop
     rl, evidence = loop.rl, loop.framework.evidence
     features = {
@@ -163,9 +162,10 @@ def _notes_of_both_sides(arrangement: Arrangement) -> Notes:
 
 def _note_choices(asked: Job, resolved: Job, notes: Notes) -> None:
     for section, names in (("rl", Rl.__struct_fields__), ("plan", _SHOWN_PLAN)):
-        for name in (name for name in names if getattr(getattr(asked, section), name) is None):
-            if (value := getattr(getattr(resolved, section), name)) is not None:
-                notes.assume(f"{section}.{name}", value)
+        for name in names:
+            given, chosen = (getattr(getattr(job, section), name) for job in (asked, resolved))
+            if given is None and chosen is not None:
+                notes.assume(f"{section}.{name}", chosen)
 
 
 def _idle_trainer_fields(arrangement: Arrangement, resolved: Job) -> Iterator[str]:

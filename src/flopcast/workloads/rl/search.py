@@ -128,9 +128,11 @@ class Search:
         for offloads in self._offloading(colocated=colocated):
             training = Training(trainer, trainer.layouts, generator, colocated, offloads).best()
             for utilization in training.utilizations:
-                if (options := generator.options(generation_gpus, utilization, is_strict=self._is_strict))[0].rollouts:
+                options = generator.options(generation_gpus, utilization, is_strict=self._is_strict)
+                if options[0].rollouts:  # the engine fits
                     break
-            count_done("arrangement", count := len(trainer.layouts.plans) * len(options))
+            count = len(trainer.layouts.plans) * len(options)
+            count_done("arrangement", count)
             self.layouts += count
             yield from (Arrangement(training, generation) for generation in options)
 

@@ -136,11 +136,7 @@ def _price(work: Workload, distinct: Plans, shapes: Array | None) -> BlockTable:
         members = slice(*np.searchsorted(layouts, (layout_code, layout_code + 1)))
         group = distinct.take(members)
         layout = layout_of(work, group.row(0))
-        axes = ("tp", "cp", *EXPERT_AXES) if work.model.has_experts else ("tp", "cp")
-        groups = {axis: group_along(work.machine.cluster, group, cast(MeshAxis, axis)) for axis in axes}
-        graphed = np.where(is_ruled_out(work, group, "cuda_graphs"), 0, bool(work.train.cuda_graphs))
-        graphs_experts = work.train.cuda_graphs is True
-        mesh = BlockMesh(groups, numbers(group.tp_overlap), numbers(group.panels), numbers(graphed), graphs_experts)
+        mesh = _mesh_of(work, group)
         programs = [lower(block, layout) for block in blocks]
         sizes = sizes_of(work, group, layout, None if shapes is None else Shape(*map(numbers, shapes[:, members])))
         pricer = Pricer(work.machine, sizes, mesh, programs)
@@ -159,6 +155,18 @@ def _price(work: Workload, distinct: Plans, shapes: Array | None) -> BlockTable:
             for table, values in ((costs, structs.astuple(cost)), (parts_s, block.parts_s())):
                 table[:, 0, members] += repeats * stacked(values).reshape(len(table), -1)
     return BlockTable(costs, parts_s, np.arange(len(distinct)), *((priced, encoders) if len(distinct) == 1 else ()))
+
+
+def _mesh_of(work: Workload, plans: Plans) -> BlockMesh:
+    axes = ("tp", "cp", *EXPERT_AXES) if work.model.has_experts else ("tp", "cp")
+    graphed = np.where(is_ruled_out(work, plans, "cuda_graphs"), 0, bool(work.train.cuda_graphs))
+    return BlockMesh(
+        groups={axis: group_along(work.machine.cluster, plans, cast(MeshAxis, axis)) for axis in axes},
+        tp_overlap=numbers(plans.tp_overlap),
+        panels=numbers(plans.panels),
+        graphed=numbers(graphed),
+        graphs_experts=work.train.cuda_graphs is True,
+    )
 
 
 def sizes_of(work: Workload, plans: Plans, layout: Layout, shape: Shape | None = None) -> Sizes:
@@ -185,8 +193,9 @@ def sizes_of(work: Workload, plans: Plans, layout: Layout, shape: Shape | None =
 def layout_of(work: Workload, plan: Mapping[str, Any]) -> Layout:
     kernels, trainer = work.machine.stack.kernels, work.trainer
     stops_early = trainer and not work.train.reentrant_checkpointing
-    is_stored_low = bool(work.recipe.weight) and work.train.frozen_dtype == "fp8"
+    is_stored_in_fp8 = bool(work.recipe.weight) and work.train.frozen_dtype == "fp8"
     unfused = frozenset(name for name, types in kernels.eager_modules.items() if re.fullmatch(types, work.model_type))
+    unfused = trainer.unfused if trainer else unfused
     return Layout(
         sequence_parallel=plan["sequence_parallel"],
         tp_style=plan["tp_style"],
@@ -197,9 +206,7 @@ def layout_of(work: Workload, plan: Mapping[str, Any]) -> Layout:
         fuses_pointwise=kernels.fuses_pointwise or work.compiled,
         fuses_gates=bool(trainer and "swiglu" in trainer.fused),
         unfused_rms_norm=kernels.unfused_rms_norm and not work.compiled,
-        eager_modules=()
-        if work.model.is_traced
-        else eager_modules(trainer.unfused if trainer else unfused, work.model_type),
+        eager_modules=() if work.model.is_traced else eager_modules(unfused, work.model_type),
         casts_weights=bool(trainer and trainer.types.autocast),
         keeps_gathered_inputs=kernels.keeps_gathered_inputs,
         keeps_gathered_keys=kernels.keeps_gathered_keys,
@@ -209,9 +216,9 @@ def layout_of(work: Workload, plan: Mapping[str, Any]) -> Layout:
         full="layer but its last matmul" if stops_early else kernels.full,
         checkpoint_keeps=tuple(work.train.checkpoint_keeps or ()),
         recipe=work.recipe if work.recipe.weight else None,
-        frozen_format=work.frozen_format if (work.frozen_bytes or 2) < 2 and not is_stored_low else None,
+        frozen_format=work.frozen_format if (work.frozen_bytes or 2) < 2 and not is_stored_in_fp8 else None,
         dequantise_flops=kernels.nf4_flops if work.train.frozen_dtype == "nf4" else 2.0,
-        frozen_as_recipe=is_stored_low,
+        frozen_as_recipe=is_stored_in_fp8,
         fp8_attention=work.train.attention_dtype == "fp8" and work.attention == "flash",
         fuses_casts=work.compiled and work.machine.runtime.library.fuses_casts,
         gathers_quantised=work.gathers_quantised,

@@ -44,15 +44,20 @@ def with_towers(
     names = [part.name for part in model.spec.encoders]
     if train.frozen_towers is None:
         idle = [name for name, encoder in zip(names, model.encoders, strict=True) if not encoder.sizes["tiles"]]
-        why = "nothing passes through them" if idle else "under LoRA" if train.lora_rank else ""
         usual = True if idle == names or train.lora_rank else idle or False
+        why = "under LoRA" if train.lora_rank else ""
+        if idle:
+            why = "nothing passes through them"
         train = replace(train, frozen_towers=notes.default("train.frozen_towers", None, usual, why))
     chosen = [*names, "projector"] if train.frozen_towers is True else train.frozen_towers or []
     if strays := [name for name in chosen if name not in (*names, "projector", "text")]:
         raise InputError(f"train.frozen_towers: the model has no {strays[0]} tower; leave that out.")
 
     def prepared(block: Graph, is_frozen: bool) -> Graph:
-        block = frozen(block) if is_frozen else adapted(block, adapters) if adapters else block
+        if is_frozen:
+            block = frozen(block)
+        elif adapters:
+            block = adapted(block, adapters)
         return typed(block, types) if types else block
 
     encoders = []

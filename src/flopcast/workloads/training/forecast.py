@@ -74,16 +74,14 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
     batch = batch_of(work, plan, stage_layers)
     tasks = Tasks(batch)
     breakdown_s = step_breakdown_s(tasks)
-    step_s, evidence = sum(breakdown_s.values()), evidence_figures(work, plan, breakdown_s, setup.calibration, notes)
+    step_s = sum(breakdown_s.values())
+    evidence = evidence_figures(work, plan, breakdown_s, setup.calibration, notes)
     tokens_per_s = work.step_tokens / step_s
     peak_flops_s = cluster.chip.peak_flops_s[work.machine.runtime.half_unit]
     layers = [int(count) for count in batch.pipeline.rank_layers]
     if stage_layers is None and len(layers) > 1:
-        notes.assume(
-            "plan.stage_layers",
-            f"{min(layers)} to {max(layers)}" if len(set(layers)) > 1 else layers[0],
-            "per GPU",
-        )
+        counts = f"{min(layers)} to {max(layers)}" if len(set(layers)) > 1 else layers[0]
+        notes.assume("plan.stage_layers", counts, "per GPU")
     job, run_figures = whole_run(setup, tasks, breakdown_s, notes)
     train = with_choices_of(work, plan, job.train or setup.train, notes)
     result = Prediction(
@@ -108,5 +106,5 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
         assumed=notes.assumed,
         warnings=notes.warnings,
     )
-    # A copy of the workload is without its priced rows, which are large, and quick to make again.
+    # Copying the workload drops its cache of priced rows, which are large and quick to make again.
     return keeping((structs.replace(setup, work=structs.replace(work)), plan), result)

@@ -46,13 +46,7 @@ def peak_memory(batch: PlanBatch, ranks: Array) -> PeakMemory:
     parts = {part: counts @ size for part, size in batch.state.items()}
     if np.count_nonzero(plans.offload):
         parts = {part: np.where(_on_host(batch, part), 0.0, size) for part, size in parts.items()}
-    gathered_bytes = np.where(
-        (plans.tp > 1) & (plans.sequence_parallel > 0), batch.blocks.output_bytes[0] * plans.tp, 0
-    )
-    resting = facts.workspace_gib * GIB + facts.gather_buffers * gathered_bytes
-    if facts.receive_buffers and batch.pipeline.pp > 1:
-        links = 2 * batch.pipeline.chunks - counts[:, :1] - counts[:, -1:]  # the two ends receive from one side
-        resting = resting + links * batch.micro_batches * batch.blocks.output_bytes[0]
+    resting = _resting_bytes(batch, counts)
     frozen_weights, frozen_working = _frozen_bytes(batch)
     if batch.work.frozen:
         parts["frozen_models"] = np.where(_on_host(batch, "weights"), 0.0, frozen_weights)[None]
@@ -60,29 +54,27 @@ def peak_memory(batch: PlanBatch, ranks: Array) -> PeakMemory:
     if facts.zero_1_freed_bytes:
         groups = (group for group in batch.param_groups if group.gradient_bytes)
         trained = sum(np.where(group.replicas > 1, group.parameters, 0.0) for group in groups)
-        freed = np.where(plans.zero == 1, counts @ trained * facts.zero_1_freed_bytes, 0.0)
-        parts["gradients"] = np.maximum(0, parts["gradients"] - freed)
+        released = np.where(plans.zero == 1, counts @ trained * facts.zero_1_freed_bytes, 0.0)
+        parts["gradients"] = np.maximum(0, parts["gradients"] - released)
 
     held = _held(batch, ranks, counts)
     freed = _freed(batch, ranks, counts, held)
     recomputed = batch.recomputed_share(ranks)
     transient = _activations(batch, counts, held, recomputed * freed) | _weight_buffers(batch, counts)
-    if batch.work.trainer:
-        worst = at_worst_instant(batch, batch.work.trainer, counts, parts | transient)
-        parts, transient = ({part: worst[part] for part in group} for group in (parts, transient))
-    elif facts.plans_buffers:
-        worst = _as_planned(batch, counts, parts | transient)
-        parts, transient = ({part: worst[part] for part in group} for group in (parts, transient))
+    worst = _at_one_instant(batch, counts, parts | transient)
+    parts, transient = ({part: worst[part] for part in group} for group in (parts, transient))
+
     layers_in_flight, layers = held[:, 1:-1].sum(axis=1), counts[:, 1:-1].sum(axis=1, keepdims=True)
     # Activations that wait for their micro-batch's turn have a slack of their own.
     layers = np.minimum(layers, facts.most_slack_layers)
     waiting_slack = (1 - layers / np.maximum(1, layers_in_flight)) * (facts.in_flight_slack - facts.allocator_slack)
+    held_blocks = np.minimum(facts.held_blocks_per_layer * layers_in_flight, facts.most_held_blocks)
     slack = (
         facts.state_slack * state
         + facts.allocator_slack * sum(transient.values())
         + waiting_slack * transient["activations"]
         + facts.logits_slack * transient["logits"]
-        + gathered_bytes * np.minimum(facts.held_blocks_per_layer * layers_in_flight, facts.most_held_blocks)
+        + _gathered_stream_bytes(batch) * held_blocks
     )
     parts |= transient | {"working_buffers": transient["working_buffers"] + resting + frozen_working}
     allocated = np.asarray(sum(parts.values()))
@@ -113,6 +105,31 @@ def _host_bytes(batch: PlanBatch, ranks: Array) -> Array:
     return np.asarray(counts @ state + activations + frozen)
 
 
+def _gathered_stream_bytes(batch: PlanBatch) -> Array:
+    """One micro-batch's residual stream after the all-gather of sequence parallelism, or 0 without that."""
+    plans = batch.plans
+    return np.where((plans.tp > 1) & (plans.sequence_parallel > 0), batch.blocks.output_bytes[0] * plans.tp, 0)
+
+
+def _resting_bytes(batch: PlanBatch, counts: Array) -> Array:
+    """The stack's standing buffers: its workspace, and those for all-gathers and for the pipeline's receives."""
+    facts = batch.work.machine.stack.memory
+    resting = facts.workspace_gib * GIB + facts.gather_buffers * _gathered_stream_bytes(batch)
+    if facts.receive_buffers and batch.pipeline.pp > 1:
+        links = 2 * batch.pipeline.chunks - counts[:, :1] - counts[:, -1:]  # the two ends receive from one side
+        resting = resting + links * batch.micro_batches * batch.blocks.output_bytes[0]
+    return resting
+
+
+def _at_one_instant(batch: PlanBatch, counts: Array, parts: dict[str, Array]) -> dict[str, Array]:
+    """`parts` has the most that each ever holds. Under the Trainer and XLA, they do not all peak together."""
+    if batch.work.trainer:
+        return at_worst_instant(batch, batch.work.trainer, counts, parts)
+    if batch.work.machine.stack.memory.plans_buffers:
+        return _as_planned(batch, counts, parts)
+    return parts
+
+
 def _frozen_bytes(batch: PlanBatch) -> tuple[Num, Num]:
     """The weights of frozen models, and what their largest layer needs at work beyond one of the trained model."""
 
@@ -122,9 +139,10 @@ def _frozen_bytes(batch: PlanBatch) -> tuple[Num, Num]:
 
     weights: Num = 0.0
     working: Num = 0.0
-    for own in (own for model, own in frozen_batches(batch) if model.has_own_weights):
-        weights = weights + own.pipeline.rank_blocks[0] @ own.state["weights"]
-        working = np.maximum(working, at_work(own) - at_work(batch))
+    for model, own in frozen_batches(batch):
+        if model.has_own_weights:
+            weights = weights + own.pipeline.rank_blocks[0] @ own.state["weights"]
+            working = np.maximum(working, at_work(own) - at_work(batch))
     return weights, working
 
 

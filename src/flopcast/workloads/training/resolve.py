@@ -89,13 +89,7 @@ def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
         newest, stack = stack, load_stack(software, structs.replace(train, loss_chunks=loss_chunks), plan)
         stack = as_it_runs(stack, chip, train)
         library = stack.library
-    if stack.launch.release != newest.launch.release:
-        asked_for = "the whole loss" if loss_chunks == 1 else recipe.name
-        notes.assume(f"{stack.name} release", stack.launch.release, f"for {asked_for}")
-    elif stack.description != newest.description:
-        notes.assume(f"{stack.name} profile", stack.description)
-    if (pool_share := stack.memory.gpu_pool_share) < 1 and not chip.architecture.needs_xla:
-        notes.assume("memory pool", f"{pool_share:.0%} of the GPU", "software.memory.gpu_pool_share gives another")
+    _note_stack(stack, newest, chip, "the whole loss" if loss_chunks == 1 else recipe.name, notes)
     half_unit = chip.half_unit if recipe.weight else recipe.unit
     train = _from_checkpoint(train, model.checkpoint, stack, notes)
     written = structs.replace(job, train=train)
@@ -115,9 +109,7 @@ def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
     train = structs.replace(train, **tuned)
     runtime = _runtime(train, stack, chip, library, half_unit, _has_fused_loss(train, trainer))
     if trainer:
-        chunks = min(max(runtime.loss_chunks, trainer.loss_chunks(built.sizes, train.seq_len)), train.seq_len)
-        recomputes = "chunked_cross_entropy" in trainer.fused
-        runtime = structs.replace(runtime, loss_chunks=chunks, recomputes_logits=recomputes, exact_fp32=True)
+        runtime = _under_trainer(runtime, trainer, built, train.seq_len)
     work = Workload(
         model=built,
         model_type=model.model_type,
@@ -149,10 +141,21 @@ def set_up(job: Job, gpus: int, notes: Notes) -> Setup:
     return Setup(work, resolved, train, model.name, notes, calibration, dataset)
 
 
+def _note_stack(stack: Stack, newest: Stack, chip: Chip, asked_for: str, notes: Notes) -> None:
+    """`asked_for` is the setting for which the job may have got an older release than the `newest`."""
+    if stack.launch.release != newest.launch.release:
+        notes.assume(f"{stack.name} release", stack.launch.release, f"for {asked_for}")
+    elif stack.description != newest.description:
+        notes.assume(f"{stack.name} profile", stack.description)
+    if (pool_share := stack.memory.gpu_pool_share) < 1 and not chip.architecture.needs_xla:
+        notes.assume("memory pool", f"{pool_share:.0%} of the GPU", "software.memory.gpu_pool_share gives another")
+
+
 def _runtime(train: Train, stack: Stack, chip: Chip, library: Library, half_unit: str, fused_loss: bool) -> Runtime:
     kernels, in_fp8 = stack.kernels, train.attention_dtype == "fp8"
     if in_fp8 and "fp8" not in chip.peak_flops_s:
         raise InputError(f"train.attention_dtype: {chip.name} has no fp8 units; leave it out.")
+    eager_padding: Literal["vocab", "nothing"] = "vocab" if kernels.pads_vocab else "nothing"
     return Runtime(
         device=Device(chip, repeats=math.inf),
         library=library,
@@ -169,10 +172,17 @@ def _runtime(train: Train, stack: Stack, chip: Chip, library: Library, half_unit
         fp4_time_ratio=kernels.fp4_time_ratio,
         expert_gap_s=kernels.expert_gap_s,
         split_attention_share=kernels.split_attention_share,
-        padded="all" if train.compiled else "vocab" if kernels.pads_vocab else "nothing",
+        padded="all" if train.compiled else eager_padding,
         misaligned_bf16_on_vector_units=kernels.misaligned_bf16_on_vector_units,
         fused_softmax_keys=kernels.fused_softmax_keys,
     )
+
+
+def _under_trainer(runtime: Runtime, trainer: TrainerRun, model: Model, seq_len: int) -> Runtime:
+    """The Trainer's fused losses choose their own chunks, and its fp32 GEMMs run without TF32."""
+    chunks = min(max(runtime.loss_chunks, trainer.loss_chunks(model.sizes, seq_len)), seq_len)
+    recomputes = "chunked_cross_entropy" in trainer.fused
+    return structs.replace(runtime, loss_chunks=chunks, recomputes_logits=recomputes, exact_fp32=True)
 
 
 def _has_fused_loss(train: Train, trainer: TrainerRun | None) -> bool:
@@ -250,13 +260,7 @@ def _built(model: LoadedModel, train: Train, trainer: TrainerRun | None, notes: 
         train = structs.replace(train, target_len=sizes["target"])
     elif train.target_len:
         raise InputError(f"train.target_len: {model.name} is no encoder-decoder; leave it out.")
-    if train.capacity_factor and train.expert_imbalance:
-        raise InputError("train.capacity_factor: fixes every expert's load, so expert_imbalance cannot; give one.")
-    if built.has_experts and (train.capacity_factor or 1) < 1:
-        notes.warn("train.capacity_factor below 1 drops tokens, whose FLOPs still count towards mfu.")
-    if built.has_experts and not (train.capacity_factor or train.expert_imbalance):
-        # The resolved job leaves it out too, since the memory margin depends on whether the load is stated.
-        notes.assume("expert load", "even", "train.expert_imbalance gives another")
+    _check_expert_load(train, built, notes)
     adapters = None
     if train.lora_rank:
         sizes["lora"], adapters = train.lora_rank, _adapters(blocks, train, trainer, model)
@@ -291,6 +295,16 @@ def _adapters(blocks: tuple[Graph, ...], train: Train, trainer: TrainerRun | Non
     if adapters.modules and not any(adapters.covers(op) for block in blocks for op, _ in block.ops):
         raise InputError(f"train.lora_modules: {model.name} has no such projection; use train.lora_targets.")
     return adapters
+
+
+def _check_expert_load(train: Train, model: Model, notes: Notes) -> None:
+    if train.capacity_factor and train.expert_imbalance:
+        raise InputError("train.capacity_factor: fixes every expert's load, so expert_imbalance cannot; give one.")
+    if model.has_experts and (train.capacity_factor or 1) < 1:
+        notes.warn("train.capacity_factor below 1 drops tokens, whose FLOPs still count towards mfu.")
+    if model.has_experts and not (train.capacity_factor or train.expert_imbalance):
+        # The resolved job leaves it out too, since the memory margin depends on whether the load is stated.
+        notes.assume("expert load", "even", "train.expert_imbalance gives another")
 
 
 def _check_formats(train: Train, recipe: Recipe, stack: Stack, notes: Notes) -> None:

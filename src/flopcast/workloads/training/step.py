@@ -28,9 +28,8 @@ def rough_bound_s(batch: PlanBatch, ranks: Array) -> Array:
     counts, passes_s = pipeline.rank_blocks[ranks], blocks.forward_s + blocks.backward_s
     waiting_s = _stragglers_s(batch, counts @ passes_s)
     if np.count_nonzero(batch.plans.ep_overlap):
-        passes_s = passes_s - np.where(
-            batch.plans.ep_overlap, blocks.forward_hideable_s + blocks.backward_hideable_s, 0
-        )
+        hideable_s = blocks.forward_hideable_s + blocks.backward_hideable_s
+        passes_s = passes_s - np.where(batch.plans.ep_overlap, hideable_s, 0)
     busy_s = batch.micro_batches * (counts @ passes_s + batch.recomputed_share(ranks) * (counts @ blocks.recompute_s))
     if pipeline.schedule not in SPLIT_SCHEDULES:  # one micro-batch crosses the ranks ahead, there and back
         busy_s += pipeline.blocks_ahead[ranks] @ passes_s

@@ -96,7 +96,7 @@ def trainer_run(
     train: Train, half: str, facts: TrainerFacts, model_type: str, notes: Notes, *, is_sharded: bool
 ) -> TrainerRun:
     """PyTorch keeps gradients and moments in the type of their weights. DeepSpeed, and FSDP under autocast, differ."""
-    library = "deepspeed" if train.sharding_library == "deepspeed" else train.sharding_library if is_sharded else None
+    library = train.sharding_library if is_sharded or train.sharding_library == "deepspeed" else None
     trained = str(train.lora_dtype if train.lora_rank else train.weight_dtype)
     is_cast_whole = library == "deepspeed" or bool(library and train.autocast)
     if library == "deepspeed":

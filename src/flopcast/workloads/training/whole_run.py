@@ -13,7 +13,7 @@ from msgspec import structs
 
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
-from flopcast.base.num import GIB, KWH_J
+from flopcast.base.num import DAY_S, GIB, HOUR_S, KWH_J
 from flopcast.cost.energy import Activity, energy_j
 from flopcast.cost.rows import Row
 from flopcast.job.facility import pue_of
@@ -30,7 +30,6 @@ RESTART_S = 600.0  # a judgement: to notice, replace a node, start again and loa
 NODE_STORAGE_GB_S, MOST_STORAGE_GB_S = 2.0, 2000.0  # a judgement, up to what Llama 3's file system sustained
 POOR_GOODPUT, HOPELESS_GOODPUT = 0.7, 0.001
 _WAY_OUT = "Check system.gpu_mtbf_hours, restart_s and storage_gb_s, and train.checkpoint_interval_s."
-DAY_S = 86_400.0
 _FAILURE_FIELDS = (
     *("system.gpu_mtbf_hours", "system.restart_s", "system.storage_gb_s"),
     *("train.checkpoint_interval_s", "train.checkpoint_write_s"),
@@ -86,17 +85,17 @@ def whole_run(
     if shares["training"] + shares.get("checkpoints", 0.0) < HOPELESS_GOODPUT:
         notes.warn(f"The run never finishes, so it has no days: failures undo nearly all of its work. {_WAY_OUT}")
         return job, {"goodput": shares["training"]}
-    if shares["training"] < POOR_GOODPUT and training_s > DAY_S / 24:
+    if shares["training"] < POOR_GOODPUT and training_s > HOUR_S:
         notes.warn(f"Only {shares['training']:.0%} of the run's time trains. {_WAY_OUT}")
     wall_s = training_s / shares["training"]
-    gpu_hours, price = wall_s / 3600 * work.machine.cluster.gpus, system.usd_per_gpu_hour
+    gpu_hours, price = wall_s / HOUR_S * work.machine.cluster.gpus, system.usd_per_gpu_hour
     steps = wall_s * (shares["training"] + shares.get("lost_work", 0.0)) / step_s
     activity = Activity(*(steps * time_s for time_s in step_activity(tasks, breakdown_s["optimizer"])))
     return job, {
         **failures,
         "steps": math.ceil(round(run_steps, 6)),
         "tokens": round(tokens),
-        "hours": wall_s / 3600,
+        "hours": wall_s / HOUR_S,
         "days": wall_s / DAY_S,
         "goodput": shares["training"],
         "run_breakdown_days": {part: share * wall_s / DAY_S for part, share in shares.items()},
@@ -123,7 +122,7 @@ def _precomputing_s(setup: Setup, tasks: Tasks, run_tokens: float, notes: Notes)
         return 0.0
     steps = (setup.dataset.epoch_tokens or run_tokens) / setup.work.step_tokens
     time_s = steps * frozen_passes_s(tasks.batch, precomputed=True).item()
-    notes.assume("precomputing the reference", f"{time_s / 3600:.3g} hours of the run", "in the same micro-batches")
+    notes.assume("precomputing the reference", f"{time_s / HOUR_S:.3g} hours of the run", "in the same micro-batches")
     return float(time_s)
 
 
@@ -148,14 +147,14 @@ def _with_failures(
             notes.assume("system.storage_gb_s", f"{NODE_STORAGE_GB_S:g} a node, up to {MOST_STORAGE_GB_S:g} in all")
         system, write_s = structs.replace(system, storage_gb_s=rate_gb_s), size_bytes / rate_gb_s / 1e9
 
-    reliability = Reliability(mtbf_hours * 3600 / gpus, write_s, restart_s)
+    reliability = Reliability(mtbf_hours * HOUR_S / gpus, write_s, restart_s)
     if train.checkpoint_interval_s is None:
         notes.assume("checkpoint interval", "the best")
     steps = max(1, round((train.checkpoint_interval_s or reliability.best_interval_s()) / step_s))
     interval_s = min(steps * step_s, training_s)
     shares = reliability.shares(interval_s)
     figures: PredictionFields = {
-        "mtbf_hours": reliability.mtbf_s / 3600,
+        "mtbf_hours": reliability.mtbf_s / HOUR_S,
         "failures": training_s / shares["training"] / reliability.mtbf_s,
         "checkpoint_gib": size_bytes / GIB,
         "checkpoint_write_s": write_s,

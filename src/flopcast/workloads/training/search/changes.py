@@ -48,7 +48,9 @@ def described(changes: Sequence[Change]) -> str:
 
 
 def _as_typed(value: object) -> str:
-    return "null" if value is None else ",".join(value) if isinstance(value, list) else str(value).lower()
+    if value is None:
+        return "null"
+    return ",".join(value) if isinstance(value, list) else str(value).lower()
 
 
 def freed_fields(plan: Plan) -> list[Change]:
