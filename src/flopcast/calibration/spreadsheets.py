@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
+from msgspec import Struct
+
 from flopcast.base.errors import InputError, quoted, unknown
 from flopcast.base.notes import Notes
 from flopcast.hardware.devices import catalogue_part
@@ -173,7 +175,7 @@ def _path_of(column: str) -> str | None:
 
 @cache
 def _short_names() -> dict[str, str]:
-    forecasts = (Prediction, ServingPrediction, RlPrediction, *KernelPrediction.__subclasses__())
+    forecasts: list[type[Struct]] = [Prediction, ServingPrediction, RlPrediction, *KernelPrediction.__subclasses__()]
     results = {key for record in forecasts for key in record.__struct_fields__ if "_" in key}
     names = {key: f"measured.{key}" for key in (*sorted(results), "oom", "fits", "mfu", "days", "stages")}
     for section, record in (("system", System), ("train", Train), ("plan", Plan)):
