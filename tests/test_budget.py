@@ -115,6 +115,7 @@ def test_memory_that_binds_is_said():
     assert "No larger model fits" in found.warnings[0]
 
 
+@pytest.mark.slow
 def test_serving_favours_a_smaller_model_within_the_budget():
     found = flopcast.plan_budget(NODE, days=3, served_tokens="1T", top=2)
     best, other = found.plans[0], found.compute_optimal

@@ -167,6 +167,7 @@ def test_a_bad_calibration_is_refused(given, message):
 
 
 @pytest.mark.parametrize(("suite", "stack"), [("ultrascale", "nanotron"), ("llm-foundry", "fsdp")])
+@pytest.mark.slow
 def test_five_runs_bring_a_stack_that_was_never_fitted_within_five_percent(shared, suite, stack):
     unfitted, table = {}, ""
     for line in (ROOT / f"software/profiles/{stack}.toml").read_text().splitlines():

@@ -126,7 +126,7 @@ def test_an_unmeasured_plan_wins_only_if_it_is_clearly_faster(batch, is_clear):
 
 
 def test_a_stage_below_a_measured_one_needs_no_warning():
-    assert predict(job(software="torchtitan", dp=8, zero=2)).warnings == []
+    assert predict(job(software="torchtitan", dp=8, zero=2, dp_overlap=True)).warnings == []
 
 
 def gains_passed_over(raws, flags):
@@ -136,6 +136,7 @@ def gains_passed_over(raws, flags):
     return [free.step_time_s / fixed.step_time_s - 1 for free, fixed in plain]
 
 
+@pytest.mark.slow
 def test_a_near_tie_goes_to_the_simpler_plan():
     sizes = [(gpus, batch) for gpus in (16, 32, 64) for batch in (128, 256, 512)]
     raws = [job("qwen3-32b", "b200", system={"gpus": gpus}, train={"global_batch": n}) for gpus, n in sizes]
@@ -198,6 +199,7 @@ def memory_runs(shared, suite):
     return [(predict(case["job"]), case["measured"].get("oom", False)) for case in cases]
 
 
+@pytest.mark.slow
 def test_at_most_one_in_twenty_measured_plans_with_the_margin_ran_out_of_memory(shared):
     """The accuracy page counts these runs by verdict, so its table is held here too."""
     rows = {row["Sweep"].split(",")[0]: row for row in table_under("docs/accuracy.md", "The memory margin")}
