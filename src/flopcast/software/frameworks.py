@@ -47,7 +47,6 @@ class Framework(Facts, frozen=True, kw_only=True):
     update_s: float = 0.0  # host time of each optimizer step: splitting its batch, and fetching its norm and metrics
     offload_ratio: float = 1.0  # the time of its copies to and from the host, over that of pinned memory
     multi_node_step_s: float = 0.0  # added to each step of an engine that spans nodes: Ray's RPCs and plain NCCL
-    adapter_unit_s: float = 0.0  # host time for a pass through one LoRA matrix, where each is an FSDP unit of its own
     sync_tensor_s: float = 0.0  # host time to convert, hand over and load one tensor of a checkpoint
     switch_s: float  # a step's fixed time for the engine to sleep and wake, and for both sides to empty their caches
     reward_s: float  # for each rollout: a rule-based reward, its advantage, and the driver's copies

@@ -239,6 +239,7 @@ class TrainerFacts(Facts, frozen=True, kw_only=True):
 
     keeps_frozen_gradients: bool = False  # a sharded frozen layer's input and its gradient last until the pass ends
     gather_hook_s: float = 0.0  # host time under ZeRO 3, for each weight tensor and pass
+    adapter_unit_s: float = 0.0  # host time for a pass through one LoRA matrix, where each is an FSDP unit of its own
     sharding: dict[str, dict[str, Any]] = field(default_factory=dict)  # by library: the keys that it overrides
 
     def defaults(self, train: Train, half: str) -> dict[str, Any]:

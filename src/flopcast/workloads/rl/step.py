@@ -44,7 +44,7 @@ class Training(NamedTuple):
         none, framework = np.zeros_like(policy.forward_s), loop.framework
 
         def pass_s(gpu_s: Array, adapter_units: Array) -> Array:
-            return np.maximum(framework.trainer_ratio * gpu_s, framework.adapter_unit_s * adapter_units)
+            return np.maximum(framework.trainer_ratio * gpu_s, self.trainer.adapter_unit_s * adapter_units)
 
         host_s = loop.updates * framework.update_s
         return {

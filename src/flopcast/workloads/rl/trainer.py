@@ -66,7 +66,7 @@ class Trainer:
 
     def __init__(self, loop: Loop, gpus: int, *, is_strict: bool) -> None:
         self.loop, self.gpus, self.setup = loop, gpus, _set_up(loop, gpus)
-        self.work = self.setup.work
+        self.work, self.adapter_unit_s = _apart_from_adapter_units(self.setup.work)
         try:
             self._plans = _legal_plans(self.work, loop.job.plan, is_strict=is_strict)
         except InputError as refusal:
@@ -156,12 +156,17 @@ class Trainer:
         return Passes(*found)
 
     def _adapter_units(self, plans: Plans, batches: Packed) -> tuple[Array, Array]:
-        """FSDP1 cannot mix frozen and trained weights in a unit, so verl and PEFT wrap each LoRA matrix on its own."""
-        train = self.setup.train
-        is_wrapped = train.lora_rank and self.loop.rl.trainer == "fsdp" and train.sharding_library == "fsdp"
-        units = _trained_tensors(self.work.model) if is_wrapped and self.gpus > 1 else 0
+        units = _trained_tensors(self.work.model) if self.setup.train.lora_rank and self.gpus > 1 else 0
         each_pass, passes = np.where(plans.zero >= 2, units, 0), np.where(plans.uses("recompute", "full"), 3, 2)
         return each_pass * batches.scoring.number, each_pass * passes * batches.update.number * self.loop.updates
+
+
+def _apart_from_adapter_units(work: Workload) -> tuple[Workload, float]:
+    """A step adds the host's time for each unit itself, since the reference has none and `trainer_ratio` spares it."""
+    if not (run := work.trainer):
+        return work, 0.0
+    without = structs.replace(run, facts=structs.replace(run.facts, adapter_unit_s=0.0))
+    return structs.replace(work, trainer=without), run.facts.adapter_unit_s
 
 
 def _trained_tensors(model: Model) -> int:

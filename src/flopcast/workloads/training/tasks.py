@@ -72,11 +72,9 @@ class Tasks:
             backward_s = np.maximum(backward_s, backward_link_s - blocks.recompute_s)
 
         self.without_zero_s = forward_s, backward_s
-        if batch.work.trainer and (hook_s := batch.work.trainer.facts.gather_hook_s):
-            tensors = np.array([[len(block.weights)] for block in batch.work.model.blocks])
-            hooks_s = np.where(plans.zero == 3, tensors * hook_s, 0.0)
-            forward_s = np.asarray(smooth_max(forward_s, hooks_s))
-            backward_s = smooth_max(backward_s + blocks.recompute_s, 2 * hooks_s) - blocks.recompute_s
+        if hooks_s := _sharding_hooks_s(batch):
+            forward_s = np.asarray(smooth_max(forward_s, hooks_s[0]))
+            backward_s = smooth_max(backward_s + blocks.recompute_s, hooks_s[1]) - blocks.recompute_s
 
         # Per block, with the part of ZeRO's communication that each pass waits for.
         backward = split(dp_s["each backward"], backward_busy_s, prefetch)
@@ -108,6 +106,20 @@ class Tasks:
     def hidden_gather_s(self, counts: Array) -> Array:
         """How long the step's first forward pass must wait in all for these blocks' weights."""
         return np.asarray(counts @ self.gather.overlapped_s)
+
+
+def _sharding_hooks_s(batch: PlanBatch) -> tuple[Array, Array] | None:
+    """The host's time to gather a block's weights one by one, in the forward pass and in the backward pass."""
+    work, plans = batch.work, batch.plans
+    if work.trainer and (hook_s := work.trainer.facts.gather_hook_s):
+        tensors = np.array([[len(block.weights)] for block in work.model.blocks])
+        pass_s = np.where(plans.zero == 3, tensors * hook_s, 0.0)
+        return pass_s, 2 * pass_s
+    if work.trainer and work.train.lora_rank and (unit_s := work.trainer.facts.adapter_unit_s):
+        units = np.array([[sum(not weight.frozen for weight in block.weights)] for block in work.model.blocks])
+        pass_s = np.where((plans.zero >= 2) & (plans.replicas > 1), units * unit_s, 0.0)
+        return pass_s, np.where(plans.uses("recompute", "full"), 2, 1) * pass_s
+    return None
 
 
 def _host_link_s(batch: PlanBatch) -> tuple[Array, Array]:
