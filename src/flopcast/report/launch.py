@@ -11,6 +11,7 @@ from flopcast.report.text import (
     figure,
     joined,
     keyed_table,
+    listing,
     paragraph,
     printable,
     stacked,
@@ -41,14 +42,11 @@ def improvement_text(found: Any) -> str:
             rows.append([name, *(_shown(value, "-") for value in values)])
     figures = [_figures(result, found.present) for result in results]
     rows += [[name, *(column.get(name, "-") for column in figures)] for name in max(figures, key=len)]
-    fixes = [
-        _changes(getattr(fix, "changes", ()), f"Settings for change {rank}")
-        for rank, fix in enumerate(found.fixes or [], 1)
-    ]
+    fixes = [_fix_settings(getattr(fix, "changes", ()), rank) for rank, fix in enumerate(found.fixes or [], 1)]
     present = f"{_TITLE}\n{table(rows, '<' + '>' * len(results))}"
     in_brief = keyed_table([{_TITLE: name} | each for name, each in zip(rows[0][1:], figures, strict=True)], _TITLE)
     return joined(
-        stacked(paragraph(improvement_verdict(found)), detail(present, in_brief)),
+        stacked(paragraph(improvement_verdict(found)), detail(present, "" if any(fixes) else in_brief)),
         _changes(found.changes, "Settings to change"),
         *fixes,
     )
@@ -93,14 +91,29 @@ def improvement_verdict(found: Any) -> str:
     return f"The best plan has {found.speedup:.2f}x {what} ({found.speedup - 1:+.0%}).{doubt}"
 
 
+def _fix_settings(changes: Sequence[Any], rank: int) -> str:
+    """In brief, only the first fix's, without their present values."""
+    title = f"Settings for change {rank}"
+    if rank > 1 or not changes:
+        return detail(_changes(changes, title))
+    settings = [
+        f"no {change.setting}" if change.best is None else f"{change.setting}={_to_paste(change.best)}"
+        for change in changes
+    ]
+    return detail(_changes(changes, title), f"{title}\n{listing(settings, '  ', indent=2)}")
+
+
+def _to_paste(value: Any) -> str:
+    return shlex.quote(_shown(value, "")) if isinstance(value, str) else _shown(value, "")
+
+
 def _changes(changes: Sequence[Any], title: str) -> str:
     if not changes:
         return ""
     lines, width = [title], min(max(len(change.setting) for change in changes), WIDTH - 30)
     for change in changes:
-        before, after = _shown(change.present, ""), _shown(change.best, "")
+        before, after = _shown(change.present, ""), _to_paste(change.best)
         before = before if len(before) <= _MOST_VALUE_CHARS else before[: _MOST_VALUE_CHARS - 3] + "..."
-        after = shlex.quote(after) if isinstance(change.best, str) else after
         if change.best is None:
             action = "remove"
         elif change.best is True and not before and change.setting.startswith("-"):

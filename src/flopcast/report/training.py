@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -62,6 +63,7 @@ _USEFUL_PARTS = ("matmul", "attention")
 _MEMORY_PARTS = {"optimizer": "optimizer state", "activations": "activations in flight"}
 _BAR_WIDTH, _LEAST_SHOWN = 28, 0.0005
 _SMALL_MEMORY_GIB = 4
+_SCREEN_LINES = 30
 _NOTABLE = 0.05  # failures or a memory margin that cost this share of the time are more than a detail
 
 
@@ -78,10 +80,7 @@ def plan_text(result: Prediction, title: str, assumed: Sequence[str]) -> str:
 def search_text(found: SearchResult, of_file: str = "") -> str:
     """`of_file` compares the winner with a launch configuration's own plan, which matters more than the runners-up."""
     if found.closest:
-        verdict = paragraph(f"No layout fits in memory ({found.layouts:,} tried).")
-        return prediction_text(
-            found.closest, "Closest", verdict, _fixes(found.fixes or [], found.closest.gpu_name), of_file
-        )
+        return _no_fit_text(found.closest, found.layouts, found.fixes or [], of_file)
     best = found.plans[0]
     counts = f"Best of {found.layouts:,} layouts, of which {found.fitting:,} fit (searched in {found.seconds:.1f} s)"
     answer = _answer(best, "Winner")
@@ -95,12 +94,27 @@ def search_text(found: SearchResult, of_file: str = "") -> str:
     return joined(heading(best), of_file, answer, detail(ranking) if of_file else ranking, *_details(best))
 
 
-def _fixes(fixes: Sequence[Fix], gpu_name: str) -> str:
+def _no_fit_text(closest: Prediction, layouts: int, fixes: Sequence[Fix], of_file: str) -> str:
+    """In brief, it has as many of the fixes as fit a screen, and no times of a plan that would not run."""
+    has_settings = any(getattr(fix, "changes", ()) for fix in fixes)  # of a file, which stand for the job's fields
+    verdict = paragraph(f"No layout fits in memory ({layouts:,} tried).")
+    plan = detail(_answer(closest, "Closest"), "\n".join(_memory_lines(closest, "Closest")))
+    whole = _fixes(fixes, len(fixes), closest.gpu_name, has_fields=True)
+    for shown in range(max(1, len(fixes)), 0, -1):
+        changes = detail(whole, _fixes(fixes, shown, closest.gpu_name, has_fields=not has_settings))
+        text = joined(heading(closest), verdict, changes, of_file, plan, *_details(closest))
+        if len(brief(text).splitlines()) < _SCREEN_LINES:  # the last line tells of --details
+            break
+    return text
+
+
+def _fixes(fixes: Sequence[Fix], shown: int, gpu_name: str, *, has_fields: bool) -> str:
     """GPU time is compared only on the job's own kind of GPU, since another has another price."""
     if not fixes:
         return paragraph("Nor does a nearby job. Try another stack (--software), or a smaller model.")
-    lines = ["Changes that fit, cheapest first (--set FIELD=VALUE makes one)"]
-    for rank, fix in enumerate(fixes, 1):
+    hint = " (--set FIELD=VALUE makes one)" if has_fields else ""
+    lines = [f"Changes that fit, cheapest first{hint}"]
+    for rank, fix in enumerate(fixes[:shown], 1):
         cost = [
             *([f"{fix.relative_cost:.2f}x the GPU time"] if fix.gpu_name == gpu_name else []),
             f"{figure(fix.step_time_s)} s a step",
@@ -108,7 +122,10 @@ def _fixes(fixes: Sequence[Fix], gpu_name: str) -> str:
             *([] if fix.cost_usd is None else [dollars(fix.cost_usd)]),
             *([] if fix.host_memory_gib is None else [f"{fix.host_memory_gib:,.0f} GiB of host memory a node"]),
         ]
-        lines += [paragraph(fix.change, f"{rank:>3}", 5), listing(cost, ", ", indent=5)]
+        change = fix.change if has_fields else re.sub(r" \(\w+\.\w+=.*\)", "", fix.change)
+        lines += [paragraph(change, f"{rank:>3}", 5), listing(cost, ", ", indent=5)]
+    if shown < len(fixes):
+        lines.append(f"     and {len(fixes) - shown} more, which --details lists")
     return "\n".join(lines)
 
 
@@ -248,13 +265,13 @@ def _figure_lines(result: Prediction) -> Iterator[str]:
     yield from _memory_lines(result)
 
 
-def _memory_lines(result: Prediction) -> Iterator[str]:
+def _memory_lines(result: Prediction, label: str = "Memory") -> Iterator[str]:
     headroom = f", plus {gib:g} of headroom," if (gib := result.job.system.headroom_gib) else ""
     fits_gpu = result.fits or (result.overflows_host and result.free_gib >= (gib or 0))
     verdict = "TIGHT" if result.memory_is_tight else "fits" if fits_gpu else "DOES NOT FIT"
     needs = f"needs {_gib(result.needed_gib, result)}{headroom} of {_gib(result.usable_memory_gib, result)} GiB a GPU"
     needs += f" for the worst batch, of {tokens:,} tokens" if (tokens := result.worst_batch_tokens) else ""
-    yield paragraph(f"{verdict}: {needs}", "Memory", 9)
+    yield paragraph(f"{verdict}: {needs}", label, 9)
     if result.host_memory_gib is not None:
         host = f"needs {result.host_memory_gib:,.0f} of {result.usable_host_memory_gib:,.0f} GiB a node"
         host = f"DOES NOT FIT: {host}; system.host_memory_gb gives yours" if result.overflows_host else host
