@@ -124,3 +124,36 @@ def test_a_dpo_file_that_does_not_fit_is_offered_what_its_own_card_can_run():
     text = "model_name_or_path: Qwen/Qwen3-4B\nstage: dpo\nbf16: true\ncutoff_len: 2048\nper_device_train_batch_size: 1"
     fixes = improve_launch(text, {"system.gpu": "3060"}).fixes
     assert any(fix.gpu_name == "rtx-3060" and fix.job.train.frozen_dtype == "nf4" for fix in fixes)
+
+
+def test_a_file_that_does_not_fit_is_answered_on_one_screen_with_the_first_fix_in_its_own_keys(tmp_path):
+    (file := tmp_path / "tune.yml").write_text(AXOLOTL.replace("0.6B", "8B"))
+    short, whole = (
+        CliRunner().invoke(flopcast, ["search", str(file), "--gpu", "a10g", *flags]).stdout
+        for flags in ([], ["--details"])
+    )
+    assert len(short.splitlines()) <= 30 and "DOES NOT FIT" in short
+    assert re.search(r"Settings for change 1\n[^:]* lora_r=16", short) and "Settings for change 2" not in short
+    assert "Settings for change 2" in whole and "train.lora_rank=16" in whole
+
+
+@pytest.mark.parametrize("more", ["", "rl: dpo\nsample_packing: false", "reward_model: true\nsample_packing: false"])
+def test_a_dataset_and_its_objective_widen_the_range_without_a_warning(more):
+    text = AXOLOTL.replace("sample_packing: true", "adapter: lora\nlora_r: 8") + more
+    full, uneven = (
+        import_launch(each, {"system.gpu": "a100", **fields}).forecast()
+        for each, fields in ((text.removesuffix(more), {}), (text, {"train.lengths": "300"}))
+    )
+    assert not uneven.warnings and any(note.startswith("likely range: wider") for note in uneven.assumed)
+    assert uneven.step_time_range_s[1] / uneven.step_time_s > full.step_time_range_s[1] / full.step_time_s
+
+
+def test_fsdp_1_waits_for_the_host_at_each_lora_matrix_of_a_short_micro_batch():
+    def step_s(library, zero=3):
+        train = {"seq_len": 256, "global_batch": 2, "lora_rank": 16, "sharding_library": library}
+        plan = {"dp": 2, "micro_batch": 1, "zero": zero, "recompute": "full"}
+        return predict({"model": "llama-3-8b", "system": {"gpu": "h100"}, "train": train, "plan": plan}).step_time_s
+
+    # Two matrices for each of 7 projections in 32 layers, in three passes, at the 1.1 ms of verl's logs.
+    assert step_s("fsdp") == pytest.approx(2 * 7 * 32 * 3 * 1.1e-3, rel=0.1)
+    assert max(step_s("fsdp2"), step_s("fsdp", zero=0)) < step_s("fsdp") / 2

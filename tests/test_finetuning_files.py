@@ -185,9 +185,12 @@ def test_max_samples_limits_the_rows_of_a_file_of_lengths(tmp_path):
 
 @pytest.mark.parametrize(("images", "is_asked"), [(None, True), (1, False)])
 def test_a_vision_model_without_images_is_said_to_train_on_text(images, is_asked):
+    """Axolotl reads images only if the file names a processor."""
     fields = {"system.gpu": "h100", "train.images": images}
-    warnings = import_launch("base_model: Qwen/Qwen2.5-VL-7B-Instruct\nsequence_len: 4096", fields).warnings
-    assert any("train.images" in warning for warning in warnings) == is_asked
+    text = "base_model: Qwen/Qwen2.5-VL-7B-Instruct\nsequence_len: 4096\n"
+    with_processor, without = (import_launch(text + more, fields) for more in ("processor_type: AutoProcessor", ""))
+    assert any("train.images" in warning for warning in with_processor.warnings) == is_asked
+    assert any(note.startswith("train.images: none") for note in without.assumed) == is_asked and not without.warnings
 
 
 def test_the_trainer_runs_a_vision_model_with_its_images():
@@ -376,3 +379,51 @@ def test_a_built_in_name_is_changed_for_another():
         change.best for change in improve_launch(text, {"system.gpu": "h100"}).changes if "deep" in change.setting
     ]
     assert name in ("zero0", "zero1", "zero2")
+
+
+def warnings_of(text, **fields):
+    return " ".join(import_launch(text, {"system.gpu": "h100", **fields}).warnings)
+
+
+@pytest.mark.parametrize(
+    ("more", "wanted"),
+    [
+        ("min_sample_len: 8\ncurriculum_sampling: true\nrelora: true\nquantize_moe_experts: true", {}),
+        ("model_quantization_config: Mxfp4Config\nmodel_quantization_config_kwargs: {dequantize: true}", {}),
+        ("optimizer: adamw_torch_4bit", {"optimizer_dtype": "int8"}),
+        ("attn_implementation: flex_attention\nflex_attn_compile_kwargs: {mode: default}", {"attention": "flash"}),
+        ("fused_attn_kernel: true", {"fused_kernels": ["lora", "rope"]}),
+        ("use_ray: true\nray_num_workers: 4", {"gpus": 4, "global_batch": 4}),
+        ("use_ray: false\nray_num_workers: 1\nexpert_parallel_size: 1", {"gpus": 1}),
+    ],
+)
+def test_keys_that_are_modelled_or_have_no_cost_do_not_warn(more, wanted):
+    assert not warnings_of(AXOLOTL + QLORA + more)
+    assert_reads(AXOLOTL + QLORA + more, wanted)
+
+
+@pytest.mark.parametrize(
+    ("more", "named"),
+    [
+        ("optimizer: muon", "optimizer=muon."),
+        ("optimizer: adamw_torch_4bit", "optimizer=adamw_torch_4bit."),  # a byte for each weight of the whole model
+        ("use_eaft: true\neaft_k: 20", "memory: use_eaft=True."),
+        (QLORA + "lora_target_modules: [q_proj, k_proj, v_proj, o_proj, up_proj, in_proj]", "'in_proj' in lora_target"),
+    ],
+)
+def test_a_key_that_has_a_cost_and_is_not_modelled_is_named(more, named):
+    assert named in warnings_of(AXOLOTL + more)
+
+
+@pytest.mark.parametrize(
+    "text", [FACTORY + "use_galore: true", FACTORY + "use_asft_loss: true", AXOLOTL + "expert_parallel_size: 4"]
+)
+def test_a_key_that_would_change_the_answer_grossly_is_refused(text):
+    with pytest.raises(InputError, match="not modelled; remove the key"):
+        read(text)
+
+
+def test_bitsandbytes_skips_the_experts_of_a_checkpoint_that_is_named_for_its_16_bits():
+    text = AXOLOTL.replace(MODEL, "someone/Tuned-BF16") + QLORA
+    assert read(text, {"model": "qwen3-30b-a3b"}).get("frozen_dtype") is None
+    assert read(text + "llama4_linearized_experts: true", {"model": "qwen3-30b-a3b"})["frozen_dtype"] == "nf4"

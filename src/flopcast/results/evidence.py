@@ -48,6 +48,7 @@ class MeasuredRuns(NamedTuple):
     most_gpus: int = 0
     is_fitted: bool = True  # false for a profile that no published run stands behind
     feature_factor: float = 2.0  # on the error, for a feature that no run used
+    routine: Collection[str] = ()  # features that all jobs of a kind have, so that a warning would be no news
 
     def calibrated_error(self, used: Collection[str], ranges: str, notes: Notes, gpus: int = 1) -> float | None:
         """The error of the user's own runs, if they used all the job's features on at least half as many GPUs."""
@@ -67,7 +68,10 @@ class MeasuredRuns(NamedTuple):
         is_measured = own or self.is_fitted
         if is_measured and (new := self.unmeasured(used)):
             error *= self.feature_factor if self.is_fitted else 1.0
-            uncovered.append(f" with {' or '.join(new)}")
+            if routine := [name for name in new if name in self.routine]:
+                notes.assume("likely range", "wider", f"no measured run has {' or '.join(routine)}")
+            if rare := [name for name in new if name not in routine]:
+                uncovered.append(f" with {' or '.join(rare)}")
         if gpus > 2 * (most_gpus := max(self.most_gpus, own.most_gpus if own else 0)) > 0:
             error += ERROR_PER_DOUBLING * math.log2(gpus / most_gpus)
             uncovered.append(f" on more than {most_gpus:,} GPUs")

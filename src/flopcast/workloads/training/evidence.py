@@ -27,6 +27,9 @@ FASTEST_KERNELS = 0.9  # of their forecast time, on a chip whose kernels have be
 FEATURE_FACTOR = 1.5  # on the error, for a feature that no run of the stack used; a judgement
 HOST_ERROR = 0.5  # of the time that the GPU waits for the host, since CPUs differ; a judgement
 NEW_MOE_ERROR = 0.3  # for an MoE on a stack whose measured runs are all dense; a judgement
+UNEVEN = "examples of uneven length"
+# Any dataset has the first, and the others run the measured kernels under another loss.
+_ROUTINE = (UNEVEN, "dpo", "kto", "reward", "a head that does not decode")
 _COMMUNICATION = ("tensor_parallel", "context_parallel", "expert_parallel", "data_parallel", "pipeline_sends")
 
 
@@ -52,7 +55,7 @@ def features(work: Workload, plan: Plans, breakdown_s: Mapping[str, float]) -> l
         **plan_features(plan.scalars()),
         **dict.fromkeys(work.model.traits, True),
         "LoRA": work.frozen_bytes is not None,
-        "examples of uneven length": work.batching is not None,
+        UNEVEN: work.batching is not None,
         str(work.train.objective): work.train.objective not in (None, "causal"),
         "whole CUDA graphs of an MoE": work.model.has_experts and work.train.cuda_graphs is True,
         "all-gather dispatch": work.train.moe_dispatch == "all-gather" and plan.ep[0] > 1,
@@ -129,7 +132,7 @@ def step_time_range_s(
     is_fitted = bool(evidence.architectures or evidence.step_time_error)
     measured = _with_lower_stages(evidence.features)
     runs = MeasuredRuns(
-        stack.name, measured, evidence.architectures, own, evidence.most_gpus, is_fitted, FEATURE_FACTOR
+        stack.name, measured, evidence.architectures, own, evidence.most_gpus, is_fitted, FEATURE_FACTOR, _ROUTINE
     )
     if not own:
         _warn_of_caveats(work, notes)

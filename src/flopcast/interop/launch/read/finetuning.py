@@ -82,7 +82,12 @@ def _read_objective(keys: Keys, draft: Draft) -> str:
 
 def _read_optimizer(keys: Keys, draft: Draft, library: str | None) -> None:
     options = keys.options
+    has_4_bits = options.word(keys.names("optimizer")).endswith("4bit")
     chosen = keys.nearest("optimizer") or {}
+    if chosen and has_4_bits:
+        draft.notes.assume("Adam's moments", "in 8 bits", "4 bits would save a byte for each trained weight")
+        if "lora_rank" not in draft.job["train"]:
+            options.unread(*keys.names("optimizer").split())
     if library == "deepspeed" and options.nearest("optimizer.type", {"adam": True, "adamw": True}):
         chosen = {"optimizer": "adam", "optimizer_kernel": "fused"}  # DeepSpeed's own takes the Trainer's place
     draft.put("train", **chosen)

@@ -18,7 +18,11 @@ def read_images(keys: Keys, draft: Draft) -> None:
         if keys.names("frozen_towers") != "-":
             draft.put("train", frozen_towers=keys.switch("frozen_towers"))
     elif (model := draft.model()) and any(encoder.name == "vision" for encoder in model.spec.encoders):
-        draft.notes.warn("The forecast is for text alone; if examples have images, give train.images and image_size.")
+        if keys.names("processor") != "-" and not keys.has("processor"):
+            draft.notes.assume("train.images", "none", "the file names no processor for them")
+        else:
+            way_out = "if examples have images, give train.images and image_size"
+            draft.notes.warn(f"The forecast is for text alone; {way_out}.")
 
 
 def read_data(keys: Keys, draft: Draft, objective: str) -> None:

@@ -41,6 +41,7 @@ def read_lora(keys: Keys, draft: Draft, stored: str | None, objective: str) -> N
         is_lora = keys.switch("lora")
     if is_lora is None and options.tool == "transformers" and (keys.get("rank", Signed) or "lora" in draft.program):
         is_lora = draft.notes.default("LoRA", None, True, "by the script's rank or its name")
+    keys.has("quantised_experts")
     is_4_bit = keys.switch("4_bit") or word_of(options.peek("adapter")) == "qlora"
     quantised = "nf4" if is_4_bit else "int8" if keys.switch("8_bit") else keys.nearest("bits")
     if not (is_lora or draft.is_given("train.lora_rank")):
@@ -49,7 +50,7 @@ def read_lora(keys: Keys, draft: Draft, stored: str | None, objective: str) -> N
             draft.need("train.lora_rank", None, "quantised weights train only under LoRA")
         return
     draft.need("train.lora_rank", keys.get("rank", Signed) or None)
-    if quantised and stored in ("half", None) and _leaves_experts_wide(keys, draft):
+    if quantised and stored in ("half", "bf16", None) and _leaves_experts_wide(keys, draft):
         way_out = "give --frozen-dtype for release 4, or in Axolotl set quantize_moe_experts"
         draft.notes.warn(
             f"Under transformers 5, bitsandbytes skips experts, so the weights count as 16 bits; {way_out}."
@@ -93,8 +94,9 @@ def _targets(keys: Keys, draft: Draft) -> dict[str, Any]:
     names = {name.rpartition(".")[2] for name in given or keys.word("modules").split(",")} - {""}
     modules = [module for module, spellings in MODULES.items() if names & set(spellings.split())]
     is_all = bool(names & {"all", "all-linear"})
-    if names - {"all", "all-linear", *" ".join(MODULES.values()).split()}:
-        keys.options.unread(*keys.names("modules").split())
+    if others := sorted(names - {"all", "all-linear", *" ".join(MODULES.values()).split()}):
+        key = keys.options.raw(keys.names("modules"))[0]
+        draft.notes.warn(f"Not modelled, and may affect speed or memory: {quoted(', '.join(others))} in {key}.")
     reaches_mlp, experts = True, []
     if not keys.gone and (loaded := draft.loaded_model()) and (model := loaded.build(training=True)).has_experts:
         experts = ["experts"] if _targets_stacked_experts(keys) else []

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from flopcast.base.errors import InputError
 from flopcast.interop.launch.draft import Draft
 from flopcast.interop.launch.finetuning import Keys
 from flopcast.interop.launch.options import Options, Words
@@ -16,6 +17,9 @@ from flopcast.job.schema import Degree, Length
 def read_sharding(keys: Keys, draft: Draft) -> str | None:
     """Returns the library that shards, if any does."""
     options = keys.options
+    if (keys.get("ep", Degree) or 1) > 1:
+        way_out = "remove the key for a forecast without it, or give `flopcast train` --software torchtitan and --ep"
+        raise InputError(f"{keys.names('ep')}: expert parallelism under the Trainer is not modelled; {way_out}.")
     launched = accelerate.kind_of(options)
     words = options.items("fsdp") or (["true"] if options.peek("fsdp") == Words() else [])
     is_fsdp = bool(set(words) - {"false"}) or launched == "fsdp"
@@ -30,6 +34,8 @@ def read_sharding(keys: Keys, draft: Draft) -> str | None:
     per_node = accelerate.count_processes(options, draft)
     if in_environment := options.get("env.nproc_per_node", Degree):  # of ms-swift's YAML
         draft.count_gpus(in_environment * options.degree("env.nnodes"), in_environment)
+    if (ray_workers := keys.get("gpus", Degree) or 1) > 1:  # Axolotl writes 1 into every file that it saves
+        draft.count_gpus(ray_workers)
     may_be_several = draft.has_launcher or launched == "ddp" or is_fsdp or is_deepspeed
     if not (draft.gpus or may_be_several or draft.is_given("system.instance")):
         draft.gpus = draft.notes.default("system.gpus", None, 1, "the file does not say; --gpus N gives more")
