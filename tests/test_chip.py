@@ -408,3 +408,21 @@ def test_the_command_refuses(words, message):
     done = run_chip(*words)
     assert (done.exit_code, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+def test_a_first_chip_needs_only_a_base_an_area_and_a_power():
+    whole, half = (
+        derive_chip(
+            {"base": str(CHIPS / "starter.yaml"), "die_area": f"{814 * share} mm2", "power": f"{700 * share} W"}
+        )
+        for share in (1, 0.5)
+    )
+    assert whole.gpu["bf16_flops"] == pytest.approx(catalogue_figures("h100-sxm")["bf16_flops"], rel=0.01)
+    assert half.gpu["bf16_flops"] == pytest.approx(whole.gpu["bf16_flops"] / 2, rel=0.01)
+    assert not half.warnings and "price" not in half.chip
+
+
+@pytest.mark.parametrize("more", [{}, {"process": "3nm"}, {"process_node": "N3"}])
+def test_a_chip_without_technology_is_led_to_the_starter(more):
+    with pytest.raises(InputError, match=r"base: examples/chips/starter\.yaml"):
+        derive_chip({"die_area": "800 mm2", "power": "900 W"} | more)

@@ -11,6 +11,7 @@ from flopcast.base.notes import Notes
 from flopcast.hardware.catalogue import catalogue, load_chip
 from flopcast.hardware.cluster import load_cluster
 from flopcast.job.schema import System
+from flopcast.job.validate import checked
 
 
 def test_the_catalogue_has_every_datasheet_row_with_a_peak_rate(shared):
@@ -120,3 +121,27 @@ def test_refusals(gpu, message):
 def test_a_format_that_the_gpu_lacks_is_refused():
     with pytest.raises(InputError, match=r"no bf16 rate .* use fp16"):
         predict(job(gpu="v100", train={"precision": "bf16"}))
+
+
+DATASHEET = {"bf16_flops": "1000T", "memory_gb": 80, "memory_gb_s": 3000}
+
+
+@pytest.mark.parametrize("peer_access", [None, True, False])
+def test_a_datasheet_without_a_link_communicates_as_a_pcie_card_does(peer_access):
+    kernel = {"op": "all_reduce", "bytes": 2**28}
+    own, card = (
+        predict({"kernel": kernel, "system": {"gpu": gpu, "gpus": 4, "peer_access": peer_access}})
+        for gpu in (DATASHEET, "h100-pcie")
+    )
+    assert own.time_s == pytest.approx(card.time_s, rel=0.01)
+    assert not [text for text in own.warnings if "peer_access" in text]
+
+
+@pytest.mark.parametrize(
+    "system",
+    [{"gpu": DATASHEET | {"scale_up_gb_s_per_direction": 64}}, {"gpu": DATASHEET, "tiers": [{"gb_s_per_gpu": 450}]}],
+)
+def test_a_link_that_is_given_has_the_efficiencies_of_the_architectures(system):
+    cluster, _ = load_cluster(checked(system, System, "system"), 4, Notes())
+    assert cluster.tiers[0].fabric.name == "nvlink-4"
+    assert not cluster.chip.is_pcie

@@ -294,9 +294,11 @@ def test_megawatts_take_the_place_of_a_files_count_of_gpus():
     assert edited(SMALL, {"system.megawatts": 0.055}).system.gpus == 32
 
 
-def test_a_datasheet_without_a_link_says_so_beside_its_answer():
+def test_a_datasheet_without_a_link_says_so_and_stays_on_pcie_when_that_is_doubled():
     gpu = {"bf16_flops": 1e15, "memory_gb": 80, "memory_gb_s": 3000}
-    assert "links in a node: 64 GB/s" in str(flopcast.predict(edited(SMALL, {"system.gpu": gpu, "system.gpus": 2})))
+    found = flopcast.whatif(edited(SMALL, {"system.gpu": gpu, "system.gpus": 2}), changes=["link-bandwidth"])
+    assert "links in a node: PCIe, 64 GB/s" in str(found)
+    assert found.changes[0].fields == {"system.gpu.host_link_gb_s": 128}
 
 
 def test_a_change_widens_its_range_without_a_warning():
@@ -323,3 +325,4 @@ def test_a_training_scripts_layout_is_searched_anew(tmp_path):
     flags = ["--gpu", "h100", "--changes", "compute", "--workers", "1", "--format", "json"]
     found = json.loads(CliRunner().invoke(cli, ["whatif", str(script), *flags]).stdout)
     assert found["baseline"]["job"]["plan"]["tp"] == 1
+    assert found["assumed"][0].startswith("layout: searched anew")

@@ -40,7 +40,7 @@ def chip(
 ) -> None:
     """A chip from technology and budgets of area, power and die edge.
 
-    FILE is a chip file, which also works as --gpu in any job, or a job that has one. Try examples/chips/h100.yaml.
+    FILE is a chip file, which also works as --gpu in any job, or a job that has one. Try examples/chips/starter.yaml.
     With --optimize, the budgets are shared out anew, and each split gets its own best layout of each job.
     """
     from flopcast.report.chip import chip_file_text, chip_rows

@@ -1,6 +1,7 @@
 """From `system.gpu` to a Chip: a catalogue name, overrides on one, the user's own figures, or a design."""
 
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from flopcast.job.versions import unversioned
 
 _FIELD = "system.gpu"
 _DESIGN_MARKS = {"flopcast_chip", "die_area", "core", "registers", "l1", "l2", "hbm", "scale_up", "scale_out", "other"}
+_REMOVABLE = {*_DESIGN_MARKS, "price", "die_to_die"}  # null takes these away from a base
 USUAL_MATRIX_TO_VECTOR = 16  # as on A100; H100 has 15
 GEFORCE_MATRIX_TO_VECTOR = 2.5  # they have 2, and workstation cards 4
 USUAL_HOST_TO_GPU_MEMORY = 2  # about the median of the catalogue's nodes
@@ -82,7 +84,7 @@ def own_figures(source: Table, notes: Notes, folder: Path | None = None, prefix:
         return table
     if table.keys().isdisjoint(_DESIGN_MARKS):
         return dict(msgspec.to_builtins(checked(table, Figures, field)))
-    from flopcast.hardware.silicon.fields import SECTIONS, WHOLE
+    from flopcast.hardware.silicon.fields import FIRST_CHIP, SECTIONS, WHOLE
 
     if "base" in table:
         cause = f"{table['base']} is a datasheet, with no parts or budgets"
@@ -90,6 +92,8 @@ def own_figures(source: Table, notes: Notes, folder: Path | None = None, prefix:
     design = {key: value for key, value in table.items() if key in WHOLE or key in SECTIONS}
     figures = {key: value for key, value in table.items() if key not in design}
     if strange := [key for key in figures if key not in Figures.__struct_fields__]:
+        if re.search("process|node|tech", str(strange[0])):
+            raise InputError(f"{prefix}{strange[0]}: there are no presets of process nodes; leave it out. {FIRST_CHIP}")
         raise unknown(field, "key", strange[0], (*WHOLE, *SECTIONS, *Figures.__struct_fields__))
     return dict(msgspec.to_builtins(checked(figures, Figures, field)) | design)
 
@@ -97,7 +101,7 @@ def own_figures(source: Table, notes: Notes, folder: Path | None = None, prefix:
 def _with_bases(source: Table, notes: Notes, folder: Path | None, field: str, depth: int) -> Table:
     # A figure that is null is left out, and so keeps the base's. Inside a part, null takes the base's figure away.
     plain = with_plain_keys(unversioned(source, field), field, levels=2)
-    own = {key: value for key, value in plain.items() if value is not None or key in _DESIGN_MARKS}
+    own = {key: value for key, value in plain.items() if value is not None or key in _REMOVABLE}
     if (base := checked_value(own.pop("base", None), str | None, f"{field}.base")) is None:
         return own
     if name := _catalogue_name(base):
@@ -202,6 +206,7 @@ def _chip(name: str, figures: Table, listed: Table, base: str | None, notes: Not
         shared_bytes_s=figures["shared_gb_s"] * 1e9,
         l2_bytes_s=figures["l2_gb_s"] * 1e9,
         scale_up_bytes_s=given("scale_up_gb_s_per_direction", figures["host_link_gb_s"], "PCIe") * 1e9,
+        lacks_links=base is None and "scale_up_gb_s_per_direction" not in figures,
         host_link_bytes_s=figures["host_link_gb_s"] * 1e9,
         host_memory_bytes=_host_memory_gb(figures, base) * GIB,  # DRAM is sold in powers of two
         nics=msgspec.convert(part.get("nics"), Nics | None),

@@ -84,6 +84,7 @@ class Chip(Struct, frozen=True, kw_only=True):
     shared_bytes_s: float  # summed over the SMs
     l2_bytes_s: float
     scale_up_bytes_s: float  # per direction
+    lacks_links: bool = False  # it is the user's own and names none, so a node's chips are joined by the host link
     host_link_bytes_s: float
     host_memory_bytes: float  # its share of its usual node's memory
     nics: Nics | None  # None is one for each GPU, at the architecture's rate

@@ -52,7 +52,9 @@ def load_cluster(
     if used_per_node and (system.tiers or used_per_node > per_node):
         cause = "system.tiers says where the GPUs sit" if system.tiers else f"a node has only {per_node}"
         raise InputError(f"kernel.gpus_per_node_used: is {used_per_node}, but {cause}; change one of them.")
+    group_gpus = group_gpus or gpus
     if system.tiers is None:
+        chip = _on_pcie(chip, group_gpus, notes) if chip.lacks_links else chip
         tiers, system = _usual_tiers(system, chip, gpus, per_node, used_per_node or per_node, notes)
     elif given := [name for name in (*_TWO_TIER_FIELDS, *_PCIE_FIELDS) if getattr(system, name) is not None]:
         raise InputError(f"system.{given[0]}: system.tiers already describes the network; give one or the other.")
@@ -75,9 +77,6 @@ def load_cluster(
     )
     if cluster.rails and gpus > 1 and tiers[0].gpus < min(2, per_node):
         raise InputError("system.rails: data changes rails inside a domain, but a domain has one GPU; turn them off.")
-    group_gpus = group_gpus or gpus
-    if group_gpus > 1 and not (chip.is_listed or system.tiers) and chip.scale_up_bytes_s == chip.host_link_bytes_s:
-        notes.assume("links in a node", f"{chip.scale_up_bytes_s / 1e9:g} GB/s", "scale_up_gb_s_per_direction sets it")
     if group_gpus > 1 and not tiers[0].fabric.is_measured:
         notes.warn(f"No timing covers collectives over {tiers[0].fabric.name}: its constants are guesses.")
     units_below = [1, *(tier.gpus for tier in tiers[:-1])]
@@ -85,6 +84,14 @@ def load_cluster(
     for caveat in dict.fromkeys(tier.fabric.caveat for tier in used if tier.fabric.caveat):
         notes.warn(caveat)
     return cluster, system
+
+
+def _on_pcie(chip: Chip, gpus: int, notes: Notes) -> Chip:
+    """The chip as a PCIe card, whatever link its architecture usually has."""
+    if gpus > 1:
+        rate = f"PCIe, {chip.scale_up_bytes_s / 1e9:g} GB/s"
+        notes.assume("links in a node", rate, "scale_up_gb_s_per_direction gives faster ones")
+    return chip if chip.is_pcie else structs.replace(chip, architecture=structs.replace(chip.architecture, link="pcie"))
 
 
 def _usual_tiers(

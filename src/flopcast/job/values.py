@@ -31,8 +31,8 @@ def _operations(*units: str) -> dict[str, float]:
 _UNITS: dict[str, dict[str, float]] = {
     "gb_s": _rates(8e9, "GB/s", "TB/s", "Gb/s"),
     "gbps": _rates(1e9, "Gbps", "Gb/s", "GB/s"),
-    "flops": _operations("FLOP/s", "FLOPS"),
-    "ops": _operations("OP/s", "OPS"),
+    "flops": _operations("FLOP/s", "FLOPS", ""),
+    "ops": _operations("OP/s", "OPS", ""),
     "gb": {"GB": 1, "GiB": 1, "TB": 1000, "TiB": 1024},  # memory is sold in powers of two, so its GB are GiB
     "gib": {"GiB": 1, "MiB": 1 / 1024, "TiB": 1024},
     "mb": {"MB": 1},

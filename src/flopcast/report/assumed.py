@@ -5,8 +5,8 @@ from collections.abc import Sequence
 MOST_CHARS = 200  # three lines of a terminal
 # The defaults that move an answer most when they are wrong, and that a reader can check, in the order shown.
 _WEIGHTY = (
-    *("model", "the dataset", "system.gpu", "system.gpus", "links in a node", "system.gpu.architecture"),
-    *("software", "GEMMs of 32 bits", "GEMMs and convolutions of 32 bits"),
+    *("model", "the dataset", "system.gpu", "system.gpus", "layout", "links in a node", "system.gpu.architecture"),
+    *("kernels", "software", "GEMMs of 32 bits", "GEMMs and convolutions of 32 bits"),
     *("train.precision", "train.weight_dtype", "serve.weights", "serve.kv_cache", "kernel.dtype", "kernel.pass"),
     *("rl.oversampling", "rl.longest_response", "rl.response_spread", "rl.steps", "serve.length_spread"),
     *("train.seq_len", "train.global_batch", "train.tokens", "train.examples", "train.epochs", "train.packing"),

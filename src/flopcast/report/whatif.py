@@ -53,10 +53,10 @@ def whatif_text(found: WhatIf) -> str:
     if any("same plan" in row for row in rows):
         key += ' "Same plan" is without a new search.'
     moved = {each.change: each.result for each in changes if each.result and each.plan not in (None, base.job.plan)}
-    layouts = ({"as it is": base} if works else {}) | moved
+    layouts = ({"baseline": base} if works else {}) | moved
     return joined(
         heading_of(base),
-        paragraph(now, "As it is", 10),
+        paragraph(now, "Baseline", 10),
         paragraph(_whatif_verdict(found).replace("×", "x")) if found.outcome == "fits" else "",
         f"{title}\n{keyed_table(rows, 'change', '')}" if rows else "",
         paragraph(key),
@@ -143,7 +143,7 @@ def _whatif_verdict(found: WhatIf) -> str:
     if found.outcome != "fits":
         mends = ", or ".join(change.change for change in found.changes if change.outcome == "fits")
         way_out = f"It works with better {mends}." if mends else "No single change mends that."
-        return f"As it is: {found.outcome}. {way_out}"
+        return f"Baseline: {found.outcome}. {way_out}"
     if not (telling := _telling(found)):
         return f"None of these changes makes it {'faster' if found.factor >= 1 else 'slower'}."
     first, *others = telling
@@ -205,4 +205,4 @@ def _changes(found: WhatIf) -> Chart | None:
     note = f"Speed-up in {MEASURES[found.measure].name} with {change}, and the layout searched anew."
     colours = {"same layout": "blue", "with a new layout": "teal"}
     title = "Which change pays most" if found.factor >= 1 else "Which loss hurts most"
-    return bar_chart(title, note, rows, colours, start=1, limit=(1, "as it is"), wide=True)
+    return bar_chart(title, note, rows, colours, start=1, limit=(1, "baseline"), wide=True)

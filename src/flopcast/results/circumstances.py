@@ -138,7 +138,7 @@ class Circumstances:
     @property
     def uses_pcie(self) -> bool:
         bridged = self._chip.bridge.gpus if self.system.nvlink_bridges and self._chip.bridge else 1
-        return self._chip.is_pcie and min(self.group_gpus, self.domain) > bridged
+        return (self._chip.is_pcie or self._chip.lacks_links) and min(self.group_gpus, self.domain) > bridged
 
     @property
     def ignores_nodes(self) -> bool:

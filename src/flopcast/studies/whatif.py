@@ -84,7 +84,9 @@ def _link_bandwidth(now: Hardware, factor: float) -> Upgrade:
     if tiers := now.system.tiers:
         return Upgrade(_tiers([_faster(tiers[0], factor), *tiers[1:]]), _step(tiers[0].gb_s_per_gpu, factor, "GB/s"))
     gb_s = now.chip.scale_up_bytes_s / 1e9
-    return Upgrade(_figures({"scale_up_gb_s_per_direction": gb_s}, factor), _step(gb_s, factor, "GB/s"))
+    # A link of its own would also change the chip's efficiencies from PCIe's to its architecture's.
+    key = "host_link_gb_s" if now.chip.lacks_links else "scale_up_gb_s_per_direction"
+    return Upgrade(_figures({key: gb_s}, factor), _step(gb_s, factor, "GB/s"))
 
 
 def _latency(now: Hardware, factor: float) -> Upgrade:

@@ -11,6 +11,7 @@ from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
 from flopcast.hardware.catalogue import chip_figures, is_design, load_chip, own_figures
 from flopcast.hardware.silicon.derive import derive
+from flopcast.hardware.silicon.fields import FIRST_CHIP
 from flopcast.hardware.silicon.records import ChipDesign
 from flopcast.job.validate import checked_value
 
@@ -26,7 +27,7 @@ def derive_chip(source: str | PathLike[str] | Mapping[str, Any]) -> ChipDesign:
     table = own_figures({"base": given} if isinstance(given, str) else given, Notes(), Path(), "")
     if not is_design(table):
         what = table.get("base") or table.get("name") or "the table"
-        use = "A datasheet is a job's --gpu as it stands. To derive a chip, start from examples/chips/h100.yaml."
+        use = f"A datasheet is a job's --gpu as it stands. {FIRST_CHIP}"
         raise InputError(f"chip: {what} has no technology and no budgets. {use}")
     design = derive(table, "").design
     load_chip(table, Notes())  # what a job would refuse is refused here too

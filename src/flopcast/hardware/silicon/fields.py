@@ -17,6 +17,10 @@ from flopcast.job.versions import FORMAT_VERSION, check_version
 T = TypeVar("T")
 
 MOST_DIES = 64
+FIRST_CHIP = (
+    "A first chip needs only die_area, power and `base: examples/chips/starter.yaml`, "
+    "which names the figures to change for another process."
+)
 _Count = Annotated[int, Meta(ge=1, le=10**9)]
 _Density = Annotated[float, Meta(ge=1e-3, le=1e9)]
 _Pair = list[Annotated[int, Meta(ge=1, le=MAX_GRID_CHIPS)]]
@@ -144,9 +148,7 @@ def sections_of(table: Table, prefix: str) -> tuple[Given, dict[str, Given]]:
     whole = Given({key: table[key] for key in WHOLE if key in table}, WHOLE, prefix)
     check_version(whole.get("flopcast_chip", FORMAT_VERSION), f"{prefix}flopcast_chip")
     if "core" not in table:
-        raise MissingError(
-            f"{prefix}core: missing; add it, or take a technology with `base: examples/chips/h100.yaml`."
-        )
+        raise MissingError(f"{prefix}core: missing; add it, or a base. {FIRST_CHIP}")
     if table.keys().isdisjoint({"hbm", "l2"}):
         raise MissingError(
             f"{prefix}hbm: missing; add it to the chip, or an l2 as the memory of a chip with SRAM alone."

@@ -47,8 +47,7 @@ def completed(chip: Chip, derived: Derived, notes: Notes) -> Chip:
         chip = _with_own_power(chip, derived, notes)
     else:
         notes.assume("power", f"drawn as on {chip.architecture.name} chips", "that of the core or of HBM is not known")
-    kernels = f"kernels as efficient as {chip.architecture.name}'s"
-    notes.warn(f"Speed and energy on {chip.name} rest on its file's technology figures, and on {kernels}.")
+    notes.assume("kernels", f"as efficient as {chip.architecture.name}'s")
     return chip
 
 

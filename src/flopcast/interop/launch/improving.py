@@ -179,6 +179,7 @@ def with_open_plan(file: Configuration) -> LaunchJob:
     if "train" in job and "rl" not in job:
         fixed = {name: each for name, each in file.fields.items() if name.startswith("plan.")}
         job.update(with_fields(job, {"plan": {}, **_opening_fields(file, imported), **_offloads(imported), **fixed}))
+        job.assumed = ["layout: searched anew (`flopcast import` gives a job that keeps the file's)", *job.assumed]
     return job
 
 
