@@ -190,6 +190,8 @@ def test_the_command_makes_a_class_with_its_arguments_and_asks_for_integer_ids(t
     done = run(f"{file}:Linear(WIDTH, **{{'out_features': 256}})", "8x512", "--format", "json")
     assert json.loads(done.stdout)["matmul_flops"] == 2 * 8 * 512 * 256
     assert "8x2k:int64" in run(f"{file}:Embedding(100, 64)", "8x16").stderr
+    file.write_text("import torch\nclass Net:\n    named = lambda size: torch.nn.Linear(512, int(size))\n")
+    assert run(f"{file}:Net.named('256')", "8x512").exit_code == 0
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ _WAYS_ROUND = {
     "env:// rendezvous": 'Use init_process_group("fake", rank=0, world_size=N), which needs no other process.',
     "CUDA": 'Give a device mesh the type "cpu", and leave out calls to torch.cuda; a trace needs no GPU.',
 }
-_TARGET = re.compile(r"(.+?):([^\W\d]\w*)(\(.*\))?", re.DOTALL)
+_TARGET = re.compile(r"(.+?):([^\W\d]\w*)((?:\.\w+)*\(.*\))?", re.DOTALL)
 _BRACKETED = re.compile(r"(\w*)[\[(](.*)[\])]")  # bf16[8,4096], as JAX prints it
 
 
@@ -141,7 +141,7 @@ def _loaded(path: Path, source: bytes) -> dict[str, Any]:
 
 
 def _program(names: dict[str, Any], name: str, call: str | None) -> tuple[Any, list[Any]]:
-    """What to trace, and any arguments that the file gives for it. `call` is Python, as "(Config(), 8)"."""
+    """What to trace, and any arguments that the file gives for it. `call` is Python, as "(Config())" or ".load()"."""
     if not callable(program := names.get(name)):
         own = [key for key, value in names.items() if callable(value) and getattr(value, "__module__", "") == _MODULE]
         raise unknown("trace", "function or module", name, own or [key for key in names if key[0] != "_"] or ["none"])
