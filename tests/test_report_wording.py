@@ -171,5 +171,19 @@ def test_a_value_that_fits_tightly_has_its_dot_among_those_tried():
     assert dots["encoding"]["color"]["scale"]["domain"] == ["fits", "tight"]
 
 
+def test_an_encoders_fleet_is_priced_by_the_request():
+    page = page_of(flopcast.search(SERVE | {"model": "bert-base-uncased", "serve": {"input_len": 64, "rate": 50}}))
+    words = [page.verdict, *page.tables[0].header, *(each.label for each in page.figures)]
+    assert page.verdict.endswith("a million requests.") and not re.search("token|KV", " ".join(words))
+
+
+def test_when_nothing_fits_the_answer_has_a_way_out_and_the_price():
+    found = flopcast.search(
+        SERVE | {"model": "llama-3.1-70b", "serve": {"input_len": 64, "output_len": 4, "concurrency": 1}}
+    )
+    page = page_of(found)
+    assert page.is_bad and page.verdict.endswith(f"{found.fixes[0].change}.") and "$2.50" in page.price
+
+
 def test_dollars_have_two_decimals_or_none():
     assert [dollars(usd) for usd in (4.251, 36.24, 99.97, 196.2)] == ["$4.25", "$36.20", "$100", "$196"]

@@ -17,11 +17,11 @@ from flopcast.report.fleet import (
     rental_text,
     router_text,
 )
-from flopcast.report.serving_page import fleet_name, frontier_chart, prices_of, serving_page, serving_plots
+from flopcast.report.serving_page import fleet_name, frontier_chart, in_its_unit, prices_of, serving_page, serving_plots
 from flopcast.report.text import counted, duration, figure, with_warnings_of
 from flopcast.report.visual.bars import Bar, bar_chart
 from flopcast.report.visual.chart import Chart, Plot, Spec
-from flopcast.report.visual.page import Page, Table, capitalized, dollars, price_text, tables_of
+from flopcast.report.visual.page import FIXES, Page, Table, capitalized, dollars, price_text, tables_of, with_fixes
 from flopcast.report.visual.plane import Dot, Plane, linear
 from flopcast.report.visual.theme import SERIES
 from flopcast.results.likely import is_too_close, likely_range
@@ -34,7 +34,8 @@ _FLEET_COLOURS = {"fixed": "grey", "elastic": "blue"}
 
 
 def fleet_page(found: FleetResult) -> Page:
-    page = structs.replace(serving_page(found.closest or found.plans[0]), kind="Serving fleet search")
+    page = serving_page(found.closest or found.plans[0], has_load=not found.frontier)
+    page = structs.replace(page, kind="Serving fleet search")
     if found.unmet:
         verdict = found.warnings[0]
         if name := _LIMITS.get(found.unmet.field):
@@ -47,8 +48,8 @@ def fleet_page(found: FleetResult) -> Page:
         verdict = f"None of {found.layouts:,} layouts fits in memory. In the closest, each GPU lacks {lacking} GiB."
         fixes = found.fixes or []
         warnings = with_warnings_of(page.warnings, {f"Change {rank}": fix for rank, fix in enumerate(fixes, 1)})
-        tables = _fleets_table("Changes that fit, cheapest first", fixes)
-        return structs.replace(page, verdict=verdict, tables=tables, warnings=warnings)
+        page = structs.replace(page, verdict=verdict, warnings=warnings)
+        return with_fixes(page, fixes, _fleets_table(FIXES, fixes)) if fixes else page
     frontier = [
         {
             "replicas": fleet_name(point.plan),
@@ -69,9 +70,12 @@ def fleet_page(found: FleetResult) -> Page:
         if found.hourly
         else []
     )
+    verdict = f"{page.verdict} {elastic_text(plain['hourly'])}" if found.hourly else page.verdict
+    if found.frontier:
+        verdict += f" It is cheapest with {plain['plans'][0]['job']['serve']['concurrency']:,} in flight."
     return structs.replace(
         page,
-        verdict=f"{page.verdict} {elastic_text(plain['hourly'])}" if found.hourly else page.verdict,
+        verdict=verdict,
         price=f"{price} Rent {rental}" if (rental := rental_text(plain)) else price,
         trust=" ".join(filter(None, [page.trust, _rivals_text(found.plans)])),
         limit=" ".join(filter(None, remarks)),
@@ -102,7 +106,7 @@ def _fleets_table(title: str, plans: Sequence[ServingPrediction], note: str = ""
             "GPU": plan.gpu_name,
             "weights/KV cache": formats_cell(own) if has_format_choice(plain) else "",
             "GPUs": f"{plan.gpus:,}",
-            MEASURES[key].name: ranged_figure(plan, key),
+            in_its_unit(MEASURES[key].name, plan): ranged_figure(plan, key),
             "an hour": dollars(plan.usd_per_hour) if plan.usd_per_hour else "",
             "TTFT": duration(plan.ttft_s or 0),
             "TTFT p99": duration(plan.ttft_p99_s or 0),
@@ -175,7 +179,8 @@ def _fleets(plans: Sequence[ServingPrediction]) -> Chart | None:
         name = fleet_name(plan.job.plan) + (f" in {formats_cell(plan.to_dict())}" if has_formats else "")
         rows.append(Bar(name, value, text, plan.gpu_name if is_mixed else place, likely_range(plan, key)))
     places = {"cheapest": "blue", "too close to call": "teal", "others": "sky"}
-    note = f"{capitalized(MEASURES[key].name)}, by replicas and their split. The thin line is the likely range."
+    measure = capitalized(in_its_unit(MEASURES[key].name, plans[0]))
+    note = f"{measure}, by replicas and their split. The thin line is the likely range."
     return bar_chart("The cheapest fleets", note, rows, _series_colours(r.group for r in rows) if is_mixed else places)
 
 

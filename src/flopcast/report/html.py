@@ -71,9 +71,9 @@ def notebook_html(result: object) -> str | None:
 def _page(result: object) -> Page:
     """A search from a launch file also says how its winner compares with the file's own plan."""
     page = page_of(result)
-    if not hasattr(result, "present"):
+    if not (gain := hasattr(result, "present") and improvement_verdict(result)):
         return page
-    return msgspec.structs.replace(page, verdict=f"{page.verdict} {improvement_verdict(result)}".strip())
+    return msgspec.structs.replace(page, verdict=f"{page.verdict} Beside your file: {gain[0].lower()}{gain[1:]}")
 
 
 def _rendered(template: str, drawn: Mapping[str, Chart], **values: Any) -> str:

@@ -9,7 +9,18 @@ from flopcast.report.text import counted, duration, long_duration, short
 from flopcast.report.visual.bars import Bar, bar_chart
 from flopcast.report.visual.chart import PHONE_PX, WIDE_PX, Chart, Plot
 from flopcast.report.visual.over_time import counters_spec, lanes_spec
-from flopcast.report.visual.page import Figure, Page, dollars, likely, price_text, sentence, tables_of, times
+from flopcast.report.visual.page import (
+    FIXES,
+    Figure,
+    Page,
+    dollars,
+    likely,
+    price_text,
+    sentence,
+    tables_of,
+    times,
+    with_fixes,
+)
 from flopcast.results.likely import likely_range
 from flopcast.workloads.rl.result import PHASES, RlPrediction, RlSearchResult
 
@@ -23,13 +34,15 @@ def rl_page(result: RlPrediction) -> Page:
         kind="Reinforcement learning",
         title=title.replace(" x ", " × "),
         subtitle=subtitle,
-        verdict=_verdict(result) if result.fits else sentence(memory_text(result)),
+        verdict=_verdict(result)
+        if result.fits
+        else sentence(memory_text(result).replace("DOES NOT FIT", "It does not fit")),
         is_bad=not result.fits,
         figures=_figures(result),
         price=price_text({result.gpu_name: result.job.system.usd_per_gpu_hour}) if result.fits else "",
         trust=_TRUST if result.fits else "",
         plan="; ".join(f"{label}: {', '.join(items)}" for label, items in arrangement_parts(result).items()),
-        limit=sentence(limit) if (limit := limit_text(result)) else "",
+        limit=sentence(limit) if result.fits and (limit := limit_text(result)) else "",
         assumed=result.assumed,
         warnings=result.warnings,
         job=result.job,
@@ -60,7 +73,7 @@ def _figures(result: RlPrediction) -> list[Figure]:
 
 def rl_plots(result: RlPrediction) -> list[Plot]:
     memory = Plot("memory", lambda: _memory(result))
-    if result.phases_s is None:
+    if not result.fits:
         return [memory]
     return [
         Plot("step_time", lambda: _phases(result)),
@@ -73,8 +86,8 @@ def rl_plots(result: RlPrediction) -> list[Plot]:
 def rl_search_page(found: RlSearchResult) -> Page:
     page = rl_page(found.closest or found.plans[0])
     if found.closest:
-        fixes = [{"change": fix.change} | _outcome(fix) for fix in found.fixes or ()]
-        return structs.replace(page, tables=tables_of("Changes that fit, cheapest first", fixes, RANGES_KEY))
+        rows = [{"change": fix.change} | _outcome(fix) for fix in found.fixes or ()]
+        return with_fixes(page, found.fixes, tables_of(FIXES, rows, RANGES_KEY)) if found.fixes else page
     (marks, key), best = ranks(found.plans, "step_time_s"), found.plans[0]
     rows = [{"#": mark} | _arrangement(plan) | _outcome(plan) for mark, plan in zip(marks, found.plans, strict=True)]
     gains = [

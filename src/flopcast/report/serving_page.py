@@ -1,5 +1,6 @@
 """The page and charts of a serving forecast. The text is apart, so that it need not load them."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 
@@ -8,7 +9,7 @@ from msgspec import to_builtins
 from flopcast.interop.timeline.events import events_of
 from flopcast.interop.timeline.spans import Events
 from flopcast.job.schema import Plan
-from flopcast.report.serving import CAUSES, MEMORY_PARTS, heading_lines, pools_text, router_rows
+from flopcast.report.serving import CAUSES, MEMORY_PARTS, has_answers, heading_lines, pools_text, router_rows
 from flopcast.report.text import counted, duration, figure
 from flopcast.report.visual.bars import Bar, bar_chart
 from flopcast.report.visual.chart import Chart, Plot
@@ -50,8 +51,17 @@ def is_unbounded(result: ServingPrediction) -> bool:
     return bool(result.overloaded and result.job.serve and not result.job.serve.requests and not result.job.serve.trace)
 
 
-def serving_page(result: ServingPrediction) -> Page:
-    title, subtitle = heading_lines(result.to_dict())
+def generates(result: ServingPrediction) -> bool:
+    """An encoder does not. Its result counts each request as one output token."""
+    return has_answers(to_builtins(result.job.serve))
+
+
+def in_its_unit(text: str, result: ServingPrediction) -> str:
+    return text if generates(result) else re.sub(r"(?:[Oo]utput )?tokens", "requests", text)
+
+
+def serving_page(result: ServingPrediction, *, has_load: bool = True) -> Page:
+    title, subtitle = heading_lines(result.to_dict(), has_load=has_load)
     serve = result.job.serve
     assert serve
     batch = f"batches of up to {serve.max_batch_size:,} requests and {serve.max_batch_tokens:,} tokens"
@@ -91,18 +101,24 @@ def _verdict(result: ServingPrediction) -> str:
         peak = f", and the trace's peak brings {figure(result.peak.requests_per_s)}" if result.peak else ""
         return f"Overloaded: {gpus} can serve at most {figure(result.max_requests_per_s or 0)} requests a second{peak}."
     later = f" and each later one in {duration(result.tpot_s)}" if result.tpot_s else ""
-    speed = f"On {gpus}, the first token comes in {duration(result.ttft_s or 0)}{later} on average."
+    first = "the first token" if generates(result) else "an answer"
+    speed = f"On {gpus}, {first} comes in {duration(result.ttft_s or 0)}{later} on average."
     if result.usd_per_hour is None or result.usd_per_million_tokens is None:
         return speed
     bill = (
         f"{dollars(result.usd_per_hour)} an hour, or {dollars(result.usd_per_million_tokens)} a million output tokens"
     )
-    return f"{speed} That costs {bill}."
+    return f"{speed} That costs {in_its_unit(bill, result)}."
 
 
 def _figures(result: ServingPrediction) -> Iterator[Figure]:
     for label, time_s, likely_s, limit in (
-        ("First token (TTFT)", result.ttft_s, result.ttft_range_s, "max_ttft_s"),
+        (
+            "First token (TTFT)" if generates(result) else "An answer (TTFT)",
+            result.ttft_s,
+            result.ttft_range_s,
+            "max_ttft_s",
+        ),
         ("Each later (TPOT)", result.tpot_s, result.tpot_range_s, "max_tpot_s"),
     ):
         if time_s and "TTFT" in label and is_unbounded(result):
@@ -116,20 +132,23 @@ def _figures(result: ServingPrediction) -> Iterator[Figure]:
             yield Figure(label, duration(time_s), missed + likely(*likely_s), is_missed)
     if result.output_tokens_per_s:
         each_gpu = optional_figure(result.tokens_per_s_per_gpu, "{} a GPU")
-        yield Figure("Output tokens/s", figure(result.output_tokens_per_s), each_gpu)
+        if generates(result):
+            yield Figure("Output tokens/s", figure(result.output_tokens_per_s), each_gpu)
         most = optional_figure(result.max_requests_per_s, "saturates at {}")
         in_flight = optional_figure(result.in_flight, "{} in flight")
         yield Figure("Requests a second", figure(result.requests_per_s or 0), most or in_flight)
     if result.usd_per_million_tokens is not None:
         ends = likely_range(result, "usd_per_million_tokens")
-        yield Figure("A million tokens", dollars(result.usd_per_million_tokens), likely(*ends, dollars) if ends else "")
+        label = in_its_unit("A million tokens", result)
+        yield Figure(label, dollars(result.usd_per_million_tokens), likely(*ends, dollars) if ends else "")
     if tiers := result.tier_hit_rates:
         where = f"{tiers['gpu']:.0%} on the GPUs, {tiers['host']:.0%} from the host" if tiers["host"] else "on the GPUs"
         yield Figure("Prompt tokens cached", f"{sum(tiers.values()):.0%}", where)
     if not result.fits:
         yield Figure("Weights a GPU", f"{figure(result.weights_gib)} GiB")
-    room = f"a replica has room for {counted(result.most_requests, 'request')}"
-    yield Figure("KV cache a GPU", f"{figure(result.kv_cache_gib)} GiB", room)
+    if result.kv_gib_per_request:
+        room = f"a replica has room for {counted(result.most_requests, 'request')}"
+        yield Figure("KV cache a GPU", f"{figure(result.kv_cache_gib)} GiB", room)
 
 
 def _limit(result: ServingPrediction) -> str:

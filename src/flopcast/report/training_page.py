@@ -31,6 +31,7 @@ from flopcast.report.visual.bars import Bar, bar_chart, thinned
 from flopcast.report.visual.chart import Chart, Plot
 from flopcast.report.visual.over_time import counters_spec, schedule
 from flopcast.report.visual.page import (
+    FIXES,
     LIKELY_MEANS,
     Figure,
     Page,
@@ -41,6 +42,7 @@ from flopcast.report.visual.page import (
     sentence,
     tables_of,
     times,
+    with_fixes,
 )
 from flopcast.report.visual.plane import ChartAxis, Dot, Plane, linear, logarithmic
 from flopcast.report.visual.roofline import KINDS, RoofOp, Roofs, roofline, roofs_of
@@ -95,20 +97,17 @@ def search_page(found: SearchResult) -> Page:
     if not found.closest:
         return structs.replace(page, tables=_layouts_table(found))
     fixes, gpu_name = found.fixes or [], found.closest.gpu_name
-    way_out = f"The first change to try: {fixes[0].change}." if fixes else "Nor does a nearby job."
     rows = [
         {"change": fix.change, "GPU time": times(fix.relative_cost) if fix.gpu_name == gpu_name else ""} | _outcome(fix)
         for fix in fixes
     ]
-    return structs.replace(
+    page = structs.replace(
         page,
-        verdict=f"None of {found.layouts:,} layouts fits in memory. {way_out}",
+        verdict=f"None of {found.layouts:,} layouts fits in memory.{'' if fixes else ' Nor does a nearby job.'}",
         subtitle=f"{page.subtitle}. The figures are for the layout that needs the least memory.",
-        price=price_text({gpu_name: found.closest.job.system.usd_per_gpu_hour}) if fixes else "",
-        trust=LIKELY_MEANS if fixes else "",
-        tables=tables_of("Changes that fit, cheapest first", rows, RANGES_KEY),
         warnings=with_warnings_of(page.warnings, {f"Change {rank}": fix for rank, fix in enumerate(fixes, 1)}),
     )
+    return with_fixes(page, fixes, tables_of(FIXES, rows, RANGES_KEY)) if fixes else page
 
 
 def _layouts_table(found: SearchResult) -> list[Table]:

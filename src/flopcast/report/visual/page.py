@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from flopcast.report.text import duration, figure, short
 
 MOST_ROWS = 200  # of a table
+FIXES = "Changes that fit, cheapest first"
 NO_PRICE = "None was given, so there are no dollars."
 LIKELY_MEANS = "This is a forecast. A likely range is meant to hold four real runs in five."
 
@@ -53,6 +54,13 @@ def tables_of(title: str, rows: Sequence[Mapping[str, str]], note: str = "") -> 
     if len(rows) > MOST_ROWS:
         note = f"The first {MOST_ROWS} of {len(rows):,} rows; --format csv has them all. {note}".strip()
     return [Table(title, header, cells, align, note)] if shown else []
+
+
+def with_fixes(page: Page, fixes: Sequence[Any], tables: list[Table]) -> Page:
+    """The page of a search in which nothing fits, with the forecasts of changed jobs that do."""
+    prices = {fix.gpu_name: fix.job.system.usd_per_gpu_hour for fix in fixes}
+    verdict = f"{page.verdict} The first change to try: {fixes[0].change}."
+    return structs.replace(page, verdict=verdict, price=price_text(prices), trust=LIKELY_MEANS, tables=tables)
 
 
 def _is_figure(cell: str) -> bool:
