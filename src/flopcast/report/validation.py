@@ -131,7 +131,7 @@ def _shown_parts(gap: Gap) -> list[Part]:
 
 
 def _gap_size(gap: Gap) -> str:
-    if gap.gap is None:
+    if gap.gap is None or gap.total is None:
         return ""
     total, side = unitless_name_of(gap.total), "above" if gap.gap > 0 else "below"
     return f"The measured {total} is {_amount_text(gap.breakdown, abs(gap.gap))} {side} the forecast."

@@ -67,7 +67,7 @@ def lanes_spec(
     is_roomy = np.quantile([row["x2"] - row["x"] for row in rows], 0.25) * width / length_s > 4
     mark = {"type": "rect", "stroke": LIGHT["card"], "strokeWidth": 0.75} if is_roomy else {"type": "rect"}
     encoding = {"x": x, "x2": {"field": "x2"}, "y": y, "fill": fill, **TIP}
-    layers = [{"data": {"values": rows}, "mark": mark, "encoding": encoding}]
+    layers: list[Spec] = [{"data": {"values": rows}, "mark": mark, "encoding": encoding}]
     if numbers:
         ink = {"condition": {"test": "datum.forward", "value": LIGHT["ink"]}, "value": LIGHT["card"]}
         text = {"x": x, "y": y, "text": {"field": "n"}, "color": ink}
