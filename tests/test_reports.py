@@ -100,6 +100,7 @@ def test_each_command_writes_its_charts(report):
     assert set(REPORTS[line].split()) <= chart_names(path)
 
 
+@pytest.mark.slow
 def test_whoever_pays_can_read_each_report_on_a_phone_at_a_desk_and_on_paper(report, tab):  # noqa: F811
     _, path = report
     page = tab(path)

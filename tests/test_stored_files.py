@@ -85,6 +85,12 @@ def test_flags_change_a_stored_result():
     assert json.loads(done.stdout)["job"]["train"]["seq_len"] == 2048
 
 
+def test_a_retired_key_of_a_profile_is_read_from_a_flag_as_from_a_file():
+    flags = ["--set", "software.kernels.expert_bias_bytes=86", "--format", "json"]
+    software = json.loads(CliRunner().invoke(flopcast, ["run", str(JOB), *flags]).stdout)["job"]["software"]
+    assert software["kernels"]["eager_modules"]["expert_bias"] == ".*"
+
+
 # Each line has made-up runs, and the file that the first release's `calibrate` wrote for them.
 CALIBRATED = {
     fit["name"]: fit for fit in map(json.loads, (FIRST.parent / "calibrated-format-1.jsonl").read_text().splitlines())

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from flopcast.base.bundled import lazily_bundled
+from flopcast.job.validate import checked_value
 
 _SGLANG_POLLING = "engines.sglang.defaults.0.poll_steps"  # row 0 of an engine's defaults is for the largest GPUs
 # These have no range, so a calibration may hold only these very values.
@@ -83,10 +84,9 @@ _UNFUSED_BIAS_BYTES = 86.6  # Megatron's `expert_bias_bytes`
 
 def migrated_profile(profile: dict[str, Any]) -> dict[str, Any]:
     """Its `expert_bias_bytes` becomes the nearer of unfused and fused kernels for the experts' bias."""
-    if not isinstance(kernels := profile.get("kernels"), Mapping):
+    if not isinstance(kernels := profile.get("kernels"), Mapping) or "expert_bias_bytes" not in kernels:
         return profile
-    if not isinstance(size := kernels.get("expert_bias_bytes"), int | float):
-        return profile
+    size = checked_value(kernels["expert_bias_bytes"], float, "software.kernels.expert_bias_bytes")
     modules = dict.fromkeys(("expert_bias", "expert_clamp"), ".*" if size > _UNFUSED_BIAS_BYTES / 2 else "")
     kept = {key: value for key, value in kernels.items() if key != "expert_bias_bytes"}
     return profile | {"kernels": {"eager_modules": modules} | kept}
