@@ -1,4 +1,4 @@
-"""The one exception that bad input raises, and the wording that its messages share."""
+"""The one exception that bad input raises, and the wording that messages share."""
 
 import reprlib
 from collections.abc import Iterable
@@ -19,6 +19,16 @@ def quoted(value: object) -> str:
         return _SHORT.repr(value)
     except ValueError:  # Python will not write out an integer of thousands of digits
         return "a number too long to show"
+
+
+def and_joined(items: Iterable[str]) -> str:
+    """a, b and c"""
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def cannot_launch(software: str, *reasons: str) -> str:
+    return f"{software} cannot launch this plan as written: {'; '.join(reasons)}."
 
 
 def unknown(field: str, what: str, name: object, known: Iterable[object], otherwise: str = "") -> InputError:

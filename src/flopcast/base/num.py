@@ -13,7 +13,7 @@ Num: TypeAlias = float | Array
 
 GIB = 2.0**30
 KWH_J = 3.6e6
-HOUR_S = 3600
+HOUR_S = 3600.0
 DAY_S = 24 * HOUR_S
 
 

@@ -329,6 +329,11 @@ class Plan(Split, frozen=True, kw_only=True):
     offload_activations: bool | None = None
 
 
+def model_parallel_gpus(plan: Plan) -> int:
+    """The GPUs that one copy of the model is split over. A degree that is left out counts as 1."""
+    return (plan.tp or 1) * (plan.pp or 1) * (plan.cp or 1)
+
+
 class Job(Section, frozen=True, kw_only=True):
     """A job has `train`, `rl`, `serve` or `kernel`. A section may be a dict; `predict` and `search` check both."""
 

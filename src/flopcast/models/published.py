@@ -56,8 +56,9 @@ def read_checkpoint(config: Mapping[str, Any], model_type: str, spec: ModelSpec)
             return Checkpoint(UNKNOWN, problem=str(error))
     weights, kv_cache = (checked_value(config.get(key), str | None, f"model.{key}") for key in (PUBLISHED_IN, KV_CACHE))
     formats = checked_value(config.get(FORMATS) or {}, dict[str, str], f"model.{FORMATS}")
-    for place in (each for each in formats if not _PLACE.fullmatch(each)):
-        raise InputError(f"model.{FORMATS}: {quoted(place)} names no weights; write one like `attention.o 0-2,5`.")
+    for place in formats:
+        if not _PLACE.fullmatch(place):
+            raise InputError(f"model.{FORMATS}: {quoted(place)} names no weights; write one like `attention.o 0-2,5`.")
     if formats:
         weights = commonest_format(formats, build(spec))
     return Checkpoint(format_in_name(weights[:100]) or UNKNOWN if weights else None, formats, kv_cache)

@@ -66,8 +66,8 @@ def _preset(name: str) -> tuple[LoadedModel, list[str]]:
 
 def _loaded(name: str, config: Table, changes: Table, notes: Notes, origin: str | None = None) -> LoadedModel:
     model_type, spec, keys = read_config(config, changes, notes, origin)
-    for key in sorted(changes.keys() - keys.seen - {"model_type", _NAME, *CHECKPOINT_KEYS}, key=str):
-        raise unknown("model", f"key for a {model_type} model:", key, sorted(keys.seen))
+    if unread := changes.keys() - keys.seen - {"model_type", _NAME, *CHECKPOINT_KEYS}:
+        raise unknown("model", f"key for a {model_type} model:", min(unread, key=str), sorted(keys.seen))
     outer = {key: value for key, value in (config | changes).items() if key in CHECKPOINT_KEYS}
     checkpoint = read_checkpoint({**keys.config, **outer}, model_type, spec)
     name = name or f"{model_type} model"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from flopcast.base.num import HOUR_S
 from flopcast.job.schema import Rl
 from flopcast.report.text import (
     assumed_text,
@@ -124,7 +125,7 @@ def _time_lines(result: RlPrediction) -> Iterator[str]:
     speed = [f"{figure(result.step_time_s)} s (likely {figure(low_s)} to {figure(high_s)})"]
     speed += [f"{short(result.tokens_per_s or 0)} tokens/s", f"GPUs idle for {result.idle_share:.0%}"]
     yield listing(speed, ", ", "Step", 9)
-    run = [f"{counted(result.steps, 'step')} in {long_duration((result.hours or 0) * 3600)}"]
+    run = [f"{counted(result.steps, 'step')} in {long_duration((result.hours or 0) * HOUR_S)}"]
     run.append(f"{short(result.gpu_hours or 0)} GPU-hours")
     if result.cost_usd is not None:
         run.append(f"${short(result.cost_usd)} at ${result.job.system.usd_per_gpu_hour:.2f} a GPU-hour")

@@ -5,6 +5,7 @@ from typing import get_args
 
 from msgspec import structs
 
+from flopcast.base.num import DAY_S
 from flopcast.report.figures import RANGES_KEY
 from flopcast.report.text import (
     assumed_text,
@@ -84,7 +85,7 @@ def _verdict(sizing: Sizing) -> str:
         allowed = f"{deadline * per_day:g} {unit}"
         answer = f"Fewest GPUs that finish in {allowed}: {{:,}}"
         if (nearest := sizing.closest) and nearest.fits:
-            reached = f"{long_duration((nearest.days or 0) * 86_400)}, on {nearest.job.system.gpus:,} GPUs"
+            reached = f"{long_duration((nearest.days or 0) * DAY_S)}, on {nearest.job.system.gpus:,} GPUs"
             way_out = "A larger batch, a faster GPU or a higher --max-gpus may help."
             none = f"No count of GPUs that was tried finishes in {allowed}. The best is {reached}. {way_out}"
     return none if sizing.value is None else answer.format(sizing.value)
@@ -142,7 +143,7 @@ def sizing_page(sizing: Sizing) -> Page:
     rows = [
         {name: f"{trial.value:,}", "outcome": trial.outcome}
         | {"step": duration(trial.step_time_s) if trial.step_time_s else ""}
-        | {"run": long_duration(trial.days * 86_400) if trial.days else "", "why": trial.reason or ""}
+        | {"run": long_duration(trial.days * DAY_S) if trial.days else "", "why": trial.reason or ""}
         for trial in sizing.tried
     ]
     verdict = sentence(_verdict(sizing)) + ("" if sizing.best else " The closest is shown.")
@@ -261,7 +262,7 @@ def _cost(plans: list[Prediction]) -> Chart | None:
         if plan.days and (spent := plan.cost_usd if is_priced else plan.gpu_hours):
             gpus = f"{plan.job.system.gpus:,}"
             amount = dollars(spent) if is_priced else f"{short(spent)} GPU-hours"
-            tip = f"{gpus} GPUs: {long_duration(plan.days * 86_400)}, {amount}"
+            tip = f"{gpus} GPUs: {long_duration(plan.days * DAY_S)}, {amount}"
             dots.append(Dot(plan.days * per_day, spent, tip, label=gpus))
     if len(dots) < 2:
         return None

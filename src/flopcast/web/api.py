@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from flopcast.base.errors import InputError
 from flopcast.interop.launch.exporting import export_launch
 from flopcast.interop.launch.importing import import_launch
-from flopcast.job.schema import Job
+from flopcast.job.schema import Job, model_parallel_gpus
 from flopcast.job.validate import checked_job
 from flopcast.studies.compare import GpuComparison, compare_gpus
 from flopcast.workloads.dispatch import predict, search
@@ -46,7 +46,7 @@ def bounded(raw: object) -> Job:
     job = checked_job(raw)
     plan = job.plan
     _at_most("system.gpus", job.system.gpus or 1, MOST_GPUS)
-    _at_most("plan", (plan.dp or 1) * (plan.tp or 1) * (plan.pp or 1) * (plan.cp or 1), MOST_GPUS, " GPUs")
+    _at_most("plan", (plan.dp or 1) * model_parallel_gpus(plan), MOST_GPUS, " GPUs")
     if job.serve:
         _at_most("serve.requests", job.serve.requests or 1, MOST_REQUESTS)
         _at_most("serve.other_gpus", len(job.serve.other_gpus or ()), MOST_KINDS - 1)

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from msgspec import structs, to_builtins
 
-from flopcast.base.errors import InputError, unknown
+from flopcast.base.errors import InputError, cannot_launch, unknown
 from flopcast.base.notes import Notes
 from flopcast.interop.launch.finetuning import FINETUNERS
 from flopcast.interop.launch.importing import Configuration
@@ -133,7 +133,7 @@ def _refuse_obstacles(work: Workload) -> None:
 def _exported(given: Job, result: Any, to: str) -> Exported:
     (write, file_name), written = _WRITERS[to], planned(result)
     if given.train and (reasons := plan_refusals(written.work, written.evaluation.plan, written.plan.stage_layers)):
-        raise InputError(f"plan: {to} cannot launch this plan as written: {'; '.join(reasons)}.")
+        raise InputError(f"plan: {cannot_launch(to, *reasons)}")
     text = (pools_text(written, to, write) if given.serve and written.plan.prefill else write(written)) + "\n"
     file_name = "torchtitan.toml" if to == "torchtitan" and is_toml(written) else file_name
     actual = read_back(text, file_name, result.job)

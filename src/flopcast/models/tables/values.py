@@ -148,8 +148,8 @@ class Values:
         values = []
         for index, block in enumerate(self._keys.get("block_configs", list[dict[str, dict[str, Any]]])):
             given = {f"block_configs.{path.replace('.', '_')}": value for path, value in dotted(block) if value}
-            for path in sorted(each for each in given if f"kinds.{each}" not in self._table):
-                raise self._keys.refusal(path, f"changes layer {index} in a way that is not modelled")
+            if unknown := [path for path in given if f"kinds.{path}" not in self._table]:
+                raise self._keys.refusal(min(unknown), f"changes layer {index} in a way that is not modelled")
             kind = _KINDS[self._table[f"kinds.{name}"]]
             values.append(checked_value(given[name], kind, f"model.{name}") if name in given else 0)
         return values

@@ -42,8 +42,10 @@ class Budget(NamedTuple):
 
 def budget_of(raw: Job | Mapping[str, Any], days: object, dollars: object, notes: Notes) -> Budget:
     raw = with_fields(plain(raw), {})
-    for field in (field for field in (*_OTHER_LENGTHS, *_NOT_PRETRAINING) if field_of(raw, field) is not None):
-        raise InputError(f"{field}: `plan` chooses a pre-training run and its length; leave it out, or use `search`.")
+    for field in (*_OTHER_LENGTHS, *_NOT_PRETRAINING):
+        if field_of(raw, field) is not None:
+            way_out = "leave it out, or use `search`"
+            raise InputError(f"{field}: `plan` chooses a pre-training run and its length; {way_out}.")
     vocab = _vocab(field_of(raw, "model"), notes)
     seq_len = notes.default("train.seq_len", field_of(raw, "train.seq_len"), USUAL_SEQ_LEN)
     serve = checked(field_of(raw, "serve") or {}, Serve, "serve")

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
-from flopcast.base.num import KWH_J
+from flopcast.base.num import HOUR_S, KWH_J
 from flopcast.hardware.silicon.design import ChipDesign
 from flopcast.job.edit import edited, plain, with_fields
 from flopcast.job.schema import Job
@@ -90,14 +90,14 @@ def _value(result: Forecast, design: ChipDesign, objective: Objective) -> float:
             return result.step_time_s
         if not result.tokens or result.gpu_hours is None or result.energy_kwh is None:
             raise InputError(f"train.failures: the run never finishes, so it has no {objective}; turn them off.")
-        gpu_s, energy_j = (each / result.tokens for each in (result.gpu_hours * 3600, result.energy_kwh * KWH_J))
+        gpu_s, energy_j = (each / result.tokens for each in (result.gpu_hours * HOUR_S, result.energy_kwh * KWH_J))
     else:
         assert isinstance(result, ServingPrediction) and result.output_tokens_per_s and result.energy_j_per_token
         gpu_s, energy_j = result.gpus / result.output_tokens_per_s, result.energy_j_per_token
     if objective != "cost":
         return gpu_s if objective == "time" else energy_j
     hourly = system.usd_per_gpu_hour or 0.0 if design.usd_per_hour is None else design.usd_per_hour
-    if not (usd := gpu_s / 3600 * hourly + energy_j / KWH_J * (design.usd_per_kwh or 0.0)):
+    if not (usd := gpu_s / HOUR_S * hourly + energy_j / KWH_J * (design.usd_per_kwh or 0.0)):
         raise InputError("price: everything is free, so there is no cost to lower; give a price above 0.")
     return 1e6 * usd
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
+from flopcast.base.errors import cannot_launch
 from flopcast.base.notes import Notes
 from flopcast.base.num import GIB, HOUR_S
 from flopcast.job.schema import Job, Rl, System
@@ -113,6 +114,7 @@ def _error(arrangement: Arrangement, notes: Notes) -> float:
     used = [feature for feature, is_used in features.items() if is_used]
     runs, remarks = MeasuredRuns(name, evidence.features, evidence.architectures, None, evidence.most_gpus), Notes()
     error = runs.widened(evidence.step_time_error, used, chip, consequence, remarks, loop.cluster.gpus)
+    notes.assumed += remarks.assumed
     if not evidence.features:
         notes.warn(f"No measured run covers {name}, so {consequence}.")
     elif runs.unmeasured(used) or chip.architecture.name not in evidence.architectures or chip.departure > BINNING:
@@ -150,9 +152,9 @@ def _notes_of_both_sides(arrangement: Arrangement) -> Notes:
     notes.assumed += [note for note in trainer.setup.notes.assumed if not note.startswith("system.")]
     notes.warnings += [*trainer.setup.notes.warnings, *map(in_rl_words, generator.notes.warnings)]
     if reasons := plan_refusals(trainer.work, training.layouts.plans, stage_layers):
-        notes.warn(f"{loop.framework.name} cannot launch this plan as written: {'; '.join(reasons)}.")
+        notes.warn(cannot_launch(loop.framework.name, *reasons))
     if reason := generator.service.unlaunchable(generation.degrees, generation.serve):
-        notes.warn(f"{loop.rl.engine} cannot launch this plan as written: {reason}.")
+        notes.warn(cannot_launch(str(loop.rl.engine), reason))
     if loop.rl.micro_batch_tokens and loop.rl.micro_batch_tokens < loop.longest_tokens:
         notes.warn(f"rl.micro_batch_tokens cannot hold the longest sequence, and is taken as {loop.longest_tokens:,}.")
     if any(note.startswith("calibration:") for note in (*notes.assumed, *generator.notes.assumed)):

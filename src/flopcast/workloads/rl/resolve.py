@@ -10,7 +10,7 @@ from flopcast.base.notes import Notes
 from flopcast.base.num import divisors
 from flopcast.hardware.cluster import Cluster, load_cluster
 from flopcast.job.calibration import in_effect, load_calibration
-from flopcast.job.schema import NO_CAP, Job, Rl, Train
+from flopcast.job.schema import NO_CAP, Job, Rl, Train, model_parallel_gpus
 from flopcast.models.model import Model
 from flopcast.models.sources import load_model
 from flopcast.software.frameworks import FRAMEWORKS, Backend, Framework
@@ -129,7 +129,7 @@ def _refuse_what_is_not_covered(job: Job, rl: Rl) -> None:
 
 def _gpus(job: Job, rl: Rl, notes: Notes) -> int:
     plan, is_apart = job.plan, rl.colocated is False or rl.steps_off_policy or rl.generation_gpus
-    training = plan.dp and plan.dp * (plan.tp or 1) * (plan.pp or 1) * (plan.cp or 1)
+    training = plan.dp and plan.dp * model_parallel_gpus(plan)
     if job.system.gpus is None and (not training or (is_apart and not rl.generation_gpus)):
         raise InputError("system.gpus: missing; an RL job needs the number of GPUs (--gpus 32).")
     gpus = notes.default("system.gpus", job.system.gpus, (training or 0) + (rl.generation_gpus or 0))
@@ -150,8 +150,9 @@ def _with_defaults(job: Job, rl: Rl, framework: Framework, model: Model, notes: 
     splits_model = any((degree or 1) > 1 for degree in (plan.tp, plan.pp, plan.ep)) or plan.zero == 1
     suits_megatron = (model.has_experts or splits_model) and plan.zero != 3 and "megatron" not in framework.lacks
     trainer = fill("trainer", "megatron" if suits_megatron else "fsdp")
-    for name in (name for name in ("algorithm", "trainer") if filled[name] in framework.lacks):
-        raise InputError(f"rl.{name}: {framework.description} has no {filled[name]}; use verl or nemo-rl for that.")
+    for name, choice in (("algorithm", algorithm), ("trainer", trainer)):
+        if choice in framework.lacks:
+            raise InputError(f"rl.{name}: {framework.description} has no {choice}; use verl or nemo-rl for that.")
     fill("engine", "vllm")
     fill("steps", STEPS)
     fill("steps_off_policy", 0)
@@ -197,7 +198,7 @@ def _seq_len(train: Train, rl: Rl, notes: Notes) -> int:
 
 def _global_batch(train: Train, rollouts: int, gpus: int, notes: Notes) -> int:
     """The default is the least from UPDATE_SEQUENCES on that divides as well among the GPUs as the rollouts do."""
-    sizes = list(divisors(rollouts))
+    sizes = divisors(rollouts)
     usual = min(
         size for size in sizes if size >= min(rollouts, UPDATE_SEQUENCES) and size % math.gcd(rollouts, gpus) == 0
     )

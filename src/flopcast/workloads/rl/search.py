@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from flopcast.base.errors import InputError
 from flopcast.base.progress import count_done
 from flopcast.job.edit import edited
-from flopcast.job.schema import Job
+from flopcast.job.schema import Job, model_parallel_gpus
 from flopcast.results.result import kept_by
 from flopcast.workloads.rl.forecast import prediction_of
 from flopcast.workloads.rl.generation import Generator, Rollouts
@@ -100,7 +100,7 @@ class Search:
     def _trainer_counts(self) -> list[int]:
         """Whole nodes, unless there is only one."""
         loop, plan, gpus = self.loop, self.loop.job.plan, self.loop.cluster.gpus
-        model_parallel = (plan.tp or 1) * (plan.pp or 1) * (plan.cp or 1)
+        model_parallel = model_parallel_gpus(plan)
         if loop.rl.generation_gpus:
             return [gpus - loop.rl.generation_gpus]
         if plan.dp and plan.dp * model_parallel < gpus:

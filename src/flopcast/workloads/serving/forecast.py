@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from flopcast.base.errors import InputError
+from flopcast.base.errors import InputError, cannot_launch
 from flopcast.base.notes import Notes
 from flopcast.base.num import GIB
 from flopcast.io.limits import MAX_ROWS
@@ -107,7 +107,7 @@ def forecast(
     for pool, degrees in pools:
         _note_split(pool, degrees, serve, notes)
     for _, reason in handover_refusals(*(pool.replica(split) for pool, split in reversed(pools))) if prefill else ():
-        notes.warn(f"{service.engine.name} cannot launch this plan as written: {reason}.")
+        notes.warn(cannot_launch(service.engine.name, reason))
     if warning := fit.warning():
         notes.warn(warning)
     plan = Plan(**written(*fleet, model), prefill=prefill and _prefill_split(service, prefill, notes))
@@ -133,7 +133,7 @@ def forecast(
 def _note_split(pool: Service, degrees: Degrees, serve: Serve, notes: Notes) -> None:
     layers, replica = len(pool.model.layers), pool.replica(degrees)
     if reason := pool.unlaunchable(degrees, serve):
-        notes.warn(f"{pool.engine.name} cannot launch this plan as written: {reason}.")
+        notes.warn(cannot_launch(pool.engine.name, reason))
     if layers % degrees.pp:
         notes.warn(f"{layers} layers do not divide by pp {degrees.pp}; the longest stage sets the pace.")
     if (copies := replica.expert_copies) > replica.redundant_experts:

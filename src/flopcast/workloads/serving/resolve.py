@@ -9,7 +9,7 @@ from typing import Any, get_args
 from msgspec import structs, to_builtins
 
 from flopcast.base.bundled import bundled
-from flopcast.base.errors import InputError, unknown
+from flopcast.base.errors import InputError, cannot_launch, unknown
 from flopcast.base.notes import Notes
 from flopcast.base.num import GIB
 from flopcast.cost.device import Device
@@ -85,7 +85,7 @@ class Service:
         self._timers: dict[tuple[Degrees, Role], StepTimer] = {}
         self._servers: dict[tuple[Degrees, Policy, Role, str], Server] = {}
         for refusal in job_refusals(self.replica(Degrees()), self.settings(1, Notes())):
-            notes.warn(f"{self.engine.name} cannot launch this plan as written: {refusal.reason}.")
+            notes.warn(cannot_launch(self.engine.name, refusal.reason))
 
     def with_adapters(self, adapters: Adapters, rank: int) -> "Service":
         """An engine that applies LoRA adapters in every step, beside the weights that they adapt."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from flopcast.base.notes import Notes
-from flopcast.base.num import GIB, KWH_J
+from flopcast.base.num import GIB, HOUR_S, KWH_J
 from flopcast.cost.experts import experts_touched
 from flopcast.job.facility import per_megawatt, pue_of
 from flopcast.workloads.serving.accounts import Accounts, decode_rates, kv_traffic_bytes
@@ -83,7 +83,7 @@ def simulated_prediction(
         routers=compared_routers(deployment, load, outcome),
         energy_j_per_token=energy_j,
         carbon_kg_per_million_tokens=None if carbon is None or not energy_j else energy_j / KWH_J * carbon * 1e3,
-        usd_per_million_tokens=None if hourly is None else hourly / 3600 / tokens_per_s * 1e6,
+        usd_per_million_tokens=None if hourly is None else hourly / HOUR_S / tokens_per_s * 1e6,
         usd_per_hour=hourly,
         phase_gpu_s_per_token=accounts.phase_s,
         phase_j_per_token=phase_j,

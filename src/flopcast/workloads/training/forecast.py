@@ -1,14 +1,13 @@
 """The forecast for one plan of a training job."""
 
-import math
 from collections.abc import Sequence
 
 from msgspec import structs
 
-from flopcast.base.errors import InputError
+from flopcast.base.errors import InputError, cannot_launch
 from flopcast.base.notes import Notes
 from flopcast.job.facility import per_megawatt
-from flopcast.job.schema import Job
+from flopcast.job.schema import Job, model_parallel_gpus
 from flopcast.results.result import keeping
 from flopcast.workloads.training.batch import PlanBatch
 from flopcast.workloads.training.batching import micro_batches
@@ -32,7 +31,7 @@ from flopcast.workloads.training.written_plan import complete_degrees, complete_
 def predict_training(job: Job) -> Prediction:
     notes = Notes()
     degrees = complete_degrees(job.plan, gpus_to_fill(job), notes)
-    gpus = math.prod(degree or 1 for degree in (degrees.dp, degrees.tp, degrees.pp, degrees.cp))
+    gpus = (degrees.dp or 1) * model_parallel_gpus(degrees)
     setup = set_up(job, notes.default("system.gpus", job.system.gpus, gpus, "dp x tp x pp x cp"), notes)
     work, stage_layers = setup.work, job.plan.stage_layers
     plan = complete_plan(degrees, work, notes)
@@ -70,7 +69,7 @@ def prediction_of(setup: Setup, plan: Plans, stage_layers: Sequence[int] | None)
     work, notes = setup.work, setup.notes.copy()
     cluster = work.machine.cluster
     if reasons := plan_refusals(work, plan, stage_layers):
-        notes.warn(f"{work.machine.stack.name} cannot launch this plan as written: {'; '.join(reasons)}.")
+        notes.warn(cannot_launch(work.machine.stack.name, *reasons))
     batch = batch_of(work, plan, stage_layers)
     tasks = Tasks(batch)
     breakdown_s = step_breakdown_s(tasks)

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
-from flopcast.job.schema import MAX_GPUS, Job, Placement, Plan
+from flopcast.job.schema import MAX_GPUS, Job, Placement, Plan, model_parallel_gpus
 from flopcast.workloads.training.launch import usual_expert_tp
 from flopcast.workloads.training.legality import most_layers_per_gpu
 from flopcast.workloads.training.plans import IDLE, INSIDE, Plans
@@ -22,7 +22,7 @@ def gpus_to_fill(job: Job) -> int | None:
         return system.gpus
     from flopcast.job.instances import in_whole_instances
 
-    return in_whole_instances(system.instance, system.gpus_per_node, (plan.tp or 1) * (plan.pp or 1) * (plan.cp or 1))
+    return in_whole_instances(system.instance, system.gpus_per_node, model_parallel_gpus(plan))
 
 
 def complete_degrees(plan: Plan, gpus: int | None, notes: Notes) -> Plan:

@@ -2,6 +2,7 @@
 
 import math
 
+from flopcast.base.num import HOUR_S
 from flopcast.job.schema import Plan
 from flopcast.results.result import Result
 from flopcast.workloads.serving.replica import written
@@ -42,7 +43,7 @@ def frontier_of(trials: list[Trial], winner: Trial) -> list[FrontierPoint]:
     for trial in sorted((each for each in trials if each.passes and each.tpot_s), key=lambda each: each.tpot_s):
         if winner.cost <= trial.cost < cheapest:  # a cheaper one passed only its first look
             service, cheapest = trial.candidate.service, trial.cost
-            dollars = trial.cost / 3600 * 1e6
+            dollars = trial.cost / HOUR_S * 1e6
             point = FrontierPoint(
                 gpu_name=service.chip.name,
                 plan=Plan(**written(*trial.candidate.fleet, service.model)),

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import structs
 
 from flopcast.base.notes import Notes
+from flopcast.base.num import HOUR_S
 from flopcast.results.result import Result
 from flopcast.workloads.serving.deployment import Outcome
 from flopcast.workloads.serving.forecast import load_on
@@ -17,7 +18,7 @@ from flopcast.workloads.serving.search.ranking import Ranking
 from flopcast.workloads.serving.search.rental import Nodes, rental_of
 from flopcast.workloads.serving.search.trials import Candidate, Trial, Trials
 
-HOUR_S, MOST_HOURS = 3600.0, 744
+MOST_HOURS = 744
 START_S = 600.0  # a judgement: to get a machine, pull the image, load the weights and capture CUDA graphs
 ASSUMED = [
     "the elastic fleet knows each hour's load ahead, and changes only on the hour",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from flopcast.models.parts import Attention, Experts, Mlp, Part
-from flopcast.workloads.training.launch.generic import Obstacle
+from flopcast.workloads.training.launch.generic import Obstacle, offloads_only_checkpoints
 from flopcast.workloads.training.legality import Rule
 from flopcast.workloads.training.plans import Plans
 from flopcast.workloads.training.workload import Workload
@@ -50,10 +50,7 @@ def split_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | None
     yield Rule(has_cp & has_pp, "it has no pp beside cp")
     yield Rule(has_cp & (plans.ep > 1), "it has no ep beside cp")
     yield Rule(has_tp & (plans.ep > 1) & (plans.offload > 0), "it has no offload under tp with ep")
-    yield Rule(
-        plans.uses("offload_activations", True) & ~plans.uses("recompute", "full"),
-        "it offloads only the activations of checkpointed layers, and so needs full recompute",
-    )
+    yield offloads_only_checkpoints(plans)
 
 
 def sharding_rules(work: Workload, plans: Plans) -> Iterator[Rule]:

@@ -191,5 +191,13 @@ def _pp_launch_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] |
         )
 
 
+def offloads_only_checkpoints(plans: Plans) -> Rule:
+    """A rule that DeepSpeed and the Trainer share."""
+    return Rule(
+        plans.uses("offload_activations", True) & ~plans.uses("recompute", "full"),
+        "it offloads only the activations of checkpointed layers, and so needs full recompute",
+    )
+
+
 def _listed(values: Sequence[object]) -> str:
     return ", ".join(map(str, values))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from flopcast.workloads.training.launch.generic import Obstacle
+from flopcast.workloads.training.launch.generic import Obstacle, offloads_only_checkpoints
 from flopcast.workloads.training.legality import Rule
 from flopcast.workloads.training.plans import Plans
 from flopcast.workloads.training.workload import Workload
@@ -32,10 +32,7 @@ def obstacles(work: Workload) -> Iterator[Obstacle]:
 
 
 def split_rules(work: Workload, plans: Plans, stage_layers: Sequence[int] | None) -> Iterator[Rule]:
-    yield Rule(
-        plans.uses("offload_activations", True) & ~plans.uses("recompute", "full"),
-        "it offloads only the activations of checkpointed layers, and so needs full recompute",
-    )
+    yield offloads_only_checkpoints(plans)
 
 
 def sharding_rules(work: Workload, plans: Plans) -> Iterator[Rule]:

@@ -11,7 +11,7 @@ from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
 from flopcast.base.progress import count_done
 from flopcast.job.edit import edited
-from flopcast.job.schema import Degree, Job, Plan, Top
+from flopcast.job.schema import Degree, Job, Plan, Top, model_parallel_gpus
 from flopcast.job.validate import checked_value
 from flopcast.results.effects import with_input_warnings
 from flopcast.results.evidence import general_error
@@ -211,6 +211,6 @@ def gpus_of(job: Job, notes: Notes) -> int:
         if job.train and job.train.lora_rank and not (plan.tp or plan.pp or plan.cp or plan.ep):
             return int(notes.default("system.gpus", None, 1, "for LoRA; --gpus N gives more"))
         raise InputError("system.gpus: missing; a search needs the number of GPUs (--gpus 512).")
-    degrees = (plan.dp or 1) * (plan.tp or 1) * (plan.pp or 1) * (plan.cp or 1)
+    degrees = (plan.dp or 1) * model_parallel_gpus(plan)
     gpus = notes.default("system.gpus", job.system.gpus, degrees, "the product of the degrees given")
     return int(checked_value(gpus, Degree, "system.gpus"))

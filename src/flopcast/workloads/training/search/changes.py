@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from flopcast.base.errors import and_joined
 from flopcast.base.notes import Notes
 from flopcast.base.num import GIB
 from flopcast.hardware.catalogue import catalogue, load_chip
@@ -42,8 +43,7 @@ def described(changes: Sequence[Change]) -> str:
     fields = fields_of(changes)
     settings = ", ".join(f"{field}={_as_typed(value)}" for field, value in fields.items())
     caveat = "; alters the training" if any(change.alters_training for change in changes) else ""
-    *others, last = (change.words for change in changes)
-    words = f"{', '.join(others)} and {last}" if others else last
+    words = and_joined(change.words for change in changes)
     return f"{words} ({settings}){caveat}"
 
 
