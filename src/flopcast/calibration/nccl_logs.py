@@ -158,8 +158,10 @@ def _op_of_rows(rows: list[re.Match[str]], text: str, listed_gpus: int, file_nam
     row = max(rows, key=lambda each: float(each["algbw"]))
     sums, is_rooted = row["redop"] not in (None, "none"), int(row["root"] or -1) >= 0
     is_split = _shares(row) > 1
+    if is_rooted and sums:
+        return "reduce"
     if is_rooted:
-        return "reduce" if sums else "gather or scatter" if is_split else "broadcast"
+        return "gather or scatter" if is_split else "broadcast"
     if sums and is_split:
         return "reduce_scatter"
     if is_split:

@@ -91,7 +91,9 @@ def look_up(result: Any, metric: str) -> float | None:
 def outcome_of(case: Case, forecast: dict[str, Any] | InputError) -> Outcome:
     result = {} if isinstance(forecast, InputError) else forecast
     comparisons = [_comparison(case, metric, result) for metric in case.measured if metric != "oom"]
-    ran = not case.measured["oom"] if "oom" in case.measured else True if "step_time_s" in case.measured else None
+    ran = True if "step_time_s" in case.measured else None
+    if "oom" in case.measured:
+        ran = not case.measured["oom"]
     error = forecast if isinstance(forecast, InputError) else None
     if "shortfall_gib" in result and any(each.forecast is None for each in comparisons):
         ways_out = "; ".join(result["would_fit"]) or "the plan that ran"

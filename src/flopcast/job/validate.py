@@ -187,8 +187,9 @@ def _one_of(options: tuple[Any, ...]) -> Check:
             raw = raw.as_model()
         elif hasattr(raw, "to_json_string"):  # a config of `transformers`: what it would save, and its name
             raw = json.loads(raw.to_json_string()) | {"_name_or_path": raw.name_or_path}
-        is_table = not isinstance(raw, int | float) and isinstance(raw, dict | Struct | Mapping)
-        return (table if is_table else items if isinstance(raw, list | tuple) else single)(raw, field)
+        if not isinstance(raw, int | float) and isinstance(raw, dict | Struct | Mapping):
+            return table(raw, field)
+        return items(raw, field) if isinstance(raw, list | tuple) else single(raw, field)
 
     return check
 

@@ -43,7 +43,8 @@ def build(spec: ModelSpec, *, dropout: bool = False, training: bool = False) -> 
         scope = Scope(sizes=sizes, dropout=dropout).sized(embed=tower.width)
         scope = scope.sized(streams=tower.streams) if tower.streams > 1 else scope
         is_joint = tower.conditioning and tower.conditioning.is_joint
-        stream = _stream("target" if index else "joint" if is_joint else "seq", scope)
+        first_length = "joint" if is_joint else "seq"
+        stream = _stream("target" if index else first_length, scope)
         embedded, layers = _embedding(tower.embedding, "target" if index else "seq", scope), tower.layers
         embedded = conditioned(embedded, tower.conditioning, scope) if tower.conditioning else embedded
         if index:  # its first layer also holds what lies between the two towers

@@ -139,7 +139,9 @@ def _use(use: Use | None) -> str:
 def _amount(amount: float | None) -> str:
     if amount is None:
         return "-"
-    return f"{amount:,.0f}" if amount >= 1000 else f"{amount:.1f}" if amount >= 10 else f"{amount:.2f}"
+    if amount >= 1000:
+        return f"{amount:,.0f}"
+    return f"{amount:.1f}" if amount >= 10 else f"{amount:.2f}"
 
 
 def _rate(part: Part) -> str:

@@ -162,7 +162,9 @@ def bound_text(bound: str) -> str:
 
 
 def bound_group(bound: str) -> str:
-    return bound if bound in BOUNDS else "launch" if bound in ("latency", "host") else "other"
+    if bound in BOUNDS:
+        return bound
+    return "launch" if bound in ("latency", "host") else "other"
 
 
 def _in_words(text: str) -> str:

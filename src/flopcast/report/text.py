@@ -155,8 +155,9 @@ def _filled(text: str, label: str, indent: int) -> str:
 
 
 def duration(time_s: float) -> str:
-    unit, scale = ("us", 1e6) if time_s < 0.9995e-3 else ("ms", 1e3) if time_s < 0.9995 else ("s", 1)
-    return f"{figure(time_s * scale)} {unit}"
+    if time_s < 0.9995e-3:  # from here on, three digits would round to 1,000
+        return f"{figure(time_s * 1e6)} us"
+    return f"{figure(time_s * 1e3)} ms" if time_s < 0.9995 else f"{figure(time_s)} s"
 
 
 def long_duration(time_s: float) -> str:

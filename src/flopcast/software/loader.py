@@ -149,7 +149,9 @@ def _version(release: str) -> tuple[int, ...]:
 def _check_ranges(profile: msgspec.Struct) -> None:
     for field, number in _numbers(msgspec.to_builtins(profile), "software"):
         least = 0.01 if _NEVER_ZERO.search(field) else 0
-        most = _LONGEST_S if _BRIEF.search(field) else 1 if ".overlap." in field else _LARGEST
+        most = 1 if ".overlap." in field else _LARGEST
+        if _BRIEF.search(field):
+            most = _LONGEST_S
         if not least <= number <= most:
             raise InputError(f"{field}: {number:g} is not a number from {least:g} to {most:g}.")
 

@@ -62,7 +62,9 @@ class Block:
 def axes_of(mesh: Any, names: Any) -> Axes:
     """`names` are one entry of a PartitionSpec."""
     sizes, found = dict(mesh.shape), []
-    for name in names if isinstance(names, tuple) else (names,) if names in sizes else ():
+    if not isinstance(names, tuple):
+        names = (names,) if names in sizes else ()
+    for name in names:
         rest, stride, prime = sizes[name], prod(list(sizes.values())[list(sizes).index(name) + 1 :]), 2
         while rest > 1:
             if rest % prime:

@@ -92,7 +92,12 @@ class Partitioner:
         block = self._block
         for op in block.ops:
             self._within = op.within
-            (self._hand_on if op.eqn is None else self._enter if op.blocks else self._compute)(op)
+            if op.eqn is None:
+                self._hand_on(op)
+            elif op.blocks:
+                self._enter(op)
+            else:
+                self._compute(op)
         ends = [self._read(value, target.spec) for value, target in zip(block.outputs, block.targets, strict=True)]
         invars, constvars = ([self._locals[value] for value in values] for values in (block.inputs, block.constants))
         consts = list(block.constants.values())

@@ -90,7 +90,9 @@ def _length(inputs: list[Operand], calls: list[Call]) -> int | None:
     first = next(call.work for call in calls if call.is_matmul)
     convolves = isinstance(first, TracedGemm) and first.form == "convolution"
     is_sequence = len(inputs[0].shape) == 3 and "float" in inputs[0].dtype and not convolves
-    return tokens[0].shape[1] if tokens else inputs[0].shape[1] if is_sequence else None
+    if tokens:
+        return tokens[0].shape[1]
+    return inputs[0].shape[1] if is_sequence else None
 
 
 def _made_after(calls: Sequence[Call], is_start: Callable[[Call], bool]) -> set[Array]:

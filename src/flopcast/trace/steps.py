@@ -84,7 +84,9 @@ def block_of(
 
 def _dtype(operand: Operand) -> Dtype:
     """The job's precision replaces that of the trace."""
-    return "mask" if operand.dtype == "bool" else "index" if "int" in operand.dtype else "half"
+    if operand.dtype == "bool":
+        return "mask"
+    return "index" if "int" in operand.dtype else "half"
 
 
 class _Steps:

@@ -40,8 +40,8 @@ _FIXED_SHAPE = "keep a fixed shape with torch.where, a mask or topk"
 
 def _is_strict(call: Call, in_recurrent_layer: bool) -> bool:
     """By default cuDNN may use TF32, and cuBLAS may not."""
-    cudnn = torch.backends.cudnn
-    backend = cudnn.conv if call.filter else cudnn.rnn if in_recurrent_layer else torch.backends.cuda.matmul
+    of_gemms = torch.backends.cudnn.rnn if in_recurrent_layer else torch.backends.cuda.matmul
+    backend = torch.backends.cudnn.conv if call.filter else of_gemms
     return call.is_matmul and backend.fp32_precision != "tf32"
 
 
@@ -105,7 +105,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if op not in self._names:
             self._names[op] = rules.name_of(op)
         name = self._names[op]
-        name = name if name in rules.RULES else name.removesuffix("_") if not name.endswith("__") else name
+        if name not in rules.RULES and not name.endswith("__"):  # an in-place op has the rule of its plain form
+            name = name.removesuffix("_")
         if not self._has_rule(op, name) and (parts := self._in_parts(op, args, kwargs)) is not NotImplemented:
             return parts
         args, kwargs = mapped(self._as_meta, args), {key: mapped(self._as_meta, arg) for key, arg in kwargs.items()}

@@ -134,7 +134,8 @@ def _of(annotation: Any, is_partial: bool) -> Table:
 
 
 def _number(kind: type, meta: Meta) -> Table:
-    pattern = _REAL if kind is float else _DECIMAL if "decimal" in (meta.extra or {}) else _WHOLE
+    whole = _DECIMAL if "decimal" in (meta.extra or {}) else _WHOLE
+    pattern = _REAL if kind is float else whole
     limits = {key: each for key, each in (("minimum", meta.ge), ("maximum", meta.le)) if each is not None}
     return {"type": ["number" if kind is float else "integer", "string"], **limits, "pattern": pattern}
 

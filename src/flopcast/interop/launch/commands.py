@@ -48,7 +48,9 @@ class Launch(NamedTuple):
 
 def engine_of(keys: set[str]) -> str | None:
     """By names of options."""
-    return "sglang" if keys & _SGLANG else "vllm" if keys & _VLLM else None
+    if keys & _SGLANG:
+        return "sglang"
+    return "vllm" if keys & _VLLM else None
 
 
 def script_of(text: str, environment: Mapping[str, str], read: Reader) -> Script:

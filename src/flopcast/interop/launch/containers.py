@@ -85,7 +85,8 @@ def _words(command: Any, key: str) -> list[str]:
 
 def _environment(given: Any) -> Iterator[tuple[str, str]]:
     """The variables with a plain value, from a table, a list of NAME=VALUE, or a list of `name` and `value`."""
-    for item in given.items() if isinstance(given, Mapping) else given if isinstance(given, list) else ():
+    items = list(given.items()) if isinstance(given, Mapping) else given
+    for item in items if isinstance(items, list) else ():
         pair = (item.get("name"), item.get("value")) if isinstance(item, Mapping) else item
         match pair.split("=", 1) if isinstance(pair, str) else pair:
             case [str(name), str() | int() | float() as value] if name.isascii() and name.isidentifier():

@@ -240,4 +240,6 @@ def _departures(given: Job, result: Any, actual: Any, tool: str) -> list[str]:
 
 
 def _shown(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list) else "null" if value is None else str(value).lower()
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return "null" if value is None else str(value).lower()

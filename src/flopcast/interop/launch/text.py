@@ -39,7 +39,9 @@ def command_text(start: str, settings: Settings) -> str:
 
 
 def _words(value: Any) -> Sequence[str]:
-    return [] if value is True else [str(item) for item in value] if isinstance(value, list) else [str(value)]
+    if value is True:
+        return []
+    return [str(item) for item in value] if isinstance(value, list) else [str(value)]
 
 
 def comment(text: str) -> str:

@@ -100,7 +100,9 @@ def compressed_attention(weights: Unclaimed) -> parts.CompressedAttention:
 
 
 def _gate(gates: int, heads: int) -> Literal["channels", "heads"] | None:
-    return None if not gates else "heads" if gates == heads else "channels"
+    if not gates:
+        return None
+    return "heads" if gates == heads else "channels"
 
 
 def _mask(weights: Unclaimed) -> Mask:

@@ -33,7 +33,9 @@ def opened(x: Value, connection: Connection | None, scope: Scope, *, writes: boo
 def _by_stream(x: Value, connection: HyperConnection, scope: Scope, writes: bool) -> Opened:
     """mHC (Xie et al. 2025), fused as there: the norm only scales the GEMM's result, and makes no copy."""
     streams = scope.size("streams")
-    kinds = [streams, streams, streams * streams][: 1 if not writes else 3 if connection.mixes else 2]
+    kinds = [streams]  # the weights that read the streams; then those that write to them, and those that mix them
+    if writes:
+        kinds += [streams, streams * streams] if connection.mixes else [streams]
     scope = scope.sized(mixing=sum(kinds), scales=len(kinds))
     logits = scope.linear(x, "mix", "streams embed -> mixing", precise=True)
     weights = scope.weight("base", "mixing"), scope.weight("scales", "scales")

@@ -66,5 +66,6 @@ class Scope(Struct, frozen=True, kw_only=True):
 def normed(x: Value, norm: Norm | None) -> Value:
     if norm is None:
         return x
-    weighted_dims = (len(x.dims) - 2 if norm.all_heads else 1) if norm.weight or norm.bias else 0
+    normed_dims = len(x.dims) - 2 if norm.all_heads else 1
+    weighted_dims = normed_dims if norm.weight or norm.bias else 0
     return nn.norm(x, bias=norm.weight and norm.bias, weighted_dims=weighted_dims)

@@ -55,7 +55,8 @@ def job_for(raw: object, start: ChipDesign, objective: Objective, notes: Notes) 
 
 
 def unit_of(job: Job, objective: Objective) -> str:
-    return UNITS.get(objective) or ("s" if job.kernel else "GPU-s/token" if job.serve else "s/step")
+    of_model = "GPU-s/token" if job.serve else "s/step"
+    return UNITS.get(objective) or ("s" if job.kernel else of_model)
 
 
 def score_of(job: Job, design: ChipDesign, objective: Objective) -> ChipScore:

@@ -234,4 +234,6 @@ def _survey(rows: Iterable[Row], fields: list[str], kind: str) -> _Survey:
 
 
 def _column_type(seen: set[type]) -> type:
-    return float if seen == {int, float} else next(iter(seen)) if len(seen) == 1 else str
+    if seen == {int, float}:
+        return float
+    return next(iter(seen)) if len(seen) == 1 else str

@@ -129,7 +129,9 @@ def typed(name: str, value: Any) -> Any:
             return value
         return read if isinstance(read, str | int | float) else value
     number = parse_quantity(value, BINARY) if isinstance(value, str) else None
-    return value if number is None else int(number) if number.is_integer() else number
+    if number is None:
+        return value
+    return int(number) if number.is_integer() else number
 
 
 def cell_of(value: Any) -> Any:

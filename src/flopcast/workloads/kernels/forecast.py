@@ -279,12 +279,13 @@ def _sharded(setup: KernelSetup, cluster: Cluster, context: _Context) -> KernelP
     gpu_s = {part: time_s for part, time_s in timed.breakdown_s.items() if part != "host"}
     longest, traffic = max(gpu_s, key=gpu_s.__getitem__), _traffic_bytes(kernels, copies)
     limiting = [(row, count) for row, _, count in calls if row.part == longest]
+    gpu_bound = bound_of(limiting) if limiting else "pipeline"
     result = ShardedPrediction(
         **context,
         time_s=sum(timed.breakdown_s.values()),
         flops=copies * sum((part.calls or 1) * part.flops for part in kernels),
         hbm_bytes=traffic["hbm"],
-        bound="host" if timed.host_s > sum(gpu_s.values()) else bound_of(limiting) if limiting else "pipeline",
+        bound="host" if timed.host_s > sum(gpu_s.values()) else gpu_bound,
         traffic_bytes=traffic,
         kernels=kernels,
         collectives=[_collective(row, phase, count) for row, phase, count in calls if isinstance(row, CollectiveRow)],

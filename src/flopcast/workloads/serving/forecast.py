@@ -57,7 +57,7 @@ def fleets_of(service: Service) -> tuple[Fleet, Fleet | None]:
     degrees, set_aside = degrees_of(plan, service.model, notes), prefill.gpus if prefill else 0
     fleet = Fleet(degrees, notes.default("plan.dp", plan.dp, max(1, ((gpus or 0) - set_aside) // degrees.gpus)))
     total = fleet.gpus + set_aside
-    if total != (gpus or total) or total > MAX_GPUS:
+    if (gpus and total != gpus) or total > MAX_GPUS:
         used = f"dp {fleet.replicas} x tp {degrees.tp} x pp {degrees.pp}"
         used += f" + {set_aside} for prefill" if prefill else ""
         cause = f"system.gpus is {gpus}; change one of them" if gpus else f"the limit is {MAX_GPUS:,}"
@@ -106,8 +106,10 @@ def forecast(
     fit = memories[worst].fit
     for pool, degrees in pools:
         _note_split(pool, degrees, serve, notes)
-    for _, reason in handover_refusals(*(pool.replica(split) for pool, split in reversed(pools))) if prefill else ():
-        notes.warn(cannot_launch(service.engine.name, reason))
+    if prefill:
+        decoder, prefiller = (pool.replica(degrees) for pool, degrees in pools)
+        for _, reason in handover_refusals(prefiller, decoder):
+            notes.warn(cannot_launch(service.engine.name, reason))
     if warning := fit.warning():
         notes.warn(warning)
     plan = Plan(**written(*fleet, model), prefill=prefill and _prefill_split(service, prefill, notes))

@@ -214,7 +214,8 @@ class Server(Struct, frozen=True, kw_only=True, eq=False, dict=True):
             load, policy, wave = self.load, self.policy, self.steady_batch
             load = load._replace(sessions=load.sessions._replace(groups=groups))
             is_alike = not (load.lengths.spread or load.trace or load.sessions.turns > 1 or groups > 1)
-            count = max(WAVES * wave, FEWEST_ALIKE if is_alike else FEWEST_SHARING if load.reuses else FEWEST_VARIED)
+            fewest_unlike = FEWEST_SHARING if load.reuses else FEWEST_VARIED
+            count = max(WAVES * wave, FEWEST_ALIKE if is_alike else fewest_unlike)
             if not policy.reserves_output and self.role == "both" and wave == self.full_batch:
                 # It admits far more than can finish together, and its cycle of preemptions is as long.
                 admitted = self._held(load.lengths.prompt)

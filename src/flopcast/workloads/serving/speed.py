@@ -23,7 +23,9 @@ def key_of(metric: str, statistic: str) -> str:
 
 
 def seconds(time_s: float) -> str:
-    return f"{time_s:,.0f} s" if time_s >= 100 else f"{time_s:.3g} s" if time_s >= 1 else f"{1000 * time_s:.3g} ms"
+    if time_s < 1:
+        return f"{1000 * time_s:.3g} ms"
+    return f"{time_s:,.0f} s" if time_s >= 100 else f"{time_s:.3g} s"
 
 
 def reached_by(result: ServingPrediction) -> dict[str, float]:

@@ -210,7 +210,8 @@ class CallPricer:
         forward, backward, decode = lowered_attention(
             work.mask if self._compiled or not work.reads_mask else Mask(causal=False)
         )
-        kernel = backward if call.name.endswith("gradient") else decode if work.queries == 1 else forward
+        of_forward = decode if work.queries == 1 else forward
+        kernel = backward if call.name.endswith("gradient") else of_forward
         dims = {"batch": work.batch, "target": work.queries, "seq": work.keys, "heads": work.heads}
         dims |= {"kv_heads": work.kv_heads, "head_dim": work.head_dim, "value_dim": work.value_dim}
         runtime = replace(self._runtime, attention_unit=self._unit(call))

@@ -9,7 +9,9 @@ QKV = frozenset({"q", "k", "v"})
 
 
 def attention_biases(every: bool, qkv: bool) -> frozenset[str]:
-    return QKV | {"o"} if every else QKV if qkv else frozenset()
+    if every:
+        return QKV | {"o"}
+    return QKV if qkv else frozenset()
 
 
 def mlp_biases(every: bool, gated: bool) -> frozenset[str]:

@@ -143,7 +143,8 @@ def _read_batch(options: Options, draft: Draft, dp: int | None, pp: int) -> None
     if local or (options.has("training.seq_len") and options.has(CONTEXT)):
         local = local or max(1, tokens // options.get(CONTEXT, Length))
         count = options.size("experimental.pipeline_parallel_microbatches")
-        micro = local if pp == 1 else max(1, local // count) if count else micro or 1
+        in_pipeline = max(1, local // count) if count else micro or 1
+        micro = local if pp == 1 else in_pipeline
     else:
         step_tokens = options.get("training.num_tokens_per_train_step", Signed) or -1
         if tokens % seq_len or max(0, step_tokens) % seq_len:

@@ -86,7 +86,9 @@ def holds(words: list[str]) -> bool | None:
         if cuts and "(" not in words:
             spans = zip([-1, *cuts], [*cuts, len(words)], strict=True)
             outcomes = {holds(words[start + 1 : end]) for start, end in spans}
-            return decisive if decisive in outcomes else None if None in outcomes else not decisive
+            if decisive in outcomes:
+                return decisive
+            return None if None in outcomes else not decisive
     if words[:1] == ["!"] and len(words) <= 4:
         return None if (inner := holds(words[1:])) is None else not inner
     words = [as_run(word) for word in words]

@@ -89,6 +89,7 @@ def _of_lora(job: Planned, keys: Keys) -> dict[str, Any]:
     names = [MODULES[module].split()[-1 if module in numbered else 0] for module in modules if module != "experts"]
     names = names or [keys.facts["all_modules"]]
     whole = [WHOLE_MODULES[module].split()[0] for module in train.modules_to_save or ()]
+    targets = ",".join(names) if tool == "llamafactory" else names
     has_switches = keys.names("4_bit") != "-" and not keys.has("bits")
     in_bitsandbytes = train.frozen_dtype in ("nf4", "int8")
     return {
@@ -96,7 +97,7 @@ def _of_lora(job: Planned, keys: Keys) -> dict[str, Any]:
         "lora": True,
         "rank": train.lora_rank,
         "alpha": 2 * train.lora_rank,  # Axolotl has no default
-        "modules": None if tool == "axolotl" and not modules else ",".join(names) if tool == "llamafactory" else names,
+        "modules": None if tool == "axolotl" and not modules else targets,
         "all_modules": not modules,
         "parameters": STACKED_EXPERTS if "experts" in modules else None,
         "also_trained": (",".join(whole) if tool == "llamafactory" else whole) or None,

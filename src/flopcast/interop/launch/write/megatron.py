@@ -60,7 +60,10 @@ def megatron_layout(job: Planned) -> Settings:
     plan, chunks = job.plan, job.chunks()
     is_fsdp, is_split = plan.zero > 1, plan.sequence_parallel and plan.tp > 1
     every = max(plan.stage_layers or chunks)
-    is_full, is_partial = plan.recompute == "full", (plan.recompute_layers or every) < every
+    method, layers = None, None
+    if plan.recompute == "full":
+        is_partial = (plan.recompute_layers or every) < every
+        method, layers = ("block", plan.recompute_layers // plan.virtual_stages) if is_partial else ("uniform", 1)
     has_experts = plan.ep is not None
     small_ops = [each for each in SMALL_OPS if each != "mla_up_proj" or "kv_rank" in job.model.sizes]
     return {
@@ -84,10 +87,8 @@ def megatron_layout(job: Planned) -> Settings:
         "--overlap-param-gather": plan.dp_overlap and plan.zero > 0,
         "--overlap-moe-expert-parallel-comm": plan.ep_overlap,
         "--recompute-granularity": None if plan.recompute == "none" else plan.recompute,
-        "--recompute-method": ("block" if is_partial else "uniform") if is_full else None,
-        "--recompute-num-layers": (plan.recompute_layers // plan.virtual_stages if is_partial else 1)
-        if is_full
-        else None,
+        "--recompute-method": method,
+        "--recompute-num-layers": layers,
         "--recompute-modules": small_ops if plan.recompute == "selective" and has_experts else None,
         "--optimizer-cpu-offload": plan.offload == "optimizer",
         "--cpu-offloading-num-layers": len(job.model.layers) - 1 if plan.offload_activations else None,
@@ -211,7 +212,8 @@ def graph_flags(job: Planned) -> Settings:
     """A dropless MoE has no fixed shapes, so its experts either stay outside the graphs or get a buffer with room."""
     train, tower = job.train, job.model.spec.main
     if train.cuda_graphs == "layers":
-        other = ["mamba"] if tower.parts(Mamba2) else ["mlp"] if tower.parts(Mlp) and not job.plan.ep_overlap else []
+        mlp = ["mlp"] if tower.parts(Mlp) and not job.plan.ep_overlap else []
+        other = ["mamba"] if tower.parts(Mamba2) else mlp
         routing = ["moe_router"] if train.capacity_factor else ["moe_router", "moe_preprocess"]
         modules = ["attn", *other, *routing] if job.model.has_experts else None
         return {"--cuda-graph-impl": "transformer_engine", "--cuda-graph-modules": modules}

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
+from flopcast.base.num import divisors
 from flopcast.job.schema import MAX_GPUS, Split
 from flopcast.workloads.serving.forecast import Fleet
 from flopcast.workloads.serving.launch import Refusal, handover_refusals
@@ -71,18 +72,26 @@ def _combinations(service: Service, fixed: Split) -> Iterator[Degrees]:
     wide_ep = {each for each in WIDE_EP if each <= domain or (each <= MOST_EP_OVER_NICS and each % domain == 0)}
     usual = (False, True) if has_experts else (False,)
     for attention_dp in usual if fixed.attention_dp is None else (fixed.attention_dp,):
-        widths = narrow | (wide_ep if attention_dp else WIDE_TP if domain > RACK else set())
+        wide_tp = WIDE_TP if domain > RACK else set()
+        widths = narrow | (wide_ep if attention_dp else wide_tp)
         for tp in [fixed.tp] if fixed.tp else sorted(each for each in widths if each % regrouped == 0):
             if attention_dp and tp == 1 and fixed.attention_dp is None:
                 continue
             is_wide = tp > MOST_TP and not fixed.tp
-            divisors = [tp] if is_wide else [each for each in range(1, tp + 1) if tp % each == 0]
-            eps = [fixed.ep] if fixed.ep else [max(1, tp // fixed.expert_tp)] if fixed.expert_tp else divisors
-            for ep in eps if has_experts else [fixed.ep or 1]:
+            most_pp = 1 if is_wide else MOST_PP
+            for ep in _eps(fixed, tp, is_wide=is_wide) if has_experts else [fixed.ep or 1]:
                 expert_tp = (fixed.expert_tp or max(1, tp // ep)) if has_experts else 1
                 for overlap in _overlaps(fixed, dispatches=attention_dp and ep > 1, crosses_nics=ep == tp > domain):
-                    for pp in [fixed.pp] if fixed.pp else [1] if is_wide else range(1, MOST_PP + 1):
+                    for pp in [fixed.pp] if fixed.pp else range(1, most_pp + 1):
                         yield Degrees(tp, pp, ep, expert_tp, attention_dp, overlap)
+
+
+def _eps(fixed: Split, tp: int, *, is_wide: bool) -> list[int]:
+    if fixed.ep:
+        return [fixed.ep]
+    if fixed.expert_tp:
+        return [max(1, tp // fixed.expert_tp)]
+    return [tp] if is_wide else divisors(tp)
 
 
 def _overlaps(fixed: Split, *, dispatches: bool, crosses_nics: bool) -> tuple[bool, ...]:
