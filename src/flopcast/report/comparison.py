@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import structs
 
+from flopcast.base.errors import and_joined
 from flopcast.report import training
 from flopcast.report.figures import MEASURES
 from flopcast.report.forecasts import forecast_page
@@ -162,10 +163,8 @@ def _leaders(found: GpuComparison) -> list[tuple[str, str, list[GpuRow]]]:
 
 
 def _lead(quality: str, leaders: list[GpuRow]) -> str:
-    *others, last = (row.gpu for row in leaders)
-    if not others:
-        return f"{last} is the {quality}"
-    return f"the {quality} is too close to call between {', '.join(others)} and {last}"
+    gpus = and_joined(row.gpu for row in leaders)
+    return f"{gpus} is the {quality}" if len(leaders) == 1 else f"the {quality} is too close to call between {gpus}"
 
 
 def comparison_plots(found: GpuComparison) -> list[Plot]:

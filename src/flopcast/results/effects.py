@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from msgspec import structs
 
+from flopcast.base.errors import and_joined
 from flopcast.job.schema import Job
 from flopcast.results.circumstances import Circumstances, dispatches, has_run_length
 from flopcast.results.result import amended
@@ -247,10 +248,11 @@ def idle_fields(job: Circumstances) -> Iterator[str]:
     left = job.settings()
     for fields, when, why in IDLE:
         if (given := [field for field in fields if field in left]) and when(job):
-            for field in (field for field in given if not job.is_usual(field, left.pop(field))):
-                by_cause.setdefault(why, []).append(field)
-    for why, (*others, last) in by_cause.items():
-        subject = f"{', '.join(others)} and {last} have" if others else f"{last} has"
+            for field in given:
+                if not job.is_usual(field, left.pop(field)):
+                    by_cause.setdefault(why, []).append(field)
+    for why, idle in by_cause.items():
+        subject = f"{and_joined(idle)} {'have' if len(idle) > 1 else 'has'}"
         yield f"{subject} no effect{' on this plan' if job.is_searched else ''}: {why}."
 
 

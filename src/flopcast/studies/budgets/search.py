@@ -9,6 +9,7 @@ from msgspec import Meta, structs
 
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
+from flopcast.base.num import HOUR_S
 from flopcast.job.edit import edited, plain, with_fields
 from flopcast.job.schema import Job, Serve, Top
 from flopcast.job.validate import checked_value
@@ -143,7 +144,7 @@ class _Forecasts:
         if shape not in self.searches:
             self.searches[shape] = self._search(shape)
         best = found.plans[0] if (found := self.searches[shape]) and found.plans else None
-        return Rates(best.gpu_hours * 3600 / best.tokens) if best and best.gpu_hours and best.tokens else None
+        return Rates(best.gpu_hours * HOUR_S / best.tokens) if best and best.gpu_hours and best.tokens else None
 
     def lifetime_rates(self, shape: Shape) -> Rates | None:
         if (rates := self.training_rates(shape)) and shape not in self._deployments:
@@ -186,7 +187,7 @@ class _Forecasts:
             steps = max(1, math.floor(steps * self.budget.days / (run.days or 1)))
         figures = structs.asdict(amended(run, assumed=best.assumed, warnings=[*found.warnings, *run.warnings]))
         if served_tokens:
-            serving_hours, price = served_tokens * rates.serving / 3600, run.job.system.usd_per_gpu_hour
+            serving_hours, price = served_tokens * rates.serving / HOUR_S, run.job.system.usd_per_gpu_hour
             hours = (run.gpu_hours or 0) + serving_hours
             figures |= {"serving_gpu_hours": serving_hours, "serving": self._deployments[shape]}
             figures |= {"lifetime_gpu_hours": hours, "lifetime_cost_usd": price and price * hours}
