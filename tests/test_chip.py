@@ -426,3 +426,15 @@ def test_a_first_chip_needs_only_a_base_an_area_and_a_power():
 def test_a_chip_without_technology_is_led_to_the_starter(more):
     with pytest.raises(InputError, match=r"base: examples/chips/starter\.yaml"):
         derive_chip({"die_area": "800 mm2", "power": "900 W"} | more)
+
+
+def test_a_job_on_a_derived_chip_discloses_its_wider_range_without_a_warning():
+    own, listed = (predict(job(llama(), gpu, dp=8)) for gpu in (H100, "h100-sxm"))
+    assert own.warnings == listed.warnings
+    assert own.step_time_range_s[1] / own.step_time_s > listed.step_time_range_s[1] / listed.step_time_s
+    assert "likely range: wider (no measured run is on h100-derived)" in str(own)
+
+
+def test_a_rate_in_the_wrong_unit_is_still_warned_of():
+    result = predict(job(llama(), {"base": "h100", "memory_gb_s": 3.35}, dp=8))
+    assert any("1,000.0 times off" in text for text in result.warnings)

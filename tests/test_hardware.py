@@ -145,3 +145,7 @@ def test_a_link_that_is_given_has_the_efficiencies_of_the_architectures(system):
     cluster, _ = load_cluster(checked(system, System, "system"), 4, Notes())
     assert cluster.tiers[0].fabric.name == "nvlink-4"
     assert not cluster.chip.is_pcie
+
+
+def test_a_datasheet_discloses_its_wider_range():
+    assert "likely range: wider (no measured run is on custom GPU)" in predict(job(llama(), DATASHEET)).assumed

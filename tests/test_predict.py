@@ -222,7 +222,6 @@ def test_refusals(raw, message):
         (job(software="torchtitan", tp=16), "tp 16 exceeds 8 KV heads"),
         (job("llama-2-7b", train={"seq_len": "8k"}), "past the 4096 positions"),
         (job(gpu="mi300x", software="nanotron"), "No measured run covers nanotron on cdna"),
-        (job(gpu={"bf16_flops": 1e15, "memory_gb": 80, "memory_gb_s": 3000}), "covers megatron on custom GPU"),
         (job(dp=8, zero=2), "covers megatron with zero 2"),
         (job(schedule="gpipe"), "no effect: pp is 1"),
         (job(train={"precision": "fp8-rowwise"}), "it does not train in fp8-rowwise"),

@@ -251,3 +251,9 @@ def test_a_model_stands_for_a_file_and_a_flag_or_a_figure_for_its_field():
 def test_bad_input_is_refused_before_any_work(flags, words):
     done = run(SMALL, *flags)
     assert done.exit_code == 2 and words in done.stderr and "sweep: 0 of" not in done.stderr
+
+
+def test_the_best_point_by_cost_is_not_called_the_fastest():
+    flags = ["--vary", "gpus=1,8", "--price", "2", "--tokens", "1B", "--minimize", "cost_usd"]
+    text = run(SMALL, *flags).stdout
+    assert "Best     point 1: " in text and "fastest" not in text.lower()

@@ -302,7 +302,7 @@ def test_a_datasheet_without_a_link_says_so_and_stays_on_pcie_when_that_is_doubl
 
 
 def test_a_change_widens_its_range_without_a_warning():
-    found = flopcast.whatif(SMALL, changes=["compute"])
+    found = flopcast.whatif(edited(SMALL, {"plan.zero": 1}), changes=["compute"])
     (low, high), (base_low, base_high) = (each.step_time_range_s for each in (found.changes[0].result, found.baseline))
     assert high / low > base_high / base_low
     assert found.changes[0].result.warnings == []
@@ -326,3 +326,12 @@ def test_a_training_scripts_layout_is_searched_anew(tmp_path):
     found = json.loads(CliRunner().invoke(cli, ["whatif", str(script), *flags]).stdout)
     assert found["baseline"]["job"]["plan"]["tp"] == 1
     assert found["assumed"][0].startswith("layout: searched anew")
+
+
+def test_a_file_is_told_from_a_model_by_its_content_and_not_its_name(tmp_path):
+    (job_file := tmp_path / "config.json").write_text(json.dumps(SMALL))
+    (model_file := tmp_path / "mine.json").write_text(json.dumps(llama()))
+    flags = "--gpu h100 --gpus 1 --seq-len 512 --global-batch 1 --changes compute --workers 1"
+    for file in (job_file, model_file):
+        done = CliRunner().invoke(cli, ["whatif", str(file), *flags.split()])
+        assert done.exit_code == 0, done.stderr

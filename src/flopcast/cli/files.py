@@ -13,7 +13,7 @@ from flopcast.calibration.diagnosis.verdict import is_run_file
 from flopcast.calibration.nccl_logs import is_nccl_log
 from flopcast.calibration.spreadsheets import spreadsheet_runs
 from flopcast.hardware.catalogue import is_design
-from flopcast.interop.job_files import is_job, text_of, without_recipe
+from flopcast.interop.job_files import is_job, text_of
 from flopcast.interop.launch.draft import Draft
 from flopcast.interop.launch.formats import UnknownFormatError, source_of
 from flopcast.io.files import existing_path, name_of, parse_documents
@@ -71,14 +71,12 @@ def command_for(arguments: list[str]) -> list[str]:
     return _on_data(text, file, rest)
 
 
-def is_job_file(name: str) -> bool:
-    """Whether a command's MODEL is a job or a launch configuration instead."""
-    if not existing_path(without_recipe(name)):
-        return False
+def command_of(file: str) -> str | None:
+    """The command that the file alone calls for, which tells a job from a model."""
     try:
-        return command_for([name])[0] in ("run", "search")
+        return command_for([file])[0]
     except InputError:  # the command's own reader says what is wrong
-        return False
+        return None
 
 
 def _tables(text: str, file: str) -> list[Mapping[Any, Any]]:

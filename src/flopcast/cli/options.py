@@ -202,9 +202,9 @@ def is_file_of_job(model: str) -> bool:
     """Whether a job or a launch configuration stands in MODEL's place. A model's name loads no readers."""
     if not existing_path(without_recipe(model)):
         return False
-    from flopcast.cli.files import is_job_file
+    from flopcast.cli.files import command_of
 
-    return is_job_file(model)
+    return command_of(model) in ("run", "search")
 
 
 def job_from(file: str | None, flags: dict[str, Any]) -> Any:
@@ -219,9 +219,11 @@ def job_from(file: str | None, flags: dict[str, Any]) -> Any:
 
 
 def is_model(name: str) -> bool:
-    """Whether a model stands in FILE's place: a name that is no file's, a checkpoint's folder, or its config.json."""
+    """Whether a model stands in FILE's place: a name that is no file's, a checkpoint's folder, or a model's config."""
     if path := existing_path(without_recipe(name)):
-        return path.is_dir() or path.name == "config.json"
+        from flopcast.cli.files import command_of
+
+        return path.is_dir() or (path.is_file() and command_of(name) == "model")
     return name != "-" and Path(name).suffix.lower() not in (".yaml", ".yml", ".json", ".toml", ".sh", ".py")
 
 

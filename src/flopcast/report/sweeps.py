@@ -70,13 +70,14 @@ def sweep_text(found: Sweep) -> str:
     if found.best:
         best, aims = found.best[0], _aims(found, unitless_name_of) or "nothing: they are all alike"
         measure = f"{name_of(found.measure).removesuffix(' (s)')} {_ranged(found, best)}"
-        fastest = f"point {best['point']}: {measure}, with {place_text(found, best)}. {_close_call(found)}"
-        lines = [paragraph(fastest, "Fastest", 9), *lines]
+        point = f"point {best['point']}{', the fastest of the Pareto set' if found.pareto_points > 1 else ''}"
+        verdict = f"{point}: {measure}, with {place_text(found, best)}. {_close_call(found)}"
+        lines = [paragraph(verdict, "Best", 9), *lines]
         lines.append(paragraph(f"{found.pareto_points:,} of them, by {aims}", "Pareto", 9))
     lines.append(paragraph(found.output or "-o rows.csv or -o rows.parquet writes every column", "Rows", 9))
     title = "Every point (* in the Pareto set" if found.rows else "The fastest of the Pareto set"
     if found.rows:
-        title += ", ~ too close to the fastest to tell apart)" if found.close_points else ")"
+        title += ", ~ too close to the best to tell apart)" if found.close_points else ")"
     rows = found.rows or found.best
     shown = f"{title}\n{_table(found, rows)}" if rows else ""
     return joined(paragraph(_title(found)), "\n".join(lines), shown, assumed_text(found.assumed))

@@ -14,7 +14,6 @@ from flopcast.job.calibration import Calibration, Coverage
 UNTIMED_CHIP_ERROR = 0.35
 OTHER_GPU_ERROR = 0.07  # on a timed chip of a generation that the software was never measured on
 ERROR_PER_DOUBLING = 0.02  # of the GPUs, beyond the largest measured run
-OFF_ITS_BASE = "times off that of its base"  # marks the warning of a changed GPU
 BINNING = 1.2  # the factor by which the rates of one design differ, from clocks, power limits and memory grades
 NEW_CHIP = 3.0  # from this factor on, a changed chip counts as one without kernel timings
 
@@ -77,7 +76,11 @@ class MeasuredRuns(NamedTuple):
             uncovered.append(f" on more than {most_gpus:,} GPUs")
         if not own:
             error, other_chip = _widened_for(chip, self.architectures, error)
-            uncovered += other_chip if is_measured or not is_timed(chip) or chip.departure > BINNING else []
+            # Users know that their own chip is unmeasured, but a rate far off its base's may be a slip of units.
+            if not chip.is_listed or BINNING < chip.departure <= NEW_CHIP:
+                notes.assume("likely range", "wider", f"no measured run is on {chip.name}")
+            elif is_measured or not is_timed(chip) or chip.departure > NEW_CHIP:
+                uncovered += other_chip
         if uncovered or not is_measured:
             name = self.software if self.is_fitted else f"the profile {self.software}"
             notes.warn(f"No measured run covers {name}{', or'.join(uncovered)}, so {consequence}.")
@@ -95,8 +98,8 @@ def _widened_for(chip: Chip, measured_on: Collection[str], error: float) -> tupl
     if not is_measured and is_timed(chip):
         added = max(added, OTHER_GPU_ERROR)
     if chip.departure > BINNING:
-        return math.hypot(error, added), [f" on a chip with a rate {chip.departure:,.1f} {OFF_ITS_BASE}"]
-    return math.hypot(error, added), [f" on {f'{chip.architecture.name} chips' if chip.is_listed else chip.name}"]
+        return math.hypot(error, added), [f" on a chip with a rate {chip.departure:,.1f} times off that of its base"]
+    return math.hypot(error, added), [f" on {chip.architecture.name} chips"]
 
 
 def is_timed(chip: Chip) -> bool:

@@ -17,7 +17,6 @@ from flopcast.hardware.cluster import load_cluster
 from flopcast.job.edit import edited, with_fields
 from flopcast.job.schema import Job, Plan, System, TierSpec
 from flopcast.job.validate import checked_value, plain_key
-from flopcast.results.evidence import OFF_ITS_BASE
 from flopcast.results.result import Result, amended
 from flopcast.studies.best import (
     Best,
@@ -261,9 +260,8 @@ def _change(name: str, upgrade: Upgrade, best: Best, base: Best, measure: str, *
         best = _same_fleet_if_better(base.answer, upgrade, best, measure)
     if name == "domain size" and is_larger and base.answer and (speedup_of(best.answer, base.answer, measure) or 0) < 1:
         best = base._replace(reason="The larger domain would be slower, so the job keeps to a part of it.")
-    if result := best.result:  # the change is the question asked, so it is no cause for a warning
-        own = tuple(upgrade.fields)
-        warnings = [text for text in result.warnings if not text.startswith(own) and OFF_ITS_BASE not in text]
+    if result := best.result:  # the user did not give the fields that make the change
+        warnings = [text for text in result.warnings if not text.startswith(tuple(upgrade.fields))]
         best = best._replace(result=amended(result, warnings=warnings))
     return HardwareChange(
         change=name,

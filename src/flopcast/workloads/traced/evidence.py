@@ -33,4 +33,5 @@ def time_range_s(time_s: float, features: Sequence[str], chip: Chip, notes: Note
     faster, slower = (runs.widened(error, features, chip, "it is wider", reasons) for error in errors)
     why = [f"{reason[0].lower()}{reason[1:-1]}" for reason in reasons.warnings[:1]]
     notes.assume("likely range", "from timed image models", *why)
+    notes.assumed += reasons.assumed[:1]
     return time_s / (1 + faster), time_s * (1 + slower)
