@@ -427,3 +427,9 @@ def test_bitsandbytes_skips_the_experts_of_a_checkpoint_that_is_named_for_its_16
     text = AXOLOTL.replace(MODEL, "someone/Tuned-BF16") + QLORA
     assert read(text, {"model": "qwen3-30b-a3b"}).get("frozen_dtype") is None
     assert read(text + "llama4_linearized_experts: true", {"model": "qwen3-30b-a3b"})["frozen_dtype"] == "nf4"
+
+
+@pytest.mark.parametrize(("more", "given"), [("context_parallel_size: 2", {}), ("", {"plan.cp": 2})])
+def test_a_degree_that_the_tool_has_a_key_for_is_not_said_to_stop_its_launch(more, given):
+    result = import_launch(AXOLOTL + more, {"system.gpu": "h100", "system.gpus": 2, **given}).forecast()
+    assert result.job.plan.cp == 2 and any("cannot launch" in each for each in result.warnings) == bool(given)

@@ -42,6 +42,8 @@ def read_sharding(keys: Keys, draft: Draft) -> str | None:
     tp = keys.get("tp", Degree) or options.get("tensor_parallel.autotp_size", Signed) or 1
     cp = keys.get("cp", Degree) or 1
     dp = accelerate.put_degrees(options, draft, tp, cp)
+    if own := [f"it has no {axis} above 1" for axis in ("tp", "cp") if (keys.get(axis, Degree) or 1) > 1]:
+        draft.routine.append(f"transformers cannot launch this plan as written: {'; '.join(own)}.")  # this tool can
     if cp > 1:
         draft.put("plan", cp_style="ring" if options.tool == "axolotl" else "all-to-all")
     _read_batch(keys, draft, dp)
