@@ -149,11 +149,13 @@ def test_a_dataset_and_its_objective_widen_the_range_without_a_warning(more):
 
 
 def test_fsdp_1_waits_for_the_host_at_each_lora_matrix_of_a_short_micro_batch():
-    def step_s(library, zero=3):
+    def forecast(library, zero=3):
         train = {"seq_len": 256, "global_batch": 2, "lora_rank": 16, "sharding_library": library}
         plan = {"dp": 2, "micro_batch": 1, "zero": zero, "recompute": "full"}
-        return predict({"model": "llama-3-8b", "system": {"gpu": "h100"}, "train": train, "plan": plan}).step_time_s
+        return predict({"model": "llama-3-8b", "system": {"gpu": "h100"}, "train": train, "plan": plan})
 
     # Two matrices for each of 7 projections in 32 layers, in three passes, at the 1.1 ms of verl's logs.
-    assert step_s("fsdp") == pytest.approx(2 * 7 * 32 * 3 * 1.1e-3, rel=0.1)
-    assert max(step_s("fsdp2"), step_s("fsdp", zero=0)) < step_s("fsdp") / 2
+    wrapped, others = forecast("fsdp"), (forecast("fsdp2"), forecast("fsdp", zero=0))
+    assert wrapped.step_time_s == pytest.approx(2 * 7 * 32 * 3 * 1.1e-3, rel=0.1)
+    assert wrapped.limited_by == "host_launch" and wrapped.step_breakdown_s["data_parallel"] < 0.1
+    assert all(other.step_time_s < wrapped.step_time_s / 2 for other in others)

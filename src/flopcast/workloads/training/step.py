@@ -62,6 +62,7 @@ def step_breakdown_s(tasks: Tasks) -> dict[str, float]:
     parts_s["pipeline_sends"] = (2 * pipeline.chunks * batch.micro_batches * tasks.blocking_s)[0]
     parts_s["expert_parallel"] -= (passes @ tasks.hidden_exchange_s)[0]
     parts_s["offload"] = (passes @ tasks.offload_s)[0]
+    parts_s["host_launch"] += (passes @ tasks.adapter_wait_s)[0]
     # What is left of the rank's busy time is spent waiting for ZeRO's gathers and scatters.
     parts_s["data_parallel"] = busy_s[rank, 0] - sum(parts_s.values())
     idle_s = phases_s.pop("pipeline") - busy_s[rank, 0]

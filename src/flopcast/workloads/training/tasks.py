@@ -72,9 +72,12 @@ class Tasks:
             backward_s = np.maximum(backward_s, backward_link_s - blocks.recompute_s)
 
         self.without_zero_s = forward_s, backward_s
+        self.adapter_wait_s: Array = np.zeros_like(forward_s)  # for the host, at FSDP1's units
         if hooks_s := _sharding_hooks_s(batch):
             forward_s = np.asarray(smooth_max(forward_s, hooks_s[0]))
             backward_s = smooth_max(backward_s + blocks.recompute_s, hooks_s[1]) - blocks.recompute_s
+            if batch.work.train.sharding_library == "fsdp":
+                self.adapter_wait_s = forward_s + backward_s - sum(self.without_zero_s)
 
         # Per block, with the part of ZeRO's communication that each pass waits for.
         backward = split(dp_s["each backward"], backward_busy_s, prefetch)
