@@ -66,7 +66,7 @@ def view_options(command: F) -> F:
         "--report": "Write a page with charts, as out.html; or only the charts, as .svg or .png.",
     }
     for flag, text in helps.items():
-        option = click.option(flag, cls=_ViewOption, metavar="FILE", expose_value=False, callback=_noted, help=text)
+        option = click.option(flag, cls=_ViewOption, metavar="FILE", expose_value=False, callback=_note_view, help=text)
         command = option(command)
     text = "Also show the breakdowns, and every default taken."
     return click.option("--details", is_flag=True, expose_value=False, callback=_note_details, help=text)(command)
@@ -76,7 +76,7 @@ def _note_details(ctx: click.Context, _: click.Parameter, is_given: bool) -> Non
     ctx.meta[_DETAILS] = is_given
 
 
-def _noted(ctx: click.Context, option: click.Parameter, value: str | None) -> None:
+def _note_view(ctx: click.Context, option: click.Parameter, value: str | None) -> None:
     if value is None:
         return
     assert isinstance(option, _ViewOption)
@@ -129,7 +129,12 @@ def show(
     result: Any, rows: Iterable[object], form: str, output: Path | None, text: Callable[[Any], str] = text_of
 ) -> None:
     write_views(result)
-    emit(json_line(result) if form == "json" else csv_text(rows) if form == "csv" else text(result), output)
+    if form == "json":
+        emit(json_line(result), output)
+    elif form == "csv":
+        emit(csv_text(rows), output)
+    else:
+        emit(text(result), output)
 
 
 def emit(text: str, output: Path | None) -> None:

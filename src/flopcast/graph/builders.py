@@ -70,9 +70,9 @@ def attend(
     return Value("attention", q.dims[:-1] + v.dims[-1:], op=op)
 
 
-def scan(name: str, inputs: tuple[Value, ...], *, like: Value, state: Dims, products: tuple[Dims, ...] = ()) -> Value:
-    """A linear recurrence. With `products` it is computed a chunk of tokens at a time, and else on the vector units."""
-    return Value(name, like.dims, op=Op("scan", name, inputs, ("inputs",), products=products, state=state))
+def scan(name: str, inputs: tuple[Value, ...], *, like: Value, state: Dims, gemms: tuple[Dims, ...] = ()) -> Value:
+    """A linear recurrence. With `gemms` it is computed a chunk of tokens at a time, and else on the vector units."""
+    return Value(name, like.dims, op=Op("scan", name, inputs, ("inputs",), gemms=gemms, state=state))
 
 
 def pointwise(name: str, dims: Dims, *inputs: Value, flops: float = 2, state: Dims = ()) -> Value:

@@ -78,7 +78,7 @@ class Op(Struct, frozen=True, eq=False):
     dropout: bool = False  # of attention, on its probabilities
     cached: tuple["Value", ...] = ()  # of attention: what decoding keeps of each token
     precise: bool = False  # of a GEMM that no recipe narrows, such as a router or the head
-    products: tuple[Dims, ...] = ()  # of a scan, in each chunk: what each runs for, its inner and its outer dimension
+    gemms: tuple[Dims, ...] = ()  # of a scan, in each chunk: the batch, inner and outer dimension of each
     state: Dims = ()  # of a scan, a convolution or a pooling: what decoding keeps of each request
     stated: Stated | None = None
 

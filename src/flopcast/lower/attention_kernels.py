@@ -3,6 +3,7 @@
 from functools import partial
 
 from flopcast.graph.core import TOKEN_DIMS
+from flopcast.job.kernels import CollectiveKind
 from flopcast.lower.casts import in_format
 from flopcast.lower.eager import eager_extra, eager_kernels
 from flopcast.lower.placement import Layout, Shape, Tensor, scratch, unsplit
@@ -84,8 +85,8 @@ def _unfused_attention(node: Node, layout: Layout) -> Kernels:
 
     def gemm(name: str, operands: tuple[Tensor, Tensor, Tensor], *mkn: Dim) -> tuple[Step, ...]:
         kernel = _attention_gemm(name, operands, (batch, heads), *mkn)
-        kind = "reduce_scatter" if operands[2] is whole else "all_gather"
-        return (kernel, *(Collective(kind, axis, whole, "panels", kernel) for axis in across))  # type: ignore[arg-type]
+        kind: CollectiveKind = "reduce_scatter" if operands[2] is whole else "all_gather"
+        return (kernel, *(Collective(kind, axis, whole, "panels", kernel) for axis in across))
 
     row_sums = [Collective("all_reduce", axis, scratch("row sums", rows)) for axis in across]
     dropout = [Pointwise("dropout", "attention", (scores, dropped, mask), shape, 2)] if node.op.dropout else []
@@ -94,14 +95,16 @@ def _unfused_attention(node: Node, layout: Layout) -> Kernels:
         (Pointwise(f"{SOFTMAX}, gradient", "attention", (scores,) * 3, shape, 5),),
         keeps=(scores,),
     )
-    copies: list[list[Kernel]] = [[], []]  # in each pass
+    forward_copies: list[Kernel] = []
+    backward_copies: list[Kernel] = []
     if eager := next((module for name, module in layout.eager_modules if name.startswith("softmax")), None):
         softmax = eager_kernels("softmax", eager, "attention", scores, scores)
         # torch.matmul copies each operand into the order of heads, and the result is copied back.
-        operands = (query, key, value, output)
-        copies = [[LayoutCopy("transpose of heads", "pointwise", (x, x), x.shape, 0) for x in operands] for _ in copies]
+        for x in (query, key, value, output):
+            for copies in (forward_copies, backward_copies):
+                copies.append(LayoutCopy("transpose of heads", "pointwise", (x, x), x.shape, 0))
     forward = (
-        *copies[0],
+        *forward_copies,
         *gemm("scores", (query, key, whole), queries, head_dim, keys),
         *softmax.forward,
         *row_sums,
@@ -109,7 +112,7 @@ def _unfused_attention(node: Node, layout: Layout) -> Kernels:
         *gemm("mixing", (whole, value, output), queries, keys, value_dim),
     )
     backward = (
-        *copies[1],
+        *backward_copies,
         *gemm("mixing, value gradient", (whole, output, value), keys, queries, value_dim),
         *gemm("mixing, score gradient", (output, value, whole), queries, value_dim, keys),
         *dropout,
@@ -118,9 +121,8 @@ def _unfused_attention(node: Node, layout: Layout) -> Kernels:
         *gemm("scores, query gradient", (whole, key, query), queries, keys, head_dim),
         *gemm("scores, key gradient", (whole, query, key), keys, queries, head_dim),
     )
-    return Kernels(
-        forward, backward, keeps=(*(softmax.keeps[:-1] or softmax.keeps), dropped, mask) if dropout else softmax.keeps
-    )
+    keeps = (*(softmax.keeps[:-1] or softmax.keeps), dropped, mask) if dropout else softmax.keeps
+    return Kernels(forward, backward, keeps=keeps)
 
 
 def decode_kernel(node: Node) -> DecodeAttention | Pointwise:
@@ -155,12 +157,12 @@ def scan_kernels(node: Node) -> Kernels:
     dims = partial(_placed_in, node)
 
     def one_pass() -> list[Kernel]:
-        if not node.op.products:  # the states stay on chip
+        if not node.op.gemms:  # the states stay on chip
             over = dims(*node.inputs[0].dims[:2], *node.op.state)
             return [Pointwise(node.op.name, "attention", (*node.inputs, *node.outputs), over, SCAN_FLOPS)]
         states = scratch("states", dims("batch", "chunks", *node.op.state), "fp32")
         kernels: list[Kernel] = [Pointwise("state passing", "attention", (states,) * 2, states.shape, 2)]
-        for each, inner, outer in node.op.products:
+        for each, inner, outer in node.op.gemms:
             batch, (m, k, n) = dims("batch", "chunks", each), dims("chunk", inner, outer)
             left, right, result = (scratch("tile", (*batch, *sides)) for sides in ((m, k), (k, n), (m, n)))
             kernels.append(_attention_gemm(node.op.name, (left, right, result), batch, m, k, n))

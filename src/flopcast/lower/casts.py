@@ -16,7 +16,10 @@ def in_format(tensors: Iterable[Tensor], form: Format | None) -> tuple[Tensor, .
 def casts(
     what: str, steps: Iterable[str], tensors: tuple[Tensor, ...], recipe: Recipe, *, fused: bool = False
 ) -> tuple[Kernel, ...]:
-    """A fused cast is part of the op that makes its input, and so neither reads that nor is launched."""
+    """A kernel for each step, such as "high -> low": it reads the 16-bit form and writes the quantised one.
+
+    A fused cast is part of the op that makes its input, and so neither reads that nor is launched.
+    """
     is_weight = tensors[0].value.role == "weight"
     forms = {"high": tensors, "low": in_format(tensors, recipe.weight if is_weight else recipe.activation)}
     kernels = []

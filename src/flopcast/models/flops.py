@@ -54,5 +54,5 @@ def block_flops(model: Model, block: Graph, seq_len: int) -> Flops:
             attention += (
                 2 * share * (model.width(query) + model.width(made)) * float(op.mask.visible_keys(length(keys)))
             )
-        attention += 2 * sum(prod(model.sizes[dim] for dim in dims) for dims in op.products)
+        attention += 2 * sum(prod(model.sizes[dim] for dim in dims) for dims in op.gemms)
     return Flops(matmul, frozen, attention)

@@ -10,8 +10,8 @@ import msgspec
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
 from flopcast.calibration.diagnosis.verdict import is_run_file
-from flopcast.interop.launch.formats import UnknownFormatError
-from flopcast.interop.launch.importing import import_launch, launch_format
+from flopcast.interop.launch.formats import UnknownFormatError, launch_format
+from flopcast.interop.launch.importing import import_launch
 from flopcast.io.files import parse_documents, parse_mapping, read_mapping, read_text, sent_file
 from flopcast.io.limits import MAX_HANDWRITTEN_BYTES
 from flopcast.job.validate import plain_key

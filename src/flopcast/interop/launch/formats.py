@@ -161,10 +161,10 @@ def table_format(table: Mapping[Any, Any]) -> str | None:
     return f"{engine}-yaml" if (engine := engine_of(keys)) else None
 
 
-def launch_format(text: str, name: str = "") -> str | None:
+def launch_format(text: str) -> str | None:
     """The format's name, such as `megatron-flags`, or None for a job or for text that cannot be read."""
     try:
-        return source_of(text, name, None, Draft({})).format
+        return source_of(text, "", None, Draft({})).format
     except InputError:
         return None
 

@@ -12,7 +12,7 @@ from flopcast.interop.job_files import with_import_notes
 from flopcast.interop.launch.commands import HYDRA_TOOLS
 from flopcast.interop.launch.draft import Draft
 from flopcast.interop.launch.finetuning import FINETUNERS, built_in
-from flopcast.interop.launch.formats import MAX_LAUNCH_CHARS, launch_format, source_of
+from flopcast.interop.launch.formats import MAX_LAUNCH_CHARS, source_of
 from flopcast.interop.launch.hydra import interpolated
 from flopcast.interop.launch.options import Options
 from flopcast.interop.launch.read.accelerate import read_accelerate
@@ -32,7 +32,6 @@ from flopcast.job.validate import checked_job
 from flopcast.results.result import Result
 from flopcast.workloads.dispatch import predict
 
-__all__ = ["Imported", "import_launch", "launch_format"]
 MOST_LISTED = 40
 _READERS: dict[str, Callable[[Options, Draft], None]] = {
     "megatron": read_megatron,

@@ -7,7 +7,7 @@ from flopcast.models.parts import DeltaNet, LinearAttention, Mamba1, Mamba2, Sho
 
 DELTA_CHUNK = 64  # tokens, as in flash-linear-attention
 
-# The products of one chunk, each as (what it runs for, inner dimension, outer dimension).
+# The GEMMs of one chunk, each as its batch, inner and outer dimension.
 # Dao and Gu 2024, section 6: scores, their mixing, the chunk's state, and the state's part of the result.
 _MAMBA = ("scan_groups state chunk", "scan_heads chunk scan_dim", *["scan_heads state scan_dim"] * 2)
 # Yang et al. 2024: the delta rule also finds what each key overwrites, within the chunk and in the state.
@@ -73,9 +73,9 @@ def _convolved(x: Value, scope: Scope) -> list[Value]:
     return [nn.activation(scope.convolve(scope.linear(x, "in", f"embed -> {dims}")), "silu") for dims in _QKV]
 
 
-def _chunked(name: str, inputs: tuple[Value, ...], products: tuple[str, ...], scope: Scope) -> Value:
+def _chunked(name: str, inputs: tuple[Value, ...], gemms: tuple[str, ...], scope: Scope) -> Value:
     state = scope.dims("scan_heads scan_dim state")
-    return nn.scan(name, inputs, like=inputs[2], state=state, products=tuple(map(scope.dims, products)))
+    return nn.scan(name, inputs, like=inputs[2], state=state, gemms=tuple(map(scope.dims, gemms)))
 
 
 def _through_rank(x: Value, name: str, rank: int, made: str, scope: Scope) -> Value:
