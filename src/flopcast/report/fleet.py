@@ -28,9 +28,8 @@ def fleet_text(search: FleetResult, of_file: str = "") -> str:
     """`of_file` compares the winner with a launch configuration's own plan."""
     found = search.to_dict()
     if closest := found.get("closest"):
-        verdict = (
-            found["warnings"][0] if "unmet" in found else f"No layout fits in memory ({found['layouts']:,} tried)."
-        )
+        misfit = f"No layout fits in memory ({found['layouts']:,} tried)."
+        verdict = " ".join(found["warnings"]) if "unmet" in found else misfit
         if found.get("fixes"):  # one list is enough, and these come with their speeds
             closest |= {"would_fit": []}
         return serving_text(closest, "Closest", paragraph(verdict), _fixes(found.get("fixes")), rest=of_file)
@@ -45,7 +44,7 @@ def fleet_text(search: FleetResult, of_file: str = "") -> str:
     rest = joined(of_file, _hours(found), ranking, remarks)
     if "frontier" in found:
         return _frontier_text(found, rest)
-    return serving_text(winner, "Winner", more=_winner_lines(found), rest=rest)
+    return serving_text(winner, "Winner", paragraph(pools_saving_text(found)), more=_winner_lines(found), rest=rest)
 
 
 def _winner_lines(found: Plain) -> dict[str, str]:
@@ -58,6 +57,20 @@ def _winner_lines(found: Plain) -> dict[str, str]:
         "Rent": rental_text(found),
     }
     return {name: text for name, text in lines.items() if text}
+
+
+def pools_saving_text(found: Plain, switch: str = "--disaggregated") -> str:
+    """What separate pools would take in place of the winner's one."""
+    if not (pools := found.get("pools")):
+        return ""
+    winner, key = found["plans"][0], "usd_per_hour" if "usd_per_hour" in pools else "gpus"
+    gpus = counted(pools["gpus"], "GPU") + (
+        f" of {pools['gpu_name']}" if pools["gpu_name"] != winner["gpu_name"] else ""
+    )
+    price = f" and ${figure(pools[key])} an hour" if key == "usd_per_hour" else ""
+    saving, fleet = 1 - pools[key] / winner[key], pools_text(pools["job"]["plan"]) + copies_text(pools)
+    need = f"Separate prefill and decode pools need only {gpus}{price}, {saving:.0%} less than the winner's one pool"
+    return f"{need}: {fleet}. For their figures, use {switch}."
 
 
 def margin_text(found: Plain, switch: str = "--spare-capacity 0") -> str:

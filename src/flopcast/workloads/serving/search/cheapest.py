@@ -34,21 +34,27 @@ from flopcast.workloads.serving.search.margin import FleetMargin, margin_of
 from flopcast.workloads.serving.search.ranking import in_order
 from flopcast.workloads.serving.search.rental import Rental, rental_of
 from flopcast.workloads.serving.search.routers import OtherRouter, other_router
+from flopcast.workloads.serving.search.sizes import order_of
 from flopcast.workloads.serving.search.space import splits
 from flopcast.workloads.serving.search.trials import Candidate, Trial, Trials
 from flopcast.workloads.serving.search.verdicts import (
     Unmet,
+    against_larger,
     against_one_pool,
     closest_of,
     cost_of_memory_margin,
     left_out,
-    promise_of_pools,
+    share_with_pools,
+    smallest_near,
     unmet_by,
     verdict_on,
 )
 
 ONLY_TIGHT = "No fleet keeps the margin, so these are tight: a little more load, or another seed, may miss a limit."
 ONLY_TIGHT_MEMORY = "No fleet keeps a margin of memory, so these are tight: the engine may not start."
+TRY_POOLS = "Separate prefill and decode pools may need somewhat fewer GPUs; try --disaggregated."
+# A search of separate pools is slow. They get one, or else a mention, if they promise under this share of the cost.
+WORTH_A_SEARCH, WORTH_A_MENTION = 0.6, 0.7
 MOST_RUNNER_UP, FEW_GPUS = 1.25, 4  # a row may cost this many times the winner, or as much as this many GPUs more
 
 
@@ -56,6 +62,7 @@ class FleetResult(Result, frozen=True, kw_only=True):
     plans: list[ServingPrediction]  # cheapest first; empty when nothing fits or nothing meets the limits
     margin: FleetMargin | None = None  # of the winner, if it is tight, or its load has a rate or is drawn at random
     rental: Rental | None = None  # of the winner, unless the job gives its GPUs
+    pools: ServingPrediction | None = None  # the winner with `serve.disaggregated`, where that saves much
     other_router: OtherRouter | None = None
     hourly: Hourly | None = None
     closest: ServingPrediction | None = None
@@ -119,30 +126,42 @@ def _search(job: Job, top: int, *, in_detail: bool) -> FleetResult:
     plans = [marked(trial.result) if chooses_formats(job) else trial.result for trial, _ in rows if trial.result]
     found = FleetResult(plans=plans, layouts=layouts, simulated=0, seconds=0, warnings=warnings)
     if not rows:
-        return _counted(_with_closest(found, choices), choices + first_tries)
+        return _counted(_with_closest(found, job, choices), choices + first_tries)
     winner, choice = rows[0]
     if not winner.candidate._replace(service=winner.candidate.service.with_memory_margin()).starts:
         tightness.append(ONLY_TIGHT_MEMORY)
     warnings, is_sized = [*tightness, *left_out(job, choices, rows), *warnings], in_detail and has_load(job)
     if is_sized and not tightness:
         warnings += cost_of_memory_margin(job, winner, choice, services[choices.index(choice)])
-    if is_sized and job.plan == Plan() and not job.system.gpus:
-        warnings += _other_pooling(job, winner, choice)
     if spare or tightness:
         margin = margin_of(winner, choice.ranking, spare, is_kept=not tightness, in_detail=is_sized)
         found = structs.replace(found, margin=margin)
     if in_detail:
         found = _in_detail(found, job, winner, choice, choices)
-    return _counted(structs.replace(found, warnings=warnings), choices + first_tries)
+    found = _counted(structs.replace(found, warnings=warnings), choices + first_tries)
+    is_free = is_sized and job.plan == Plan() and not job.system.gpus
+    return _with_other_pooling(found, job, winner, choices) if is_free else found
 
 
-def _other_pooling(job: Job, winner: Trial, choice: Choice) -> list[str]:
-    """Whether to disaggregate."""
-    assert job.serve is not None and winner.result is not None
-    if not job.serve.disaggregated:
-        return promise_of_pools(winner, choice)
-    one_pool = structs.replace(job, serve=structs.replace(job.serve, disaggregated=None))
-    return [against_one_pool(winner.result, _search(one_pool, 1, in_detail=False).plans)]
+def _with_other_pooling(found: FleetResult, job: Job, winner: Trial, choices: list[Choice]) -> FleetResult:
+    """Compares the winner with the other way to pool its GPUs, unless the job rules separate pools out."""
+    serve = job.serve
+    assert serve is not None
+    if serve.disaggregated is False:
+        return found
+    other = structs.replace(job, serve=structs.replace(serve, disaggregated=not serve.disaggregated))
+    if serve.disaggregated:
+        remark = against_one_pool(found.plans[0], _search(other, 1, in_detail=False).plans)
+        return structs.replace(found, warnings=[*found.warnings, remark])
+    if (share := share_with_pools(winner, choices)) >= WORTH_A_SEARCH:
+        return structs.replace(found, warnings=[*found.warnings, TRY_POOLS]) if share < WORTH_A_MENTION else found
+    try:
+        apart = _search(other, 1, in_detail=False)
+    except InputError:  # the engine cannot launch them
+        return found
+    is_safe = not {ONLY_TIGHT, ONLY_TIGHT_MEMORY} & set(apart.warnings)
+    cheaper = (each for each in apart.plans if is_safe and order_of(each)[0] < order_of(found.plans[0])[0])
+    return structs.replace(found, pools=next(cheaper, None), simulated=found.simulated + apart.simulated)
 
 
 def _counted(found: FleetResult, choices: list[Choice]) -> FleetResult:
@@ -180,11 +199,13 @@ def _in_detail(found: FleetResult, job: Job, winner: Trial, choice: Choice, choi
     )
 
 
-def _with_closest(found: FleetResult, choices: list[Choice]) -> FleetResult:
+def _with_closest(found: FleetResult, job: Job, choices: list[Choice]) -> FleetResult:
     if not (closest := closest_of(choices)):
         return structs.replace(found, closest=_leanest(choices[0].service, choices[0].candidates))
-    unmet = unmet_by(closest)
-    return structs.replace(found, closest=closest, unmet=unmet, warnings=[verdict_on(closest, unmet)])
+    shown = smallest_near(closest, job, choices)
+    unmet = unmet_by(shown)
+    warnings = [verdict_on(shown, unmet), *against_larger(unmet, closest)]
+    return structs.replace(found, closest=shown, unmet=unmet, warnings=warnings)
 
 
 def _exactly(job: Job) -> FleetResult:

@@ -5,7 +5,7 @@ It never decides that a deployment holds, and no figure that users see comes fro
 
 from bisect import bisect_left
 from functools import cache
-from math import ceil, exp, expm1, inf, log, sqrt
+from math import ceil, exp, expm1, inf, log, log2, sqrt
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from flopcast.workloads.serving.steps import StepTimer
 BATCHES = [0.02 * 1.4**power for power in range(60)]  # between two of them, a step's time is taken to be linear
 BUSIEST = 0.99  # of the capacity: an overloaded queue is estimated at this load, so that its figures stay finite
 LENGTHS_SAMPLED, BISECTIONS = 1024, 14
-LARGEST_BUDGET = 2.0**26  # tokens, in place of none
+FEWEST_TOKENS, LARGEST_BUDGET = 32, 2.0**26  # the second stands for no budget
 FULL_STEP = 32  # prompts: more in one step are no cheaper each
 NORMAL = NormalDist()
 
@@ -92,6 +92,16 @@ class QueueModel:
         low, high = flow(batches[index - 1]), flow(batches[min(index, len(batches) - 1)])
         share = (most_s - low.step_s) / (high.step_s - low.step_s) if low.step_s < most_s < high.step_s else 0.0
         return low.rate + share * (high.rate - low.rate)
+
+    def budgets_near(self, tpot_s: float, limits: Limits) -> list[Limits]:
+        """Of ever smaller token budgets, the two between which a full step becomes quick enough.
+
+        All ranks of a wide replica wait for any one's chunk of a prompt, so it may serve far more with tiny chunks.
+        """
+        count = int(log2(limits.tokens / FEWEST_TOKENS)) if self._shares_steps and limits.tokens < inf else 0
+        halved = [limits._replace(tokens=limits.tokens / 2**power) for power in range(count + 1)]
+        index = bisect_left(halved, True, key=lambda each: self.slowest_tpot_s(each) <= tpot_s) if count > 0 else 0
+        return halved[max(1, index - 1) : index + 1]
 
     def rates_apart(self, tpot_s: float, limits: Limits) -> tuple[float, float]:
         """Requests a second if it ran only prompts, and if it ran only decode steps that are quick enough."""

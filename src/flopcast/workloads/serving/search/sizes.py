@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 
 from flopcast.job.schema import MAX_GPUS
 from flopcast.workloads.serving.forecast import Fleet
@@ -21,6 +22,10 @@ FLOW_SLACK = 1.2  # the factor by which a simulation may beat a flow without que
 FAR_FROM_FULL = 0.9  # of the likely capacity: under it, a first look does not simulate the highest rate
 POLISHING_TRIES = 5  # the tuning of a closed loop ends after so many settings in a row gain nothing
 MOST_SPARE = 1000  # times the fewest replicas: with more, each would be idle almost always
+IDLE, IDLE_STEP = (
+    10,
+    1.05,
+)  # past this many times the fewest, one more replica changes little, so sizes grow by a factor
 MOST_QUEUED = 2  # full batches of clients for each replica: more would only wait, and make no token cheaper
 CLIENTS_STEP = 1.02  # from one closed loop that may be tried to the next
 SATURATED = 0.98  # of a replica's highest rate: more clients than that needs only slow each other
@@ -73,7 +78,7 @@ class Sizes:
 
     def within(self, bar: float = math.inf) -> Sequence[int]:
         """The sizes that may cost no more than `bar`, the cheapest first."""
-        sizes = self._clients() if not self._has_load else [self._given] if self._given else self._replicas()
+        sizes = self._clients() if not self._has_load else [self._given] if self._given else self._replicas
         if bar == math.inf:
             return sizes
         # In a steady state, no settings serve more than a flow without queues does.
@@ -96,6 +101,7 @@ class Sizes:
                     return trial
                 # A large fleet that just misses gains little from one more replica, so each miss skips further.
                 low = failed = min(len(sizes) - 1, high + int(high * (skip := min(2 * skip, MOST_SKIP))))
+                passed = {index: trial for index, trial in passed.items() if index >= low}
                 continue
             index = high - 1 if passed or not tried else min(high - 1, 2 * max(low, *tried) + 1)
             if self._is_likely(sizes[index]):
@@ -170,12 +176,17 @@ class Sizes:
             return self._hourly(size)
         return self.guesses.at(self.guesses.point_of(self.candidate(size))).hopeful.rate / CLOSED_DOUBT.rate
 
-    def _replicas(self) -> range:
+    @cached_property
+    def _replicas(self) -> Sequence[int]:
         load, step = self._base.service.load, self.step
         is_open_ended = self._rate or (load.requests and self._trials.limits)
         most = load.clients or (MOST_SPARE * self.least if is_open_ended else 1)
         fewest = step * max(1, int((load.clients or 0) / (MOST_QUEUED * self._fullest()) / step))
-        return range(fewest, max(fewest, min(most, MAX_GPUS // 2 // self.degrees.gpus)) + 1, step)
+        every = range(fewest, max(fewest, min(most, MAX_GPUS // 2 // self.degrees.gpus)) + 1, step)
+        if not self._rate or len(every) <= (busy := IDLE * self.least):
+            return every
+        powers = range(math.ceil(math.log(len(every) / busy, IDLE_STEP)))
+        return [*every[:busy], *sorted({every[int(busy * IDLE_STEP**power)] for power in powers} | {every[-1]})]
 
     def _fullest(self) -> float:
         """The most requests that a replica can run at once."""

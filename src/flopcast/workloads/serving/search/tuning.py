@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator
 
 from flopcast.workloads.serving.launch import page_tokens
 from flopcast.workloads.serving.search.guesses import POLLS, Batch, Guess, Guesses, Point, key_of
+from flopcast.workloads.serving.search.queueing import FEWEST_TOKENS
 from flopcast.workloads.serving.search.trials import POLL, SIZE, TOKENS, Candidate, Excess
 
-FEWEST_TOKENS, MOST_TOKENS, TOKEN_GRAIN, MOST_SIZE = 32, 2**16, 8, 2**13
+MOST_TOKENS, TOKEN_GRAIN, MOST_SIZE = 2**16, 8, 2**13
 FINER_BUDGETS = ((0.625, 0.75, 1.25, 1.5), (0.875, 0.94, 1.06, 1.125))  # each round is around the best so far
 CAP_DEVIATIONS = (0.3, 0.7, 1.1, 1.6)  # of the running requests: a batch this far above their mean trims the peaks
 WAVE_BREAKING = (0.94, 0.88, 0.7)  # shares of a closed loop's clients: in a smaller batch they no longer move in waves

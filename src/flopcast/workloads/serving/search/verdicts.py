@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 
+from msgspec import structs
+
 from flopcast.job.schema import Job
 from flopcast.results.result import Result
 from flopcast.workloads.serving.resolve import Service
 from flopcast.workloads.serving.result import ServingPrediction
-from flopcast.workloads.serving.search.choices import Choice, changed_outputs, chooses_formats, searched
+from flopcast.workloads.serving.search.choices import Choice, changed_outputs, chooses_formats, has_load, searched
 from flopcast.workloads.serving.search.ranking import in_order
+from flopcast.workloads.serving.search.sizes import order_of
 from flopcast.workloads.serving.search.space import fitting
-from flopcast.workloads.serving.search.trials import Trial
+from flopcast.workloads.serving.search.trials import Trial, Trials
 from flopcast.workloads.serving.speed import reached_by, seconds
 
 WORTH_A_RISK = 0.02  # of the cost: a smaller saving from tight memory goes unsaid
-WORTH_POOLS = 0.7  # separate pools are advised if they would need less than this share of one pool's GPUs
+NEAR_THE_BEST = 1.25  # the fleet that is shown for a limit out of reach may take this many times the best time
 
 
 class Unmet(Result, frozen=True, kw_only=True):
@@ -61,14 +64,17 @@ def cost_of_memory_margin(job: Job, winner: Trial, choice: Choice, loose: Servic
     return [f"{fleet}, but it fits by less than the forecast's error. A headroom of 0 allows it."]
 
 
-def promise_of_pools(winner: Trial, choice: Choice) -> list[str]:
-    """For a winner with one pool. The queueing model gives this hint for free, where a search of pools is slow."""
-    load = choice.service.load
-    if not load.offered_rate or load.lengths.output <= 1 or choice.service.serve.batching == "static":
-        return []
-    prefills, decodes = zip(*(sizes.gpus_apart() for sizes in choice.ranking.shallowest), strict=True)
-    is_promising = min(prefills) + min(decodes) < WORTH_POOLS * winner.candidate.gpus
-    return ["Separate prefill and decode pools may need fewer GPUs; try --disaggregated."] if is_promising else []
+def share_with_pools(winner: Trial, choices: list[Choice]) -> float:
+    """What separate pools would cost if neither had a queue, over a winner with one pool. It takes no simulation."""
+    service = winner.candidate.service
+    if not service.load.offered_rate or service.load.lengths.output <= 1 or service.serve.batching == "static":
+        return 1.0
+
+    def cost(choice: Choice) -> float:
+        prefills, decodes = zip(*(sizes.gpus_apart() for sizes in choice.ranking.shallowest), strict=True)
+        return float(min(prefills) + min(decodes)) * (choice.service.job.system.usd_per_gpu_hour or 1.0)
+
+    return min(cost(each) for each in choices if each.ranking.shallowest) / winner.cost
 
 
 def against_one_pool(winner: ServingPrediction, plans: list[ServingPrediction]) -> str:
@@ -112,3 +118,22 @@ def _best_of(choices: list[Choice]) -> str:
 def closest_of(choices: list[Choice]) -> ServingPrediction | None:
     nearest = [candidate.forecast() for each in choices if (candidate := each.ranking.closest())]
     return min(nearest, key=lambda each: (bool(each.overloaded), _miss(each)), default=None)
+
+
+def smallest_near(closest: ServingPrediction, job: Job, choices: list[Choice]) -> ServingPrediction:
+    """The cheapest fleet that does nearly as well, since the very best times take replicas that are mostly idle."""
+    serve = job.serve
+    assert serve is not None
+    missed = {name: each for name, each in reached_by(closest).items() if each > (getattr(serve, name) or each)}
+    if closest.overloaded or not (missed and has_load(job)) or job.system.gpus or job.plan.dp:
+        return closest
+    eased = structs.replace(serve, **{name: NEAR_THE_BEST * each for name, each in missed.items()})
+    winners = (searched(job, each.service, Trials(eased, each.trials.spare)).winner for each in choices)
+    near = (each.result for each in winners if each and each.result and _miss(each.result) > 1)
+    return min([closest, *near], key=lambda each: order_of(each)[0])
+
+
+def against_larger(unmet: Unmet, closest: ServingPrediction) -> list[str]:
+    """`unmet` is that of `smallest_near`."""
+    best = reached_by(closest).get(unmet.field.removeprefix("serve."), unmet.best)
+    return [f"It would take {_gpus(closest.gpus)} to reach {seconds(best)}."] if best < unmet.best else []
