@@ -65,13 +65,17 @@ def test_an_exported_command_leaves_the_headroom_free(engine):
     assert launched.kv_cache_gib < predict(serving(software=engine)).kv_cache_gib - 8
 
 
-def test_a_search_says_whether_to_disaggregate():
+def test_a_search_gives_separate_pools_first_where_they_save_much():
     """SGLang's decodes wait for every prompt, so under a tight TPOT one pool must stay nearly idle."""
     job = serving(software="sglang", input_len=4096, output_len=64, rate=60, max_tpot_s=0.007)
-    one, two = (search(job | {"serve": job["serve"] | {"disaggregated": each}}, top=1) for each in (None, True))
-    assert two.plans[0].gpus < 0.7 * one.plans[0].gpus and "--disaggregated" in one.warnings[0]
+    jobs = (job | {"serve": job["serve"] | {"disaggregated": each}} for each in (None, True, False))
+    unsaid, two, one = (search(each, top=1) for each in jobs)
+    assert unsaid.pools.job == two.plans[0].job and unsaid.pools.gpus < 0.7 * unsaid.plans[0].gpus
+    assert f"pools need only {two.plans[0].gpus} GPUs" in fleet_text(unsaid).partition("Winner")[0]
     assert f"One pool would take {one.plans[0].gpus} GPUs, so separate pools save" in two.warnings[0]
-    assert not search(serving(rate=1), top=1).warnings
+    assert one.plans[0].job == unsaid.plans[0].job and not (one.pools or one.warnings)
+    light = search(serving(rate=1), top=1)
+    assert not (light.pools or light.warnings)
 
 
 def test_each_format_has_a_row_before_any_runner_up():

@@ -112,6 +112,26 @@ def test_limits_that_nothing_meets_name_the_one_that_binds(field, other):
     assert search(serving(rate=0.01, **{field: 1.05 * found.unmet.best}), top=1).plans
 
 
+def test_a_limit_out_of_reach_gets_a_small_fleet_near_the_best_time():
+    job = serving(plan={"tp": 1, "pp": 1}, input_len=8192, output_len=16, rate=10, max_ttft_s="10ms")
+    found, lone_s = search(job), predict(job | {"serve": job["serve"] | {"rate": 0.001}}).ttft_s
+    assert lone_s < found.closest.ttft_s < 1.4 * lone_s and "It would take" in found.warnings[1]
+    # An M/D/1 queue that is busy for a fifth of the time adds only an eighth to it.
+    assert found.closest.gpus < 10 * lone_s / 0.2
+
+
+def test_a_wide_replica_is_tried_with_a_tiny_token_budget():
+    """Every rank waits for a chunk of any rank's prompt, so only tiny chunks keep TPOT low."""
+    plan = {"tp": 16, "ep": 16, "attention_dp": True, "pp": 1}
+    job = serving("deepseek-v3", plan, "gb200", input_len=4096, output_len=256, rate=40, max_tpot_s="40ms")
+    service = Service(checked_job(job), Notes())
+    base = Candidate(service, Fleet(Degrees(16, 1, 16, 1, True), 1))
+    tiny = {"max_batch_tokens": 128, "max_batch_size": 128, "rate": 10}
+    by_hand = predict(job | {"serve": job["serve"] | tiny})
+    assert by_hand.tpot_s < 0.04 and not by_hand.overloaded
+    assert Guesses(Trials(service.serve, 0.0), base, "both").best_rate() > 10
+
+
 def test_too_few_gpus_are_reported_as_overload():
     found = search(serving(system={"gpus": 2}, rate=1000))
     assert not found.plans and found.closest.overloaded and found.unmet.field == "serve.rate"

@@ -167,7 +167,8 @@ def _searched(file: Configuration, imported: Imported, fixed: Mapping[str, Any],
         stated = [key_of(name) for name, each in file.values.items() if each is not None]
         if file.tool == "sglang" and not any(name.startswith("mem_f") for name in stated):
             freed.append("serve.gpu_memory_utilization")  # its default fraction follows the batch limits
-        return search(with_fields(job, {name: None for name in freed if name not in file.fields} | {**fixed}), top)
+        one_pool = {"serve.disaggregated": False, **fixed}
+        return search(with_fields(job, {name: None for name in freed if name not in file.fields} | one_pool), top)
     fields, offloads = _opening_fields(file, imported), _offloads(imported)
     found = search(with_fields(job, {**fields, **fixed}), top)
     return search(with_fields(job, {**fields, **offloads, **fixed}), top) if offloads and not found.plans else found

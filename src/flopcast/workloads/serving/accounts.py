@@ -25,6 +25,7 @@ CAUSES = {
     "small_kernels": ("floors", "pointwise", "expert_layers"),
     "communication": ("link_latency", "link_transfer"),
 }
+ROWS_AT_ONCE = 2**15
 _MULTIPLYING = ("products", "expert_products", "prompt_attention")
 _WAITING = ("floors", "expert_layers")  # most SMs rest while small kernels start and end
 _READING = ("weight_reads", "expert_reads", "pointwise", "decode_attention", "latent_attention")
@@ -59,19 +60,29 @@ class Accounts:
         return joules
 
     def _add(self, server: Server, served: Served, scale: float) -> None:
-        steps = served.run.steps
-        parts, repeats = server.timer.parts(steps), served.repeats * scale
-        for phase, rows in phases_of(steps):
-            counts = np.where(rows, repeats, 0.0)
-            time_s, busy_s = float(steps.each_s @ counts), parts @ (counts * steps.fill)
+        steps, repeats = served.run.steps, served.repeats * scale
+        counts = {phase: np.where(rows, repeats, 0.0) for phase, rows in phases_of(steps)}
+        all_s, *phases_s = _summed_parts(server, steps, [repeats, *(each * steps.fill for each in counts.values())])
+        for phase, busy_s in zip(counts, phases_s, strict=True):
+            time_s = float(steps.each_s @ counts[phase])
             self.phase_s[phase] += time_s
             running_s = max(0.0, time_s - _total(server.timer.weights * busy_s, _WAITING))
             units_s = (_total(busy_s, names) for names in (_MULTIPLYING, _READING, ("link_transfer",)))
             self._activities.append((server.replica.cluster.chip, phase, time_s, Activity(running_s, *units_s)))
-        spent_s = server.timer.weights * (parts @ repeats)
+        spent_s = server.timer.weights * all_s
         for cause, names in CAUSES.items():
             self.cause_s[cause] += _total(spent_s, names)
         self.cause_s["host"] += max(0.0, float(steps.each_s @ repeats - spent_s.sum()))
+
+
+def _summed_parts(server: Server, steps: Steps, weights: list[Array]) -> Array:
+    """[weighting, part], over the log's rows. The parts of a long log would take gigabytes at once."""
+    total = np.zeros((len(weights), len(ROW)))
+    for start in range(0, len(steps.end_s), ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        parts = server.timer.parts(Steps(*(column[rows] for column in steps)))
+        total += [parts @ each[rows] for each in weights]
+    return total
 
 
 def phases_of(steps: Steps) -> Iterator[tuple[str, Array]]:
