@@ -257,3 +257,9 @@ def test_the_best_point_by_cost_is_not_called_the_fastest():
     flags = ["--vary", "gpus=1,8", "--price", "2", "--tokens", "1B", "--minimize", "cost_usd"]
     text = run(SMALL, *flags).stdout
     assert "Best     point 1: " in text and "fastest" not in text.lower()
+
+
+def test_a_chip_files_keys_stand_for_their_fields():
+    chip = str(Path(__file__).parents[1] / "examples/chips/starter.yaml")
+    done = run(SMALL, "--gpu", chip, "--vary", "die_area=600 mm2", "--vary", "hbm.power=20%", "--format", "json")
+    assert json.loads(done.stdout)["fields"] == ["system.gpu.die_area", "system.gpu.hbm.power"]

@@ -235,12 +235,13 @@ def job_of_model(model: str, flags: dict[str, Any]) -> Any:
 
 
 def field_named(name: str) -> str:
-    """The field that a flag or a datasheet's key stands for. Any other name is a field already."""
+    """The field that a flag, or a key of a datasheet or a chip file, stands for. Any other name is a field already."""
     if flag := (_OF_OTHER_JOBS | JOB_FLAGS).get(name.lstrip("-").replace("_", "-")):
         return flag[0]
     from flopcast.hardware.chip import Figures
+    from flopcast.hardware.silicon.fields import PARTS, WHOLE
 
-    return f"system.gpu.{name}" if name in Figures.__struct_fields__ else name
+    return f"system.gpu.{name}" if name.partition(".")[0] in (*Figures.__struct_fields__, *WHOLE, *PARTS) else name
 
 
 def doubling_range(text: str, annotation: Any, field: str) -> list[int]:
