@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
+from flopcast.base.num import DAY_S, HOUR_S
 from flopcast.job.schema import Placement, Plan, Train
 from flopcast.report.text import (
     assumed_text,
@@ -118,7 +119,7 @@ def _fixes(fixes: Sequence[Fix], shown: int, gpu_name: str, *, has_fields: bool)
         cost = [
             *([f"{fix.relative_cost:.2f}x the GPU time"] if fix.gpu_name == gpu_name else []),
             f"{figure(fix.step_time_s)} s a step",
-            *([] if fix.days is None else [long_duration(fix.days * 86_400)]),
+            *([] if fix.days is None else [long_duration(fix.days * DAY_S)]),
             *([] if fix.cost_usd is None else [dollars(fix.cost_usd)]),
             *([] if fix.host_memory_gib is None else [f"{fix.host_memory_gib:,.0f} GiB of host memory a node"]),
         ]
@@ -289,7 +290,7 @@ def cut_text(result: Prediction) -> str:
 
 def run_time_text(result: Prediction) -> str:
     """328 days (likely 293 to 407 days)"""
-    return _with_likely(result, "days", lambda days: long_duration(days * 86_400))
+    return _with_likely(result, "days", lambda days: long_duration(days * DAY_S))
 
 
 def run_cost_text(result: Prediction) -> str:
@@ -319,7 +320,7 @@ def _run_lines(result: Prediction) -> Iterator[str]:
     if result.mtbf_hours is not None:
         every, write = long_duration(result.checkpoint_interval_s or 0), long_duration(result.checkpoint_write_s or 0)
         goodput = [
-            f"{result.goodput:.1%} with a failure every {long_duration(result.mtbf_hours * 3600)}",
+            f"{result.goodput:.1%} with a failure every {long_duration(result.mtbf_hours * HOUR_S)}",
             f"a {figure(result.checkpoint_gib or 0)} GiB checkpoint every {every}",
             f"written in {write}",
         ]

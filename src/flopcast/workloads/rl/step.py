@@ -40,18 +40,18 @@ class Training(NamedTuple):
     @property
     def passes_s(self) -> dict[str, Array]:
         """A pass waits for the GPU, or for the host to gather its adapters. The reference runs without them."""
-        loop, (_, _, policy, critic) = self.trainer.loop, self.layouts
-        none, framework = np.zeros_like(policy.forward_s), loop.framework
+        loop, policy, critic = self.trainer.loop, self.layouts.policy, self.layouts.critic
+        zeros, framework = np.zeros_like(policy.forward_s), loop.framework
 
         def pass_s(gpu_s: Array, adapter_units: Array) -> Array:
             return np.maximum(framework.trainer_ratio * gpu_s, self.trainer.adapter_unit_s * adapter_units)
 
         host_s = loop.updates * framework.update_s
         return {
-            "log_probs": pass_s(policy.forward_s, policy.forward_units) if loop.rl.log_probs else none,
-            "reference": pass_s(policy.forward_s, none) if loop.rl.reference else none,
-            "values": pass_s(critic.forward_s, critic.forward_units) if critic else none,
-            "critic_update": pass_s(critic.updates_s, critic.updates_units) + host_s if critic else none,
+            "log_probs": pass_s(policy.forward_s, policy.forward_units) if loop.rl.log_probs else zeros,
+            "reference": pass_s(policy.forward_s, zeros) if loop.rl.reference else zeros,
+            "values": pass_s(critic.forward_s, critic.forward_units) if critic else zeros,
+            "critic_update": pass_s(critic.updates_s, critic.updates_units) + host_s if critic else zeros,
             "update": pass_s(policy.updates_s, policy.updates_units) + host_s,
         }
 
@@ -63,7 +63,7 @@ class Training(NamedTuple):
     @property
     def moves_s(self) -> dict[str, Array]:
         """A phase brings what it needs from the host, and sends it back. The reference always lives there."""
-        rl, (_, _, policy, critic) = self.trainer.loop.rl, self.layouts
+        rl, policy, critic = self.trainer.loop.rl, self.layouts.policy, self.layouts.critic
         moved = {"reference": self.reference_bytes}
         if self.offloads:
             moved["weight_sync"] = 2 * policy.weights_bytes

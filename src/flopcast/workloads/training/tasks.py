@@ -40,12 +40,7 @@ class Tasks:
         prefetch: Num = overlap.dp if overlap.prefetch is None else overlap.prefetch
         if machine.stack.traffic.serial_collectives:
             prefetch = np.where((plans.ep > 1) & (blocks.expert_parameters > 0), 0.0, prefetch)
-        # Data-parallel communication waits while a pass's own collectives keep its links busy.
-        cluster = machine.cluster
-        is_inter_node = together(cluster, plans.replicas, stride(cluster, plans, "replicas")) < plans.replicas
-        shared = shared_links(cluster, plans, "replicas")
-        forward_busy_s = np.where(is_inter_node, blocks.forward_inter_node_s, shared * blocks.forward_intra_node_s)
-        backward_busy_s = np.where(is_inter_node, blocks.backward_inter_node_s, shared * blocks.backward_intra_node_s)
+        forward_busy_s, backward_busy_s = _links_busy_s(batch)
 
         def split(transfer_s: Array, busy_s: Num, share: Num = overlap.dp) -> CommunicationTime:
             hidden = np.where(plans.dp_overlap, share, 0.0)
@@ -65,11 +60,7 @@ class Tasks:
         backward_s = blocks.backward_s - paired * blocks.backward_hideable_s
         self.offload_s: Array = np.zeros_like(forward_s)
         if np.count_nonzero(plans.offload_activations) or np.count_nonzero(plans.uses("offload", "parameters")):
-            forward_link_s, backward_link_s = _host_link_s(batch)
-            backward_wait_s = np.maximum(0, backward_link_s - (backward_s + blocks.recompute_s))
-            self.offload_s = np.maximum(0, forward_link_s - forward_s) + backward_wait_s
-            forward_s = np.maximum(forward_s, forward_link_s)
-            backward_s = np.maximum(backward_s, backward_link_s - blocks.recompute_s)
+            forward_s, backward_s, self.offload_s = _with_offloading(batch, forward_s, backward_s)
 
         self.without_zero_s = forward_s, backward_s
         self.adapter_wait_s: Array = np.zeros_like(forward_s)  # for the host, at FSDP1's units
@@ -125,6 +116,25 @@ def _sharding_hooks_s(batch: PlanBatch) -> tuple[Array, Array] | None:
     return None
 
 
+def _links_busy_s(batch: PlanBatch) -> tuple[Array, Array]:
+    """Data-parallel communication waits this long in each pass, while the pass's own collectives hold its links."""
+    blocks, plans, cluster = batch.blocks, batch.plans, batch.work.machine.cluster
+    is_inter_node = together(cluster, plans.replicas, stride(cluster, plans, "replicas")) < plans.replicas
+    shared = shared_links(cluster, plans, "replicas")
+    return (
+        np.where(is_inter_node, blocks.forward_inter_node_s, shared * blocks.forward_intra_node_s),
+        np.where(is_inter_node, blocks.backward_inter_node_s, shared * blocks.backward_intra_node_s),
+    )
+
+
+def _with_offloading(batch: PlanBatch, forward_s: Array, backward_s: Array) -> tuple[Array, Array, Array]:
+    """Each block's passes, which last at least as long as their transfers to and from the host, and the wait in all."""
+    forward_link_s, backward_link_s = _host_link_s(batch)
+    recompute_s = batch.blocks.recompute_s
+    wait_s = np.maximum(0, forward_link_s - forward_s) + np.maximum(0, backward_link_s - (backward_s + recompute_s))
+    return np.maximum(forward_s, forward_link_s), np.maximum(backward_s, backward_link_s - recompute_s), wait_s
+
+
 def _host_link_s(batch: PlanBatch) -> tuple[Array, Array]:
     """How long each block's offloaded tensors take in each pass. The link runs both ways at once."""
     is_offloaded, groups = batch.plans.uses("offload", "parameters"), batch.param_groups
@@ -140,7 +150,7 @@ def stream_of(batch: PlanBatch) -> tuple[Array, Array]:
     plans, stream_bytes = batch.plans, batch.blocks.output_bytes[0]
     if batch.work.model.has_target:  # the encoder's result travels beside the decoder's stream
         stream_bytes = stream_bytes + batch.blocks.output_bytes[-2]
-    is_copied = plans.sequence_parallel + plans.tp_style == 0
+    is_copied = (plans.sequence_parallel == 0) & plans.uses("tp_style", "1d")
     return stream_bytes, np.where(is_copied & batch.work.machine.stack.traffic.splits_pipeline_sends, plans.tp, 1)
 
 
