@@ -17,11 +17,12 @@ from flopcast.interop.job_files import is_job, text_of
 from flopcast.interop.launch.draft import Draft
 from flopcast.interop.launch.formats import UnknownFormatError, source_of
 from flopcast.io.files import existing_path, name_of, parse_documents
+from flopcast.io.limits import MAX_TOKENS
 from flopcast.job.edit import field_of, has_phases, has_section, phase_jobs
 from flopcast.job.values import plain_key
 from flopcast.models.hub import QUANT_CONFIG
 from flopcast.workloads.serving.request_traces import is_request_trace
-from flopcast.workloads.training.lengths_file import MOST_TOKENS, read_lengths
+from flopcast.workloads.training.lengths_file import read_lengths
 
 _SERVING_FLAGS = {"--input-len", "--trace"}
 _RL_FLAGS = {"--rollouts"}
@@ -148,7 +149,7 @@ def _on_data(text: str, file: str, rest: list[str]) -> list[str]:
         at = words.index("--model")
         return ["serve", words[at + 1], "--trace", file, *words[:at], *words[at + 2 :]]
     try:
-        read_lengths(file, MOST_TOKENS, Notes())
+        read_lengths(file, MAX_TOKENS, Notes())
     except InputError:
         if Path(file).suffix.lower() in (".csv", ".tsv"):
             columns = "arrival_s, input_len and output_len for requests, or m, k, n and time_ms for GEMM timings"

@@ -14,6 +14,7 @@ MAX_NAME_LENGTH = 10_000
 MAX_LIST_ITEMS = 100_000  # in one field
 MAX_DOCUMENTS = 100_000  # jobs or measured runs
 MAX_ROWS = 2_000_000  # of a table, or of JSON Lines
+MAX_TOKENS = 2**26  # of one example or request
 MAX_COLUMNS = 1000
 MAX_CELLS = 12_000_000
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from flopcast.base.errors import InputError, quoted
-from flopcast.io.limits import MAX_CELLS, MAX_COLUMNS, MAX_ROWS
+from flopcast.io.limits import MAX_CELLS, MAX_COLUMNS, MAX_ROWS, MAX_TOKENS
 
 MAX_TITLE_LINES = 50
 _SEPARATORS = ",;\t|"
@@ -54,6 +54,15 @@ class Table(NamedTuple):
             problem = f"{quoted(cell)} is not a number" if cell else "is empty"
             raise InputError(f"{where}: {problem}; write one like {'4096' if whole else '2.5'}, or remove the row.")
         return float(digits)
+
+    def whole_number(self, row: Row, column: str) -> float:
+        """A cell that counts tokens or examples."""
+        cell = row.cells[column]
+        number = float(cell) if cell.isdecimal() and len(cell) < 20 else self.number(row, column, whole=True)
+        if number % 1 or not 0 <= number <= MAX_TOKENS:
+            problem = f"{quoted(cell)} is not a whole number from 0 to {MAX_TOKENS:,}"
+            raise InputError(f"{row.place}: {self.headings[column]}: {problem}; correct it, or remove the row.")
+        return number
 
     def _mark_of_wholes(self, column: str, written: str) -> str | None:
         """8.000 is eight beside 4096.000, and eight thousand beside 4.096 or 512."""

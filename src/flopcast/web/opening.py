@@ -13,7 +13,7 @@ from flopcast.calibration.diagnosis.verdict import is_run_file
 from flopcast.interop.launch.formats import UnknownFormatError, launch_format
 from flopcast.interop.launch.importing import import_launch
 from flopcast.io.files import parse_documents, parse_mapping, read_mapping, read_text, sent_file
-from flopcast.io.limits import MAX_HANDWRITTEN_BYTES
+from flopcast.io.limits import MAX_HANDWRITTEN_BYTES, MAX_TOKENS
 from flopcast.job.validate import plain_key
 from flopcast.models.hub import CONFIG, QUANT_CONFIG
 from flopcast.models.sources import load_model
@@ -21,7 +21,7 @@ from flopcast.report.field_names import name_of
 from flopcast.report.visual.page import capitalized
 from flopcast.web.form import job_fields, searched_fields, shown_job
 from flopcast.workloads.serving.request_traces import is_request_trace, read_trace
-from flopcast.workloads.training.lengths_file import MOST_TOKENS, read_lengths
+from flopcast.workloads.training.lengths_file import read_lengths
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 _NO_TRACE = "a trace of requests has columns for the arrival time and for both lengths"
@@ -86,7 +86,7 @@ def _launch_or_data(text: str, name: str, answers: Mapping[str, Any]) -> dict[st
             read_trace(name)
             return {"attach": "trace"}
         try:
-            read_lengths(name, MOST_TOKENS, Notes())
+            read_lengths(name, MAX_TOKENS, Notes())
         except InputError as error:
             as_lengths = InputError(f"{error} It was read as lengths, since {_NO_TRACE}.")
             raise as_lengths if name.lower().endswith(_TABLE_SUFFIXES) else unknown from None

@@ -9,10 +9,11 @@ from msgspec import structs
 
 from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
+from flopcast.io.limits import MAX_TOKENS
 from flopcast.job.schema import Serve
 from flopcast.models.media import Fed
 from flopcast.workloads.serving.loads import REQUESTS_PER_CLIENT, Lengths, Load, drawn_hits
-from flopcast.workloads.serving.request_traces import MOST_TOKENS, peak_of, read_trace
+from flopcast.workloads.serving.request_traces import peak_of, read_trace
 from flopcast.workloads.serving.sessions import Sessions
 
 PAUSING_SESSIONS = 3  # for each client of a closed loop, so that most of its run has all of them
@@ -37,8 +38,8 @@ def resolved_load(serve: Serve, fed: Fed, notes: Notes) -> tuple[Serve, Load]:
         raise InputError("serve.prefix_hit_rate: serve.prefix_caching is off, so nothing is cached; leave one out.")
     serve, load = _from_trace(serve, serve.trace, fed, notes) if serve.trace is not None else _drawn(serve, fed, notes)
     longest, model_limit = load.longest[1], fed.model.max_seq_len
-    if serve.max_model_len is None and longest > MOST_TOKENS:
-        problem = f"a prompt and its answer reach {longest:,} tokens, past the limit of {MOST_TOKENS:,}"
+    if serve.max_model_len is None and longest > MAX_TOKENS:
+        problem = f"a prompt and its answer reach {longest:,} tokens, past the limit of {MAX_TOKENS:,}"
         raise InputError(f"serve.input_len: {problem}; shorten them, or give serve.max_model_len.")
     last_turn = load.lengths.prompt + load.lengths.output + (load.lengths.prompt - (serve.input_len or 0) - fed.tokens)
     needed = longest if load.trace else min(longest, round(last_turn))

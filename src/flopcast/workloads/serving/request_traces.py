@@ -22,7 +22,6 @@ from flopcast.workloads.serving import trace_prefixes
 from flopcast.workloads.serving.kv_cache import PrefixTree, prefix_tree
 from flopcast.workloads.serving.trace_prefixes import Sharing, letters, looks_shared
 
-MOST_TOKENS = 2**26
 MOST_KEYS = 20  # that are kept of a JSON record
 # Beside our own names, those of the Azure, BurstGPT, Mooncake and Vidur traces and of OpenAI's usage records.
 _NAMES = {
@@ -64,7 +63,9 @@ def read_trace(path: str, notes: Notes | None = None, no_reuse: str = "") -> Tra
         arrival, prompt, output = _columns(table.headings)
         is_mooncake, has_hashes = (arrival, prompt) == ("timestamp", "input_length"), "hash_ids" in text[:10_000]
         times_s, clock, doubt = arrivals_of(table, arrival, named_as_mooncake=is_mooncake, has_hashes=has_hashes)
-        prompts, outputs = (np.array([_tokens(table, row, each) for row in table.rows]) for each in (prompt, output))
+        prompts, outputs = (
+            np.array([table.whole_number(row, each) for row in table.rows]) for each in (prompt, output)
+        )
         if not prompts.any():
             raise InputError(f"{path}: {table.headings[prompt]}: is 0 in every row; give the prompts' lengths.")
         order = np.argsort(times_s, kind="stable")
@@ -119,7 +120,7 @@ def _sharing(trace: Trace, table: Table) -> tuple[Sharing | None, list[str], str
     cached, how = None, " and ".join(table.headings[name] for name in used)
     if (column := columns.get("cached", "")) in used:
         rows = zip(table.rows, cells("cached"), strict=True)
-        cached = np.array([_tokens(table, row, column) if cell else 0 for row, cell in rows], int)
+        cached = np.array([table.whole_number(row, column) if cell else 0 for row, cell in rows], int)
         if (excess := cached > trace.prompts).any():
             problem = f"{table.rows[excess.argmax()].place}: {table.headings[column]}: is more than the prompt"
             raise InputError(f"{problem}; a prompt's length must include its cached tokens.")
@@ -173,15 +174,6 @@ def _json_rows(text: str, path: str) -> Iterator[Row]:
                 columns += [key for key in record if key not in seen and looks_shared(key) and key not in columns]
                 columns, seen = columns[:MOST_KEYS], seen.union(record) if len(seen) < MAX_COLUMNS else seen
             yield Row(where, {name: str(record.get(name, "")) for name in columns})
-
-
-def _tokens(table: Table, row: Row, column: str) -> float:
-    cell = row.cells[column]
-    number = float(cell) if cell.isdecimal() and len(cell) < 20 else table.number(row, column, whole=True)
-    if number % 1 or not 0 <= number <= MOST_TOKENS:
-        problem = f"{quoted(cell)} is not a whole number from 0 to {MOST_TOKENS:,}"
-        raise InputError(f"{row.place}: {table.headings[column]}: {problem}; correct it, or remove the row.")
-    return number
 
 
 class Peak(NamedTuple):

@@ -12,12 +12,11 @@ from flopcast.base.errors import InputError, quoted
 from flopcast.base.notes import Notes
 from flopcast.base.num import Array
 from flopcast.io.files import name_of, read_text
-from flopcast.io.limits import MAX_ROWS
+from flopcast.io.limits import MAX_ROWS, MAX_TOKENS
 from flopcast.io.syntax import json_documents
 from flopcast.io.tables import Row, Table, column_name, read_table
 from flopcast.job.schema import Lengths
 
-MOST_TOKENS = 2**26
 FILE_BINS = 40
 FEWEST_SUMMED = 3  # with fewer rows above it, a last row may equal their total by chance
 _SIZE = r"(n_?|num_)?(len|lengths?|tokens?|tok(en)?s?_(count|len|length)s?|(len|length)_(in_)?tokens|ids)"
@@ -58,7 +57,7 @@ def read_lengths(path: str, seq_len: int, notes: Notes) -> Lengths:
     if empty := counts[longer == 0].sum():
         notes.warn(f"train.lengths: {empty:,.0f} of {counts.sum():,.0f} examples have no tokens, and are left out.")
     shorter_share = round(float(shorter @ counts / (longer @ counts)), 4) if "chosen" in columns else None
-    tokens, in_bins = _binned(np.minimum(longer[is_real], MOST_TOKENS), counts[is_real], seq_len)
+    tokens, in_bins = _binned(np.minimum(longer[is_real], MAX_TOKENS), counts[is_real], seq_len)
     return Lengths(tokens=tokens, counts=in_bins, shorter_share=shorter_share)
 
 
@@ -70,7 +69,8 @@ def _parsed(text: str, name: str) -> tuple[list[str], dict[str, Array]]:
     _refuse_dataset(table, name)
     columns = _columns(table.headings, name)
     headings = [table.headings[column] for column in columns.values()]
-    return headings, {role: _whole_numbers(table, column) for role, column in columns.items()}
+    numbers = {role: [table.whole_number(row, column) for row in table.rows] for role, column in columns.items()}
+    return headings, {role: np.array(cells) for role, cells in numbers.items()}
 
 
 def _refuse_summary(text: str, table: Table, name: str) -> None:
@@ -192,15 +192,3 @@ def _by_rows(document: Mapping[str, Any]) -> Any:
     rows = max(map(len, columns.values()))
     columns = {key: cells for key, cells in columns.items() if len(cells) == rows}
     return [dict(zip(columns, record, strict=True)) for record in zip(*columns.values(), strict=True)]
-
-
-def _whole_numbers(table: Table, column: str) -> Array:
-    numbers = []
-    for row in table.rows:
-        cell = row.cells[column]
-        number = float(cell) if cell.isdecimal() and len(cell) < 20 else table.number(row, column, whole=True)
-        if number % 1 or not 0 <= number <= MOST_TOKENS:
-            problem = f"{quoted(cell)} is not a whole number from 0 to {MOST_TOKENS:,}"
-            raise InputError(f"{row.place}: {table.headings[column]}: {problem}; correct it, or remove the row.")
-        numbers.append(number)
-    return np.array(numbers)

@@ -5,9 +5,9 @@ from flopcast.hardware.catalogue import load_chip
 from flopcast.interop.launch.draft import Draft
 from flopcast.interop.launch.finetuning import Keys
 from flopcast.interop.launch.read.common import Rate, Signed
+from flopcast.io.limits import MAX_TOKENS
 from flopcast.job.schema import Count, Length
 from flopcast.workloads.training.dataset import lengths_in
-from flopcast.workloads.training.lengths_file import MOST_TOKENS
 
 CUDNN_MULTIPLE = 128  # TRL pads to this where SDPA runs on cuDNN, which builds a graph for each shape
 
@@ -69,7 +69,7 @@ def _read_most_examples(keys: Keys, draft: Draft) -> None:
 def _listed_examples(draft: Draft) -> int:
     """In the user's file of lengths, if there is one."""
     given = draft.fields.get("train.lengths")
-    return sum(lengths_in(given, MOST_TOKENS, Notes()).counts or ()) if isinstance(given, str) else 0
+    return sum(lengths_in(given, MAX_TOKENS, Notes()).counts or ()) if isinstance(given, str) else 0
 
 
 def _read_padding(keys: Keys, draft: Draft, *, is_filled: bool) -> None:
