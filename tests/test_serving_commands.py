@@ -9,6 +9,7 @@ from serving_jobs import serving
 from flopcast import export_launch, import_launch, predict, search
 from flopcast.cli.commands import flopcast
 from flopcast.report.fleet import fleet_text
+from flopcast.report.fleet_page import fleet_page
 from flopcast.report.text import brief
 
 LOAD = "--gpu h100 --input-len 1k --output-len 128 --concurrency 8"
@@ -72,6 +73,7 @@ def test_a_search_gives_separate_pools_first_where_they_save_much():
     unsaid, two, one = (search(each, top=1) for each in jobs)
     assert unsaid.pools.job == two.plans[0].job and unsaid.pools.gpus < 0.7 * unsaid.plans[0].gpus
     assert f"pools need only {two.plans[0].gpus} GPUs" in fleet_text(unsaid).partition("Winner")[0]
+    assert f"pools need only {two.plans[0].gpus} GPUs" in fleet_page(unsaid).verdict
     assert f"One pool would take {one.plans[0].gpus} GPUs, so separate pools save" in two.warnings[0]
     assert one.plans[0].job == unsaid.plans[0].job and not (one.pools or one.warnings)
     light = search(serving(rate=1), top=1)

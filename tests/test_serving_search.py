@@ -16,6 +16,7 @@ from flopcast.workloads.serving.replica import Degrees
 from flopcast.workloads.serving.resolve import Service
 from flopcast.workloads.serving.search.cheapest import cheapest_fleet
 from flopcast.workloads.serving.search.guesses import Guesses
+from flopcast.workloads.serving.search.space import splits
 from flopcast.workloads.serving.search.trials import Candidate, Trials
 from flopcast.workloads.serving.steps import StepTimer
 
@@ -130,6 +131,13 @@ def test_a_wide_replica_is_tried_with_a_tiny_token_budget():
     by_hand = predict(job | {"serve": job["serve"] | tiny})
     assert by_hand.tpot_s < 0.04 and not by_hand.overloaded
     assert Guesses(Trials(service.serve, 0.0), base, "both").best_rate() > 10
+
+
+def test_no_stage_of_a_searched_pipeline_straddles_two_machines():
+    """SGLang gives each machine whole stages, or an equal part of one."""
+    job = checked_job(serving("deepseek-v3", gpu="gb200", software="sglang", rate=1))
+    widths = {each.tp for each in splits(Service(job, Notes()), job.plan, None)}
+    assert {1, 2, 4, 8, 72} <= widths and not widths & {3, 5, 6, 7}
 
 
 def test_too_few_gpus_are_reported_as_overload():

@@ -44,7 +44,10 @@ def fleet_text(search: FleetResult, of_file: str = "") -> str:
     rest = joined(of_file, _hours(found), ranking, remarks)
     if "frontier" in found:
         return _frontier_text(found, rest)
-    return serving_text(winner, "Winner", paragraph(pools_saving_text(found)), more=_winner_lines(found), rest=rest)
+    pools = (
+        paragraph(f"{saving} For their figures, add --disaggregated.") if (saving := pools_saving_text(found)) else ""
+    )
+    return serving_text(winner, "Winner", pools, more=_winner_lines(found), rest=rest)
 
 
 def _winner_lines(found: Plain) -> dict[str, str]:
@@ -59,7 +62,7 @@ def _winner_lines(found: Plain) -> dict[str, str]:
     return {name: text for name, text in lines.items() if text}
 
 
-def pools_saving_text(found: Plain, switch: str = "--disaggregated") -> str:
+def pools_saving_text(found: Plain) -> str:
     """What separate pools would take in place of the winner's one."""
     if not (pools := found.get("pools")):
         return ""
@@ -70,7 +73,7 @@ def pools_saving_text(found: Plain, switch: str = "--disaggregated") -> str:
     price = f" and ${figure(pools[key])} an hour" if key == "usd_per_hour" else ""
     saving, fleet = 1 - pools[key] / winner[key], pools_text(pools["job"]["plan"]) + copies_text(pools)
     need = f"Separate prefill and decode pools need only {gpus}{price}, {saving:.0%} less than the winner's one pool"
-    return f"{need}: {fleet}. For their figures, use {switch}."
+    return f"{need}: {fleet}."
 
 
 def margin_text(found: Plain, switch: str = "--spare-capacity 0") -> str:

@@ -14,6 +14,7 @@ from flopcast.report.fleet import (
     has_format_choice,
     hour_rows,
     margin_text,
+    pools_saving_text,
     rental_text,
     router_text,
 )
@@ -41,7 +42,8 @@ def fleet_page(found: FleetResult) -> Page:
         if name := _LIMITS.get(found.unmet.field):
             limit, best = duration(found.unmet.limit), duration(found.unmet.best)
             verdict = f"No deployment meets the limit of {limit} on {name}: the closest takes {best}."
-        return structs.replace(page, verdict=f"{verdict} Its figures follow.", is_bad=True)
+        verdict = " ".join([verdict, "Its figures follow.", *found.warnings[1:]])
+        return structs.replace(page, verdict=verdict, is_bad=True)
     page = structs.replace(page, warnings=[*found.warnings, *page.warnings])
     if found.closest:
         lacking = figure(found.closest.shortfall_gib or 0)
@@ -73,6 +75,9 @@ def fleet_page(found: FleetResult) -> Page:
     verdict = f"{page.verdict} {elastic_text(plain['hourly'])}" if found.hourly else page.verdict
     if found.frontier:
         verdict += f" It is cheapest with {plain['plans'][0]['job']['serve']['concurrency']:,} in flight."
+    if found.pools:
+        verdict += f" {pools_saving_text(plain)}"
+        fleets += _fleets_table("With separate pools for prefill and decode", [found.pools])
     return structs.replace(
         page,
         verdict=verdict,

@@ -52,7 +52,7 @@ from flopcast.workloads.serving.search.verdicts import (
 
 ONLY_TIGHT = "No fleet keeps the margin, so these are tight: a little more load, or another seed, may miss a limit."
 ONLY_TIGHT_MEMORY = "No fleet keeps a margin of memory, so these are tight: the engine may not start."
-TRY_POOLS = "Separate prefill and decode pools may need somewhat fewer GPUs; try --disaggregated."
+TRY_POOLS = "Separate prefill and decode pools may need fewer GPUs; try --disaggregated."
 # A search of separate pools is slow. They get one, or else a mention, if they promise under this share of the cost.
 WORTH_A_SEARCH, WORTH_A_MENTION = 0.6, 0.7
 MOST_RUNNER_UP, FEW_GPUS = 1.25, 4  # a row may cost this many times the winner, or as much as this many GPUs more

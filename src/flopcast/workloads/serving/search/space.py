@@ -43,6 +43,7 @@ def splits(service: Service, fixed: Split, gpus: int | None, field: str = "plan"
     nodes = Nodes.of(service)
     if gpus is None and nodes.are_filled_by(min(each.gpus for each in found)):  # or else the plan asks for an odd size
         found = [each for each in found if nodes.are_filled_by(each.gpus)]
+        found = [each for each in found if nodes.are_filled_by(each.tp)] or found  # no stage straddles two machines
     refusal = cache(lambda degrees: service.unlaunchable(degrees))
     # That one check stands for all of a stage's pipelines; `Candidate.starts` checks each that is tried.
     if launchable := [each for each in found if not refusal(each if fixed.pp else each._replace(pp=1))]:
