@@ -29,12 +29,16 @@ def test_samples_read_as_expected(shared):
         for section, part in row.get("from_file_alone", {}).items():
             alone = import_launch(text).job[section]
             assert alone == part or part.items() <= alone.items()
-        facts = {"system.gpu": True, "system.gpus": "gpus" in given, "model.vocab_size": "vocab_size" in given}
+        facts = {"system.gpu": True, "system.gpus": "gpus" in given}
         if row["format"] == "deepspeed-json":
             facts |= dict.fromkeys(("model", "train.seq_len", "train.precision", "train.global_batch"), True)
             facts["plan.micro_batch"] = True
         facts |= dict.fromkeys(LOAD, "workload" in given)
         assert set(import_launch(text).missing) == {name for name, is_asked in facts.items() if is_asked}, row["file"]
+        if "vocab_size" in given:  # GPT-3's preset has the size that Megatron pads to, 2 % more
+            assumed = import_launch(text).job["model"]["vocab_size"]
+            assert 1 <= assumed / expected["model"]["vocab_size"] < 1.02, row["file"]
+            facts["model.vocab_size"] = True
 
         known = {
             f"{a}.{b}": v for a in ("model", "system", "train", "serve", "plan") for b, v in expected.get(a, {}).items()
@@ -237,3 +241,29 @@ def test_a_checkpoints_folder_tells_its_format(tmp_path):
 def test_what_cannot_be_read_is_refused(text, reason):
     with pytest.raises(InputError, match=reason):
         imported(text)
+
+
+LLAMA_8B = (
+    "--num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32 --group-query-attention "
+    "--num-query-groups 8 --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear "
+    "--untie-embeddings-and-output-weights --seq-length 4096 --micro-batch-size 1 --global-batch-size 8 --bf16"
+)
+
+
+@pytest.mark.parametrize(
+    ("flags", "vocab"),
+    [
+        ("--tokenizer-model meta-llama/Llama-3.1-8B", 128256),
+        ("--tokenizer-model /models/Mistral-7B-v0.1/tokenizer.model", 32000),
+        ("--num-experts 8 --moe-router-topk 2", 32000),  # only Mixtral has these shapes
+    ],
+)
+def test_a_tokenizers_name_or_a_presets_shapes_settle_the_vocabulary(flags, vocab):
+    result = imported(f"{LLAMA_8B} {flags}", 8)
+    assert result.job["model"]["vocab_size"] == vocab
+    assert any(note.startswith(f"model.vocab_size: {vocab} (as in") for note in result.assumed)
+
+
+def test_shapes_that_presets_share_do_not_settle_the_vocabulary():
+    way = imported(LLAMA_8B, 8).missing["model.vocab_size"]
+    assert all(part in way for part in ("32000", "128256", "--set model.vocab_size=N"))

@@ -54,6 +54,11 @@ def fits_flags(spec: ModelSpec) -> bool:
         return False
 
 
+def has_sizes_of(tower: Tower, other: Tower) -> bool:
+    """They differ at most slightly, or in their attention windows, which releases of one model do."""
+    return all(name.endswith(("mask", "window")) for name in _grave(differences(tower, other)))
+
+
 def hybrid_pattern(tower: Tower) -> str:
     """A symbol for each layer, if each is a single part."""
     layers = [parts_of(layer, Part) for layer in tower.layers]

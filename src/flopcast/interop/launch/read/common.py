@@ -10,6 +10,7 @@ from flopcast.base.errors import InputError, quoted
 from flopcast.base.notes import Notes
 from flopcast.interop.launch.draft import Draft
 from flopcast.interop.launch.options import Options
+from flopcast.interop.launch.read.vocabulary import put_vocabulary
 from flopcast.job.schema import MAX_LAYERS
 from flopcast.models.nearest import config_of
 from flopcast.models.spec import Tower
@@ -34,7 +35,7 @@ def put_network(options: Options, draft: Draft, read: Callable[[Options], Tower]
         return
     if not draft.is_given("model"):
         if not network.embedding.vocab:
-            draft.need("model.vocab_size", None, "only the tokenizer knows it")
+            put_vocabulary(options, draft, network)
         return
     draft.job["model"], layers = None, len(network.layers)
     if (given := draft.model()) and (len(given.layers), given.sizes["embed"]) != (layers, network.width):
