@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import flopcast as api
+from flopcast.base.errors import InputError
 from flopcast.cli.options import JOB_FLAGS, flag_options, overrides, top_option
 from flopcast.cli.output import output_options, show, warn
 from flopcast.cli.progress import showing_progress
@@ -33,6 +34,8 @@ def plan(top: Any, form: str, output: Path | None, **flags: Any) -> None:
     Give --gpu, and either --gpus and --days, or --dollars and --price. Each shape gets its best layout, and the loss
     that a published scaling law claims for it.
     """
+    if not any(flags[name] for name in ("gpu", "instance", "days", "dollars", "settings")):
+        raise InputError("system.gpu, budget: missing; give --gpu, with --gpus and --days or --dollars and --price.")
     job = with_fields({}, overrides(flags | {"model": None}, PLAN_FLAGS))
     budget = {name: flags[name] for name in ("days", "dollars", "law", "served_tokens")}
     with showing_progress():

@@ -23,6 +23,8 @@ _WITHOUT_REPORT = ("list", "import", "export", "schema", "measure")
 _WITH_TIMELINE = ("train", "serve", "rl", "plan", "run", "search", "fewest-gpus", "largest-batch", "longest-sequence")
 
 _FORMS = {".csv": "csv", ".json": "json", ".jsonl": "json"}  # by the ending of -o
+_NOT_YAML = "no result is written as YAML; name a .json file, which keeps a forecast's job, or .txt for the table"
+_NO_FORM = {".yaml": _NOT_YAML, ".yml": _NOT_YAML, ".html": "writes no page; use --report for that"}
 
 _format_option = partial(
     click.option, "--format", "form", type=click.Choice(["table", "json", "csv"], case_sensitive=False)
@@ -39,7 +41,10 @@ def output_options(command: F) -> F:
 def _form(ctx: click.Context, _: click.Parameter, given: str | None) -> str:
     """Click handles the flags that were given before those that were not, so -o is known when it is needed."""
     output = ctx.params.get("output")
-    form = _FORMS.get(output.suffix.lower() if isinstance(output, Path) else "", "table")
+    suffix = output.suffix.lower() if isinstance(output, Path) else ""
+    if suffix in _NO_FORM and not given:
+        raise InputError(f"-o: {_NO_FORM[suffix]}.")
+    form = _FORMS.get(suffix, "table")
     is_summary = (ctx.command.name, form) == ("sweep", "csv")  # the rows go to the file, and the form is the summary's
     return given or ("table" if is_summary else form)
 

@@ -8,6 +8,7 @@ import click
 
 import flopcast as api
 from flopcast.base.errors import InputError
+from flopcast.cli.missing import naming_all_missing
 from flopcast.cli.options import (
     SERVE_FLAGS,
     flag_options,
@@ -105,10 +106,11 @@ def search_file(file: str, fields: dict[str, Any], top: Any, form: str, output: 
 
 def show_search(job: Any, top: Any, form: str, output: Path | None) -> None:
     is_training = not any(has_section(job, section) for section in ("phases", "rl", "serve"))
-    said = _launch_warnings(job) if is_training else []
-    warn(said)
-    with showing_progress():
-        found: Any = api.search(job, top)
+    with naming_all_missing(job):
+        said = _launch_warnings(job) if is_training else []
+        warn(said)
+        with showing_progress():
+            found: Any = api.search(job, top)
     if has_section(job, "phases"):
         show(found, found.phases, form, output)
         return warn(found.warnings)
@@ -137,7 +139,7 @@ def _show(found: Any, form: str, output: Path | None, said: Sequence[str] = ()) 
         warn([*([] if is_in_text else found.warnings), *_further_warnings(found, results[0])])
         return
     show(found, results, form, output)
-    others = {f"fix {rank}": fix for rank, fix in enumerate(fixes, 1)} | {"present": getattr(found, "present", None)}
+    others = {f"fix {rank}": fix for rank, fix in enumerate(fixes, 1)} | {"Your plan": getattr(found, "present", None)}
     warnings = [*found.warnings, *with_warnings_of(results[0].warnings, others)]
     warn(warning for warning in warnings if warning not in said)
 
