@@ -64,7 +64,7 @@ def test_following_the_advice_gives_the_best_plan():
         found["speedup"] == pytest.approx(found["present"]["step_time_s"] / after["step_time_s"])
         and found["speedup"] > 1.1
     )
-    assert "No plan that this file can say beats" in command("search", "-", *flags, stdin=text).stdout
+    assert "Keep your settings" in command("search", "-", *flags, stdin=text).stdout
 
 
 SCRIPT_FACTS = {"model": "llama-3.2-1b", "train.seq_len": 1024, "train.global_batch": 64, "plan.micro_batch": 1}
@@ -115,7 +115,7 @@ def test_export_takes_the_flags_of_train_and_writes_for_the_jobs_own_tool():
 
 def test_a_search_of_a_script_starts_with_its_verdict_and_fits_a_screen():
     lines = command("search", SCRIPT, "--gpu", "h100").stdout.splitlines()
-    assert lines[3].startswith("The best plan has") and len(lines) <= 30
+    assert lines[3].startswith("The best plan is") and len(lines) <= 30
 
 
 def test_a_script_does_not_list_its_rendezvous_among_the_unset_variables():
@@ -129,3 +129,22 @@ def test_measurements_take_the_gpus_that_a_file_cannot_say(tmp_path):
     )
     result = command("validate", "-", log, "--gpu", "h100", "--gpus", 8, "--format", "json", stdin=MEGATRON)
     assert result.exit_code == 0 and json.loads(result.stdout)["cases"]
+
+
+@pytest.mark.parametrize(
+    ("words", "flags"),
+    [
+        ("train gpt2 --seq-len 1k", "--gpu h100 --gpus 64 --batch-tokens 4M."),
+        ("rl qwen3-8b --gpu h100 --gpus 8", "in --rollouts 2048 --prompt-len 512 --response-len 4k."),
+        ("serve qwen3-8b", "--gpu h100 --input-len 2k --output-len 256"),
+        ("plan", "--gpu, with --gpus and --days"),
+    ],
+)
+def test_one_message_names_every_missing_flag(words, flags):
+    assert flags in command(*words.split()).stderr
+
+
+@pytest.mark.parametrize(("name", "way_out"), [("x.yaml", ".json"), ("x.html", "--report")])
+def test_a_table_is_not_written_into_a_file_of_another_format(tmp_path, name, way_out):
+    assert way_out in command("run", SCRIPT, "--gpu", "h100", "-o", tmp_path / name).stderr
+    assert not (tmp_path / name).exists()

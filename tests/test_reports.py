@@ -179,7 +179,7 @@ def test_a_search_from_a_launch_file_is_set_beside_the_files_own_plan():
     found = flopcast.improve_launch(
         (ROOT / "examples/launch/qlora.yml").read_text(), given, folder=ROOT / "examples/launch"
     )
-    assert f"Beside your file: the best plan has {found.speedup:.2f}x the speed" in found._repr_html_()
+    assert f"The best plan is {found.speedup:.2f}x as fast as yours" in found._repr_html_()
 
 
 def test_pictures_are_light_or_dark(tmp_path):

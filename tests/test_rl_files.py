@@ -300,5 +300,5 @@ def test_a_step_of_lag_moves_verl_to_its_one_step_off_trainer():
 def test_the_command_shows_the_present_arrangement_beside_the_best():
     example = Path(__file__).parents[1] / "examples/launch/verl.sh"
     text = CliRunner().invoke(command, ["rl", str(example), "--gpu", "h100", "--response-len", "300"]).output
-    assert "Your configuration" in text
+    assert "as fast as yours" in text
     assert re.search(r"use_dynamic_bsz +false -> true", text)

@@ -73,7 +73,7 @@ def _page(result: object) -> Page:
     page = page_of(result)
     if not (gain := hasattr(result, "present") and improvement_verdict(result)):
         return page
-    return msgspec.structs.replace(page, verdict=f"{page.verdict} Beside your file: {gain[0].lower()}{gain[1:]}")
+    return msgspec.structs.replace(page, verdict=f"{page.verdict} {gain}")
 
 
 def _rendered(template: str, drawn: Mapping[str, Chart], **values: Any) -> str:

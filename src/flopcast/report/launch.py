@@ -25,13 +25,12 @@ _SWITCHES = ("tp_overlap", "dp_overlap", "ep_overlap", "offload", "offload_activ
 _RL_FIELDS = ("generation_gpus", "generation_tp", "gpu_memory_utilization", "generation_cuda_graphs")
 _RL_TRAINER = ("padded", "offload_between_phases", "micro_batch_tokens")
 _MOST_VALUE_CHARS = 18
-_TITLE = "Your configuration"
 
 
 def improvement_text(found: Any) -> str:
     """The sections that a search from a launch configuration adds."""
     results = [found.present, *found.plans[:1]]
-    rows = [["", *("present", "best")[: len(results)]]]
+    rows = [["", *("yours", "best")[: len(results)]]]
     for name in (*_RL_FIELDS, *_RL_TRAINER) if found.present.job.rl else ():
         if any(values := [getattr(result.job.rl, name) for result in results]):
             rows.append([name, *(_shown(value, "-") for value in values)])
@@ -43,8 +42,8 @@ def improvement_text(found: Any) -> str:
     figures = [_figures(result, found.present) for result in results]
     rows += [[name, *(column.get(name, "-") for column in figures)] for name in max(figures, key=len)]
     fixes = [_fix_settings(getattr(fix, "changes", ()), rank) for rank, fix in enumerate(found.fixes or [], 1)]
-    present = f"{_TITLE}\n{table(rows, '<' + '>' * len(results))}"
-    in_brief = keyed_table([{_TITLE: name} | each for name, each in zip(rows[0][1:], figures, strict=True)], _TITLE)
+    present = f"Your plan beside the best\n{table(rows, '<' + '>' * len(results))}"
+    in_brief = keyed_table([{"plan": name} | each for name, each in zip(rows[0][1:], figures, strict=True)], "plan")
     return joined(
         stacked(paragraph(improvement_verdict(found)), detail(present, "" if any(fixes) else in_brief)),
         _changes(found.changes, "Settings to change"),
@@ -77,18 +76,19 @@ def improvement_verdict(found: Any) -> str:
     if not found.plans:
         return ""
     if not found.changes:
-        return "No plan that this file can say beats the present one."
+        return "Keep your settings: no plan that this file can express is clearly better."
     if found.speedup is None:
-        return "The present plan does not fit in memory; the best one does."
+        return "Your plan does not fit in memory; the best one does."
     if found.present.job.serve and (found.present.overloaded or found.speedup < 1):
-        return "The present plan cannot carry this load within its limits; the best one can."
-    what = "the tokens a second for each GPU" if found.present.job.serve else "the speed"
+        return "Your plan cannot carry this load within its limits; the best one can."
+    if found.present.job.serve:
+        return f"The best plan serves {found.speedup:.2f}x as many tokens per GPU as yours."
     is_close = any(plan.job == found.present.job and getattr(plan, "too_close_to_call", 0) for plan in found.plans)
     doubt = " That is within the forecast's error." if is_close else ""
     if found.speedup < 1 and found.present.job.train and not found.present.is_safe and found.plans[0].is_safe:
-        margin = "The present plan is tight in memory. The best that keeps the margin (--headroom 0 drops it)"
-        return f"{margin} has {found.speedup:.2f}x {what} ({found.speedup - 1:+.0%})."
-    return f"The best plan has {found.speedup:.2f}x {what} ({found.speedup - 1:+.0%}).{doubt}"
+        safe = f"The best plan that keeps a margin is {1 - found.speedup:.1%} slower (--headroom 0 drops the margin)"
+        return f"Your plan is tight in memory. {safe}."
+    return f"The best plan is {found.speedup:.2f}x as fast as yours.{doubt}"
 
 
 def _fix_settings(changes: Sequence[Any], rank: int) -> str:

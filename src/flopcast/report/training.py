@@ -145,7 +145,8 @@ def heading_lines(result: Prediction, gpus: str | None = None) -> tuple[str, str
     gpus = gpus or f"{job.system.gpus:,}"
     parts = {"active": result.active_parameters, "trained": result.trained_parameters}
     counts = "".join(f", {short(count)} {name}" for name, count in parts.items() if count < result.parameters)
-    what = f"{result.model_name} ({short(result.parameters)} parameters{counts}) on {gpus} x {result.gpu_name}"
+    name = f"Your {result.model_name}" if result.model_name.endswith(" model") else result.model_name  # it has no name
+    what = f"{name} ({short(result.parameters)} parameters{counts}) on {gpus} x {result.gpu_name}"
     rows = "pairs" if train.objective in PAIRED else "packed sequences" if train.packing else "sequences"
     batch = f"{train.global_batch:,} {rows} of {'up to ' if train.lengths else ''}{train.seq_len:,} tokens a step"
     objective = "" if train.objective in (None, "causal") else f"{train.objective}, "
@@ -346,6 +347,8 @@ def limit_text(result: Prediction) -> str:
         return f"{TIME_PARTS[part][0]} ({parts_s[part] / result.step_time_s:.0%})"
 
     def advised(part: str) -> str:
+        if part == "host_launch" and _has_adapter_units(result):
+            return f"{named(part)}: FSDP1 gathers each LoRA matrix on its own; try FSDP2 (train.sharding_library=fsdp2)"
         is_off = part in _OVERLAPS and not getattr(result.job.plan, _OVERLAPS[part])
         return f"{named(part)}: {TIME_PARTS[part][1]}" + (f"; {_OVERLAPS[part]} is off" if is_off else "")
 
@@ -353,6 +356,11 @@ def limit_text(result: Prediction) -> str:
         return advised(result.limited_by)
     overhead = max((part for part in parts_s if part not in _USEFUL_PARTS), key=parts_s.__getitem__)
     return f"{named(result.limited_by)}. The largest overhead is {advised(overhead)}"
+
+
+def _has_adapter_units(result: Prediction) -> bool:
+    train, plan = _train(result), result.job.plan
+    return bool(train.lora_rank) and train.sharding_library == "fsdp" and (plan.zero or 0) >= 2 and (plan.dp or 1) > 1
 
 
 def memory_parts_gib(result: Prediction) -> dict[str, float]:

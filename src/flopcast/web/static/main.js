@@ -141,7 +141,7 @@ async function showPinned() {
   byId("pin").textContent = left ? "Pin this instead" : "Pin to compare";
   if (!left) {
     const sides = [{ name: "Your file", choice: right.view.present }, { ...now, name: `Row ${rowOf(right.view, rank)}` }];
-    const note = !right.view.settings.length && "No plan that this file can say beats the present one.";
+    const note = !right.view.settings.length && "Keep your settings: no plan that this file can express is clearly better.";
     return right.view.present && !right.view.closest ? showPair(sides, { note }) : hidePair();
   }
   const view = (left.view ??= await ask("page/view", { values: left.values }));
