@@ -106,7 +106,7 @@ class Guesses:
         if self.may_poll:  # prompts that wait for the next look at the queue share their steps
             usual = usual._replace(poll_steps=max(POLLS))
         budgets = [usual._replace(tokens=usual.tokens / each) for each in (1, 4, 16)]
-        if self.role == "both" and self.base.service.serve.max_batch_tokens is None:
+        if self.role == "both" and self.degrees.attention_dp and self.base.service.serve.max_batch_tokens is None:
             budgets += self.model.budgets_near(slack * tpot_s, budgets[-1])
         return slack * max(self.model.rate_within(slack * tpot_s, each) for each in budgets)
 
