@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 from test_launch_import import ACCELERATE, LOAD, MEGATRON, NANOTRON, NEMO, TORCHTITAN
 
-from flopcast import import_launch, predict
+from flopcast import export_launch, import_launch, improve_launch, predict
 from flopcast.cli.commands import flopcast
 from flopcast.interop.launch.importing import Configuration
 from flopcast.interop.launch.improving import improve
@@ -148,3 +148,33 @@ def test_one_message_names_every_missing_flag(words, flags):
 def test_a_table_is_not_written_into_a_file_of_another_format(tmp_path, name, way_out):
     assert way_out in command("run", SCRIPT, "--gpu", "h100", "-o", tmp_path / name).stderr
     assert not (tmp_path / name).exists()
+
+
+def test_a_file_with_an_unmeasured_feature_is_not_told_to_slow_down():
+    system = {"gpu": "h100", "gpus": 4}
+    job = {"model": "llama-3.2-1b", "system": system, "train": {"seq_len": 1024, "global_batch": 8}}
+    text = export_launch(job | {"plan": {"micro_batch": 2, "zero": 3}}, "megatron").text
+    assert improve_launch(text, {"system.gpu": "h100", "system.gpus": 4}).speedup >= 1
+
+
+FSDP1_LORA = """
+base_model: meta-llama/Llama-3.1-8B
+adapter: lora
+lora_r: 16
+lora_target_linear: true
+sequence_len: 512
+micro_batch_size: 1
+gradient_accumulation_steps: 1
+bf16: true
+fsdp: [full_shard, auto_wrap]
+fsdp_config: {fsdp_sharding_strategy: FULL_SHARD}
+"""
+
+
+def test_lora_that_waits_for_fsdp1_is_offered_fsdp2_without_the_keys_that_it_refuses():
+    flags = ("--gpu", "h100", "--gpus", 8, "--zero", 3)
+    assert "try FSDP2" in " ".join(command("run", "-", *flags[:4], stdin=FSDP1_LORA).stdout.split())
+    found = json.loads(command("search", "-", *flags, "--format", "json", stdin=FSDP1_LORA).stdout)
+    changes = {change["setting"]: change["best"] for change in found["changes"]}
+    assert {"fsdp_version": 2, "fsdp": None, "fsdp_config.fsdp_sharding_strategy": None}.items() <= changes.items()
+    assert found["speedup"] > 2

@@ -31,6 +31,7 @@ from flopcast.report.visual.page import dollars, likely
 from flopcast.results.likely import likely_range
 from flopcast.workloads.training.batching import PAIRED
 from flopcast.workloads.training.result import Prediction
+from flopcast.workloads.training.trainer import has_adapter_units
 
 if TYPE_CHECKING:
     from flopcast.workloads.training.search.best import SearchResult
@@ -347,7 +348,7 @@ def limit_text(result: Prediction) -> str:
         return f"{TIME_PARTS[part][0]} ({parts_s[part] / result.step_time_s:.0%})"
 
     def advised(part: str) -> str:
-        if part == "host_launch" and _has_adapter_units(result):
+        if part == "host_launch" and has_adapter_units(result.job):
             return f"{named(part)}: FSDP1 gathers each LoRA matrix on its own; try FSDP2 (train.sharding_library=fsdp2)"
         is_off = part in _OVERLAPS and not getattr(result.job.plan, _OVERLAPS[part])
         return f"{named(part)}: {TIME_PARTS[part][1]}" + (f"; {_OVERLAPS[part]} is off" if is_off else "")
@@ -356,11 +357,6 @@ def limit_text(result: Prediction) -> str:
         return advised(result.limited_by)
     overhead = max((part for part in parts_s if part not in _USEFUL_PARTS), key=parts_s.__getitem__)
     return f"{named(result.limited_by)}. The largest overhead is {advised(overhead)}"
-
-
-def _has_adapter_units(result: Prediction) -> bool:
-    train, plan = _train(result), result.job.plan
-    return bool(train.lora_rank) and train.sharding_library == "fsdp" and (plan.zero or 0) >= 2 and (plan.dp or 1) > 1
 
 
 def memory_parts_gib(result: Prediction) -> dict[str, float]:

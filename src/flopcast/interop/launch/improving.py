@@ -31,10 +31,11 @@ from flopcast.workloads.training.result import Prediction
 from flopcast.workloads.training.search.best import SearchResult, with_near_ties
 from flopcast.workloads.training.search.fixes import Fix, cost_rank, costs_of
 from flopcast.workloads.training.search.race import Preference
+from flopcast.workloads.training.trainer import QUANTISED, has_adapter_units
 
 LEAST_TRIED = 8  # a file may not be able to express the winner fully, and a runner-up may then be faster
 _OF_THE_MACHINE = ("system.gpu", "system.usd_per_gpu_hour", "system.host_memory_gb")
-WORTH_A_CHANGE = 1.02  # times the tokens a second of a closed loop, where a smaller gain can cost much TTFT
+WORTH_A_CHANGE = 1.02  # times the speed; in serving, a smaller gain can cost much TTFT
 _BEYOND_A_COMMAND = ("serve.other_gpus", "serve.other_weights", "serve.other_kv_caches", "serve.disaggregated")
 _BATCH_LIMITS = ("serve.max_batch_tokens", "serve.max_batch_size", "serve.poll_steps")
 
@@ -85,7 +86,7 @@ def improve(file: Configuration, top: Any = 5) -> ImprovedSearch | ImprovedFleet
     kept = {f"plan.{name}": getattr(present.job.plan, name) for name in stages}
     found = _searched(file, imported, kept | fixed, max(top, LEAST_TRIED))
     trials = [(present, list[SettingChange]())] if not fixed and _holds(present, found) else []
-    for winner in found.plans:
+    for winner in (*found.plans, *_under_fsdp2(file, imported, found, kept | fixed)):
         with suppress(InputError):
             changes = changes_between(file, present, winner)
             own = facts | ({"system.gpus": winner.gpus} if present.job.serve else {})
@@ -94,7 +95,7 @@ def improve(file: Configuration, top: Any = 5) -> ImprovedSearch | ImprovedFleet
             ).forecast()
             if all(result.job != other.job for other, _ in trials) and _holds(result, found, winner):
                 trials.append((result, changes))
-    trials.sort(key=lambda trial: _rank(*trial))
+    trials.sort(key=lambda trial: (_is_a_step_back(trial[0], present), _rank(*trial)))
     if found.plans and not trials:
         raise InputError("plan: the file cannot say any of the plans that fit; search the job from `flopcast import`.")
     best, changes = trials[0] if trials else (None, [])
@@ -174,6 +175,17 @@ def _searched(file: Configuration, imported: Imported, fixed: Mapping[str, Any],
     return search(with_fields(job, {**fields, **offloads, **fixed}), top) if offloads and not found.plans else found
 
 
+def _under_fsdp2(file: Configuration, imported: Imported, found: Any, fixed: Mapping[str, Any]) -> list[Any]:
+    """Further plans for a fine-tune whose winner waits for FSDP1 to gather each LoRA matrix."""
+    is_open = file.tool in FINETUNERS and "train.sharding_library" not in file.fields
+    if not (is_open and found.plans and has_adapter_units(found.plans[0].job)):
+        return []
+    if file.tool == "axolotl" and file.values.get("rl") and found.plans[0].job.train.frozen_dtype in QUANTISED:
+        return []  # it refuses that under FSDP2
+    plans = _searched(file, imported, {**fixed, "train.sharding_library": "fsdp2"}, LEAST_TRIED).plans
+    return [plan for plan in plans if plan.step_time_s * WORTH_A_CHANGE < found.plans[0].step_time_s]
+
+
 def with_open_plan(file: Configuration) -> LaunchJob:
     """The file's job for a study that searches. Of a training plan, only what the user gave or cannot change stays."""
     job, imported = LaunchJob(file), file.imported()
@@ -215,6 +227,11 @@ def _holds(result: Any, found: Any, winner: Any = None) -> bool:
 
 def _is_alike(one: ServingPrediction, other: ServingPrediction) -> bool:
     return (one.gpus, one.ttft_s, one.tpot_s) == (other.gpus, other.ttft_s, other.tpot_s)
+
+
+def _is_a_step_back(result: Any, present: Any) -> bool:
+    """The file's plan is the user's own, so a doubt about its features is no reason to advise a slower one."""
+    return bool(present.job.train and present.is_safe and result.step_time_s > present.step_time_s)
 
 
 def _rank(result: Any, changes: list[SettingChange]) -> tuple[float, ...]:

@@ -9,7 +9,7 @@ from flopcast.base.errors import InputError
 from flopcast.base.notes import Notes
 from flopcast.graph.autocast import Types
 from flopcast.graph.core import Dtype
-from flopcast.job.schema import Train
+from flopcast.job.schema import Job, Train
 from flopcast.software.eager import Updater, has_trait, updater
 from flopcast.software.profile import TrainerFacts
 
@@ -62,6 +62,12 @@ class TrainerRun(Struct, frozen=True, kw_only=True):
         if "chunked_cross_entropy" in self.fused:
             return math.ceil(vocab / TRL_TILE[1]) * math.ceil(seq_len / TRL_TILE[0])
         return math.ceil(vocab / sizes.get("embed", vocab)) if "linear_cross_entropy" in self.fused else 1
+
+
+def has_adapter_units(job: Job) -> bool:
+    """Whether FSDP1 wraps each LoRA matrix of this resolved job on its own."""
+    is_sharded = (job.plan.zero or 0) >= 2 and (job.plan.dp or 1) > 1
+    return bool(job.train and job.train.lora_rank and job.train.sharding_library == "fsdp" and is_sharded)
 
 
 def with_choices(train: Train, half: str, facts: TrainerFacts, model_type: str, notes: Notes) -> Train:

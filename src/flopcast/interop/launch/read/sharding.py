@@ -14,6 +14,14 @@ from flopcast.interop.launch.read.deepspeed import ZERO, put_zero
 from flopcast.job.schema import Degree, Length
 
 
+def own_fsdp_version(keys: Keys) -> int:
+    options = keys.options
+    if version := options.get(fsdp_key("version"), Degree):
+        return int(version)
+    is_hybrid = any(word.startswith(("hybrid", "no_shard")) for word in options.items("fsdp"))  # only version 1 has it
+    return 1 if accelerate.kind_of(options) == "fsdp" or is_hybrid else int(keys.defaults["fsdp_version"])
+
+
 def read_sharding(keys: Keys, draft: Draft) -> str | None:
     """Returns the library that shards, if any does."""
     options = keys.options
@@ -25,10 +33,7 @@ def read_sharding(keys: Keys, draft: Draft) -> str | None:
     is_fsdp = bool(set(words) - {"false"}) or launched == "fsdp"
     is_fsdp |= options.tool == "axolotl" and options.has_under("fsdp_config.")
     is_deepspeed = keys.is_on("deepspeed") or options.has(f"{ZERO}stage") or launched == "deepspeed"
-    version = options.get(fsdp_key("version"), Degree)
-    if version is None:
-        is_hybrid = any(word.startswith(("hybrid", "no_shard")) for word in words)  # which only version 1 has
-        version = 1 if launched == "fsdp" or is_hybrid else keys.defaults["fsdp_version"]
+    version = own_fsdp_version(keys)
     library = "deepspeed" if is_deepspeed else "fsdp2" if version == 2 else "fsdp"
 
     per_node = accelerate.count_processes(options, draft)

@@ -6,6 +6,7 @@ from flopcast.interop.launch.finetuning import Keys, built_in, word_of
 from flopcast.interop.launch.options import key_of
 from flopcast.interop.launch.read.accelerate import DEEPSPEED, STRATEGIES, fsdp_key, kind_of
 from flopcast.interop.launch.read.deepspeed import ZERO
+from flopcast.interop.launch.read.sharding import own_fsdp_version
 from flopcast.interop.launch.text import Settings, nested, present
 from flopcast.interop.launch.write.common import Planned
 from flopcast.interop.launch.write.deepspeed import deepspeed_layout
@@ -78,7 +79,9 @@ def _fsdp(job: Planned, keys: Keys) -> Settings:
     own = {name: value for name, value in options.values.items() if key_of(name).startswith("fsdp_config.")}
     settings = {name: value for name, value in own.items() if "checkpointing" not in name and not is_launched}
     settings |= {"distributed_type": "FSDP"} if is_launched else {}
-    if options.has("fsdp") or not (is_launched or is_axolotl):
+    is_upgrade = version == 2 and own_fsdp_version(keys) == 1
+    drops_list = is_upgrade and is_axolotl  # whose releases with FSDP2 alone refuse it
+    if (options.has("fsdp") and not drops_list) or not (is_launched or is_axolotl):
         words = [strategy, "auto_wrap", *(["offload"] if plan.offload else [])]
         settings["fsdp"] = words if is_axolotl else " ".join(words)
     else:
@@ -95,4 +98,8 @@ def _fsdp(job: Planned, keys: Keys) -> Settings:
         if is_needed or options.has(fsdp_key(name)):
             settings = {key: each for key, each in settings.items() if key not in fsdp_key(name).split()}
             settings[fsdp_key(name)] = value
+    if is_upgrade:
+        refused = [fsdp_key("sharding_strategy"), fsdp_key("forward_prefetch"), *(["fsdp"] if drops_list else [])]
+        settings = {key: each for key, each in settings.items() if key_of(key) not in " ".join(refused).split()}
+        settings |= dict.fromkeys(refused)
     return settings | ({"dp_replicate_size": job.copies} if is_axolotl and job.copies > 1 else {})
