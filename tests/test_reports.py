@@ -123,7 +123,7 @@ def test_whoever_pays_can_read_each_report_on_a_phone_at_a_desk_and_on_paper(rep
         ("gemm 1 1 1 --report {0}/a.pdf", "a report is no .pdf file"),
         ("gemm 1 1 1 --report {0}/no/a.html", "there is no folder"),
         ("gemm 1 1 1 --report -", "cannot go to standard output"),
-        ("gemm 1 1 1 --report {0}/a.html -o {0}/a.html", "the same file"),
+        ("gemm 1 1 1 --report {0}/a.svg -o {0}/a.svg", "the same file"),
     ],
 )
 def test_a_flag_that_makes_no_sense_is_refused(tmp_path, line, message):
