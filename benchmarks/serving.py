@@ -24,15 +24,14 @@ import flopcast
 
 RELEASE = "1ae569f"
 LIMITS = "--ttft 1s --tpot 30ms"
+DEEPSEEK = f"deepseek-v3 --gpu gb200 --software sglang --input-len 4k --output-len 1k --rate 200 {LIMITS}"
 SEARCHES = {  # each with how often it is timed
     "the README's fleet": (
         f"llama-3.1-70b --gpu h200 --input-len 2k --output-len 256 --rate 50 {LIMITS} --price 3.5",
         5,
     ),
-    "DeepSeek-V3 on GB200": (
-        f"deepseek-v3 --gpu gb200 --software sglang --input-len 4k --output-len 1k --rate 200 {LIMITS}",
-        1,
-    ),
+    # The release searched separate pools only when it was asked to.
+    "DeepSeek-V3 on GB200, in one pool": (f"{DEEPSEEK} --set serve.disaggregated=false", 3),
 }
 TRACE_JOB = "model: llama-3.1-70b\nsystem: {gpu: h200}\nserve: {trace: trace.csv}\nplan: {tp: 4, dp: 8}\n"
 TRACE_REQUESTS, TRACE_RATE = 100_000, 30
@@ -85,6 +84,8 @@ def search_figures() -> Iterator[Figure]:
             yield Figure(f"search for {name}, CPU s", now_s)
             yield Figure(f"the same at {RELEASE}", released_s)
             yield Figure("times as fast", released_s / now_s, at_least=3)
+    with_pools = process([*FLOPCAST, "serve", *DEEPSEEK.split()])
+    yield Figure("DeepSeek-V3 by default, with separate pools too, CPU s", with_pools.cpu_s)
 
 
 def main() -> int:
