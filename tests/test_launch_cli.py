@@ -137,6 +137,7 @@ def test_measurements_take_the_gpus_that_a_file_cannot_say(tmp_path):
         ("train gpt2 --seq-len 1k", "--gpu h100 --gpus 64 --batch-tokens 4M."),
         ("rl qwen3-8b --gpu h100 --gpus 8", "in --rollouts 2048 --prompt-len 512 --response-len 4k."),
         ("serve qwen3-8b", "--gpu h100 --input-len 2k --output-len 256"),
+        ("export gpt2 --gpu h100", "--gpus 64 --seq-len 8k --batch-tokens 4M."),
         ("plan", "--gpu, with --gpus and --days"),
     ],
 )

@@ -7,6 +7,7 @@ import click
 
 import flopcast as api
 from flopcast.base.errors import InputError
+from flopcast.cli.missing import naming_all_missing
 from flopcast.cli.options import job_from, job_options, model_option, overrides
 from flopcast.cli.output import emit, format_option, warn
 from flopcast.interop.job_files import LaunchJob, read_job, text_of
@@ -77,6 +78,8 @@ def export(file: str, to: str | None, best: bool, scope: Any, output: Path | Non
         source = read_job(file, overrides(flags))
     else:
         source, best = job_from(None, flags | {"model": file}), True
+        with naming_all_missing(source):
+            checked_job(source)
     job: Any = source if isinstance(source, dict) else LaunchJob(source)
     warn(getattr(job, "warnings", ()))
     if to == "chakra" and output:

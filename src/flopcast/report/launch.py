@@ -29,7 +29,7 @@ _MOST_VALUE_CHARS = 18
 
 def improvement_text(found: Any) -> str:
     """The sections that a search from a launch configuration adds."""
-    results = [found.present, *found.plans[:1]]
+    results = [found.present, *found.plans[:1]] if found.changes else [found.present]
     rows = [["", *("yours", "best")[: len(results)]]]
     for name in (*_RL_FIELDS, *_RL_TRAINER) if found.present.job.rl else ():
         if any(values := [getattr(result.job.rl, name) for result in results]):
@@ -42,7 +42,7 @@ def improvement_text(found: Any) -> str:
     figures = [_figures(result, found.present) for result in results]
     rows += [[name, *(column.get(name, "-") for column in figures)] for name in max(figures, key=len)]
     fixes = [_fix_settings(getattr(fix, "changes", ()), rank) for rank, fix in enumerate(found.fixes or [], 1)]
-    present = f"Your plan beside the best\n{table(rows, '<' + '>' * len(results))}"
+    present = f"Your plan{' beside the best' if found.changes else ''}\n{table(rows, '<' + '>' * len(results))}"
     in_brief = keyed_table([{"plan": name} | each for name, each in zip(rows[0][1:], figures, strict=True)], "plan")
     return joined(
         stacked(paragraph(improvement_verdict(found)), detail(present, "" if any(fixes) else in_brief)),
