@@ -316,16 +316,18 @@ def test_the_maps_of_the_worked_study_are_current():
         assert any(float(cell) == pytest.approx(step_s, rel=0.01) for cell in cells_s), "run scripts/study_maps.py"
 
 
-def test_a_training_scripts_layout_is_searched_anew(tmp_path):
+def test_a_training_scripts_layout_is_kept_unless_gpus_are_compared(tmp_path):
     (script := tmp_path / "train.sh").write_text(
         "torchrun --nproc_per_node 4 pretrain_gpt.py --num-layers 4 --hidden-size 1024 --num-attention-heads 16 --bf16"
         " --seq-length 1024 --micro-batch-size 1 --global-batch-size 16 --tensor-model-parallel-size 4"
         " --vocab-size 32000"
     )
-    flags = ["--gpu", "h100", "--changes", "compute", "--workers", "1", "--format", "json"]
-    found = json.loads(CliRunner().invoke(cli, ["whatif", str(script), *flags]).stdout)
-    assert found["baseline"]["job"]["plan"]["tp"] == 1
-    assert found["assumed"][0].startswith("layout: searched anew")
+    command = ["whatif", str(script), "--gpu", "h100", "--workers", "1", "--format", "json"]
+    changed = json.loads(CliRunner().invoke(cli, [*command, "--changes", "compute"]).stdout)
+    assert changed["baseline"]["job"]["plan"]["tp"] == 4
+    compared = json.loads(CliRunner().invoke(cli, [*command, "--compare", "h100,h200"]).stdout)
+    assert [row["result"]["job"]["plan"]["tp"] for row in compared["gpus"]] == [1, 1]
+    assert compared["assumed"][0].startswith("layout: searched anew")
 
 
 def test_a_file_is_told_from_a_model_by_its_content_and_not_its_name(tmp_path):

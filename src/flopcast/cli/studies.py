@@ -143,8 +143,12 @@ def whatif(
     """
     if compare is not None and (factor is not None or changes is not None):
         raise InputError("--compare: takes whole GPUs, so --factor and --changes have no use; leave them out.")
-    first_gpu = {"system.gpu": compare.partition(",")[0].partition("=")[0]} if compare else {}
-    job = job_of_model(file, flags) if is_model(file) else _open_job(file, flags, first_gpu)
+    if is_model(file):
+        job = job_of_model(file, flags)
+    elif compare is None:
+        job = job_from(file, flags)
+    else:  # a layout that was written for one GPU would be unfair to the others
+        job = _open_job(file, flags, {"system.gpu": compare.partition(",")[0].partition("=")[0]})
     with showing_progress():
         if compare is None:
             found = with_notes(api.whatif(job, factor=factor, changes=changes, workers=workers), job)
