@@ -330,6 +330,13 @@ def test_a_training_scripts_layout_is_kept_unless_gpus_are_compared(tmp_path):
     assert compared["assumed"][0].startswith("layout: searched anew")
 
 
+def test_a_tight_baseline_is_explained_once():
+    script = Path(__file__).parents[1] / "examples/launch/megatron.sh"
+    flags = ["--gpu", "h100", "--changes", "compute,latency", "--workers", "1"]
+    shown = " ".join(CliRunner().invoke(cli, ["whatif", str(script), *flags]).stdout.split())
+    assert shown.count("x tight") == 2 and shown.count("GiB free") == 1
+
+
 def test_a_file_is_told_from_a_model_by_its_content_and_not_its_name(tmp_path):
     (job_file := tmp_path / "config.json").write_text(json.dumps(SMALL))
     (model_file := tmp_path / "mine.json").write_text(json.dumps(llama()))

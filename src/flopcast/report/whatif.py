@@ -54,13 +54,14 @@ def whatif_text(found: WhatIf) -> str:
         key += ' "Same plan" is without a new search.'
     moved = {each.change: each.result for each in changes if each.result and each.plan not in (None, base.job.plan)}
     layouts = ({"baseline": base} if works else {}) | moved
+    troubled = [each for each in changes if works and each.reason and each.reason != found.reason]
     return joined(
         heading_of(base),
         paragraph(now, "Baseline", 10),
         paragraph(_whatif_verdict(found).replace("×", "x")) if found.outcome == "fits" else "",
         f"{title}\n{keyed_table(rows, 'change', '')}" if rows else "",
         paragraph(key),
-        "\n".join(paragraph(f"{each.change}: {each.reason}") for each in changes if works and each.reason),
+        "\n".join(paragraph(f"{each.change}: {each.reason}") for each in troubled),
         detail(layouts_table("The layouts that differ" if moved else "Every change keeps the layout", layouts)),
         detail(stacked(*(_unseen_difference(name, base, result) for name, result in moved.items()))),
         "\n".join(paragraph(f"{name}: {why.rstrip('.')}.", "Not tried", 10) for name, why in found.skipped.items()),
