@@ -93,6 +93,7 @@ def test_a_run_that_should_not_fit_is_warned_about():
     assert any("should not fit" in each for each in calibrate(measured_on(None, job(dp=8))).warnings)
 
 
+@pytest.mark.slow
 def test_runs_on_an_unmeasured_gpu_narrow_its_range():
     truth = calibration(**{"architectures.cdna.gemm.half.efficiency": 0.5})
     jobs = [job(gpu="mi300x", dp=8 // tp, tp=tp, zero=1, micro_batch=size) for tp in (1, 2, 4) for size in (1, 2)]

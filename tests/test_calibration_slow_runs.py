@@ -72,6 +72,7 @@ def test_timings_of_a_slow_network_vouch_for_a_slow_run():
     assert all(each.error_percent < 10 for each in calibrate([run, *timings]).after)
 
 
+@pytest.mark.slow
 def test_several_jobs_that_agree_show_a_slow_cluster():
     found = calibrate([on_the_slow_network(network_bound_job(gpus)) for gpus in (16, 32, 64)])
     assert found.before[0].error_percent > 40

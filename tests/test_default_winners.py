@@ -185,7 +185,8 @@ def test_the_fewest_gpus_says_when_a_nearby_batch_needs_fewer():
 def test_a_changed_chip_widens_the_range_with_its_distance_from_the_base():
     def width(**figures):
         result = predict(job(gpu={"base": "gb300", **figures}, dp=8, zero=1))
-        return result.step_time_range_s[1] / result.step_time_s, any("wider range" in each for each in result.warnings)
+        is_told = any(each.startswith("likely range: wider") for each in result.assumed)
+        return result.step_time_range_s[1] / result.step_time_s, is_told
 
     same, binned, faster, new = (width(**each) for each in ({}, *({"memory_gb_s": n} for n in (8400, 12000, 22000))))
     assert same == pytest.approx(binned) and not same[1]

@@ -28,7 +28,6 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 NEEDS = {"trace_torch": "torch", "trace_jax": "jax", "flopcast trace": "torch", "transformers": "transformers"}
 TIMING = re.compile(r"in [\d.]+ s(?=\))")
 GAP = re.compile(r"^ *\.\.\.\n", re.MULTILINE)
-pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
 def outputs_of(script):
@@ -83,7 +82,10 @@ def refreshed(excerpt, output):
     return excerpt
 
 
-@pages
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, id=page.stem, marks=() if page.stem == "README" else pytest.mark.slow) for page in PAGES],
+)
 def test_the_commands_and_the_python_run(page):
     for package in {package for word, package in NEEDS.items() if any(word in text for _, text in blocks_of(page))}:
         pytest.importorskip(package)

@@ -91,6 +91,7 @@ def winner(raw):
     return structs.replace(best, warnings=best.warnings + found.warnings)
 
 
+@pytest.mark.slow
 def test_each_field_acts_in_a_search_or_says_that_it_does_not():
     raw = job(llama(layers=2), system={"gpus": 2}, train={"global_batch": 2, "tokens": "10B"}, pp=1, cp=1)
     assert faults_of([raw], forecast=winner) == []

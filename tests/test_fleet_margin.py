@@ -69,6 +69,7 @@ def test_a_search_that_may_poll_less_often_finds_the_fleets_that_this_allows():
     assert free <= seldom < 0.6 * always
 
 
+@pytest.mark.slow
 def test_every_path_names_the_same_winner():
     load = {"input_len": 4096, "output_len": 64, "rate": 12, "max_ttft_s": 2, "max_tpot_s": 0.01}
     job = serving(**load, plan={"pp": 1})
@@ -160,6 +161,7 @@ def test_limits_hold_at_the_peak_of_a_trace_and_not_only_on_average(day):
     assert best.tpot_s < best.peak.tpot_s <= 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", [{"rate": 30}, {"trace": True}, {"concurrency": "max", "requests": 300}])
 def test_the_closest_fleet_is_the_one_whose_figure_is_given(load, day):
     found = search(serving(plan=ONE_GPU, max_ttft_s=0.005, **({"trace": day} if "trace" in load else load)))

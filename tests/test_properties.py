@@ -54,6 +54,7 @@ def open_job(rng, most):
     return with_fields(raw | {"plan": {}}, {"system.gpus": rng.choice([1, 6, 8]), "train.global_batch": 24})
 
 
+@pytest.mark.slow
 def test_a_search_lists_sound_plans_that_fit_in_order():
     for raw, found in answers(search, open_job, 6, 512):
         assert all(not faults(each) and each.fits for each in (*found.plans, *(found.fixes or ()))), raw

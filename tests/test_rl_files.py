@@ -260,6 +260,7 @@ def with_changes(text, changes, joint):
     return " ".join([text, *(f"{change.setting}{joint}{value}" for change, value in zip(changes, values, strict=True))])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "joint"),
     [

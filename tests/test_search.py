@@ -87,6 +87,7 @@ def test_pruned_search_finds_what_brute_force_finds(software, gpus, layers, voca
     check_against_brute_force(raw)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "software", "research", "fixed"),
     [
@@ -213,6 +214,7 @@ def test_pruning_by_the_rough_bound_loses_no_winner(monkeypatch, model):
     assert fastest_plan(checked_job(raw)).step_time_s == unpruned[0].step_time_s
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["llama-3.1-8b", "deepseek-v2-lite"])
 def test_a_run_of_searches_finds_what_each_finds_alone(model):
     changes = [

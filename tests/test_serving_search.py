@@ -32,6 +32,7 @@ def with_replicas(result, replicas):
     return predict(job | {"plan": job["plan"] | {"dp": replicas}, "system": job["system"] | {"gpus": None}})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("statistic", "suffix"), [("mean", "_s"), ("p99", "_p99_s")])
 def test_without_a_margin_every_row_meets_every_limit_and_one_replica_fewer_does_not(statistic, suffix):
     def meets(result):

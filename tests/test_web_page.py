@@ -388,6 +388,7 @@ def test_a_log_is_set_beside_the_forecast_of_the_job(visit):
     assert "does not match the job" in page.wait_for_selector("#diagnosis .notice.bad").inner_text()
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_and_back_undoes(visit):
     page = visit()
     page.click("#pin")
