@@ -39,7 +39,7 @@ def needed_gib(result):
 @given(realistic_jobs())
 def test_every_row_has_its_margin_or_is_shown_as_tight(raw):
     found = search(raw, 3)
-    only_tight = any(each.startswith("No layout") for each in found.warnings)
+    only_tight = any(each.startswith(("Every layout", "No layout")) for each in found.warnings)
     for row in found.plans:
         again = predict(row.job)
         assert (again.fits, again.memory_is_tight, row.memory_is_tight) == (True, only_tight, only_tight)

@@ -32,7 +32,7 @@ from flopcast.workloads.training.search.screen import Screen, remembered_portion
 from flopcast.workloads.training.search.variants import training_job
 from flopcast.workloads.training.written_plan import gpus_to_fill
 
-ONLY_TIGHT = "No layout that the job allows keeps the memory margin. `flopcast fewest-gpus` finds a safe count."
+ONLY_TIGHT = "Every layout that the job allows is tight in memory. `flopcast fewest-gpus` finds a safe count."
 
 
 class SearchResult(Result, frozen=True, kw_only=True):
