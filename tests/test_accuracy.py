@@ -14,6 +14,7 @@ from helpers import job, table_under
 
 from flopcast import calibrate, predict
 
+pytestmark = pytest.mark.xdist_group("training")  # one worker scores the runs once
 PAGE = "docs/accuracy.md"
 ROOT = Path(__file__).parents[1]
 TRAINING = ("train", "clusters", "finetune")  # the folders of whole training runs

@@ -10,6 +10,7 @@ import pytest
 from helpers import table_under
 from test_accuracy import PAGE, assert_states, missed, scored, stated
 
+pytestmark = pytest.mark.xdist_group("serving")  # one worker scores the runs once
 KEYS = {
     "TPOT": "tpot_s",
     "TTFT": "ttft_s",
