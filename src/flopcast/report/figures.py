@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from flopcast.base.num import DAY_S
 from flopcast.report.text import duration, figure, long_duration, short
 from flopcast.report.training import scaled
 from flopcast.report.visual.page import dollars, ranged
@@ -22,7 +23,7 @@ MEASURES = {
     "tokens_per_s": Measure("tokens a second", short, True),
     "mfu": Measure("MFU", "{:.1%}".format, True),
     "cost_usd": Measure("cost of the run", dollars),
-    "days": Measure("time for the run", lambda days: long_duration(days * 86_400)),
+    "days": Measure("time for the run", lambda days: long_duration(days * DAY_S)),
     "energy_kwh": Measure("energy of the run", lambda kwh: scaled(kwh, "kWh", "MWh")),
     "ttft_s": Measure("time to the first token", duration),
     "tpot_s": Measure("time for each later token", duration),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from flopcast.base.errors import and_joined
 from flopcast.report.serving import Plain, answer_text, cell, has_answers, heading, pools_text, serving_text, split_text
 from flopcast.report.text import (
     assumed_text,
@@ -114,8 +115,7 @@ def rental_text(found: Plain) -> str:
             else f"{counted(each['count'], 'machine')} of {gpus}"
         )
 
-    *others, last = map(machines, rental["machines"])
-    text = f"{', '.join(others)} and {last}" if others else last
+    text = and_joined(map(machines, rental["machines"]))
     if idle := rental["gpus"] - found["plans"][0]["gpus"]:
         dollars = f", at ${figure(rental['usd_per_hour'])} an hour in all" if "usd_per_hour" in rental else ""
         text += f", with {counted(idle, 'GPU')} idle{dollars}"

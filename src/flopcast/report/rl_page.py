@@ -2,6 +2,7 @@
 
 from msgspec import structs
 
+from flopcast.base.num import HOUR_S
 from flopcast.interop.timeline.rl import rl_events
 from flopcast.report.figures import RANGES_KEY, is_rival, ranged_figure, ranks
 from flopcast.report.rl import arrangement_parts, heading_lines, limit_text, memory_text, phases_note
@@ -65,7 +66,7 @@ def _figures(result: RlPrediction) -> list[Figure]:
     return [
         Figure("Step", duration(result.step_time_s), likely(*result.step_time_range_s)),
         Figure("Idle", f"{result.idle_share:.0%}", "of the GPUs' time"),
-        Figure(counted(result.steps, "step"), long_duration((result.hours or 0) * 3600), gpu_hours),
+        Figure(counted(result.steps, "step"), long_duration((result.hours or 0) * HOUR_S), gpu_hours),
         *([Figure("Cost", dollars(result.cost_usd or 0), likely(*ends, dollars))] if ends else []),
         memory,
     ]
@@ -109,7 +110,7 @@ def _arrangement(result: RlPrediction) -> dict[str, str]:
 
 
 def _outcome(result: RlPrediction) -> dict[str, str]:
-    run = {"run": long_duration((result.hours or 0) * 3600), "cost": dollars(usd) if (usd := result.cost_usd) else ""}
+    run = {"run": long_duration((result.hours or 0) * HOUR_S), "cost": dollars(usd) if (usd := result.cost_usd) else ""}
     return {"step": ranged_figure(result, "step_time_s"), "idle": f"{result.idle_share:.0%}"} | run
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
+from flopcast.base.num import DAY_S
 from flopcast.interop.timeline.events import events_of
 from flopcast.interop.timeline.spans import Events
 from flopcast.report.field_names import op_name
@@ -134,7 +135,7 @@ def _outcome(result: Prediction) -> dict[str, str]:
         "step": ranged_figure(result, "step_time_s"),
         "MFU": f"{result.mfu:.1%}",
         "GiB": f"{'!' if result.memory_is_tight else ''}{result.needed_gib:,.1f}",
-        "run": "" if result.days is None else long_duration(result.days * 86_400),
+        "run": "" if result.days is None else long_duration(result.days * DAY_S),
         "cost": "" if result.cost_usd is None else dollars(result.cost_usd),
     }
 
@@ -169,7 +170,7 @@ def _figures(result: Prediction) -> Iterator[Figure]:
     if result.days is not None:
         goodput = "" if result.goodput is None else f"{result.goodput:.1%} goodput"
         yield Figure(
-            "Whole run", long_duration(result.days * 86_400), goodput or f"{short(result.gpu_hours or 0)} GPU-hours"
+            "Whole run", long_duration(result.days * DAY_S), goodput or f"{short(result.gpu_hours or 0)} GPU-hours"
         )
     if result.cost_usd is not None:
         yield Figure("Cost", dollars(result.cost_usd), f"{short(result.gpu_hours or 0)} GPU-hours")
